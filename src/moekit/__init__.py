@@ -1,0 +1,32 @@
+"""Run sparse mixture-of-experts language models: Mixtral, DeepSeekMoE and their relatives."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from moekit.errors import MoekitError
+
+if TYPE_CHECKING:
+    from moekit.checkpoint.load import load_model
+    from moekit.completion import Completion
+    from moekit.llm import LLM, load
+    from moekit.model.moe import MoE
+
+__version__ = "0.1.0"
+__all__ = ["DEFAULT_MODEL", "LLM", "Completion", "MoE", "MoekitError", "load", "load_model"]
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+# Importing torch takes seconds, which `moekit --help` should not pay.
+_HOMES = {
+    "load": "llm",
+    "LLM": "llm",
+    "Completion": "completion",
+    "load_model": "checkpoint.load",
+    "MoE": "model.moe",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'moekit' has no attribute {name!r}")
+    return getattr(import_module(f"moekit.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Speed, beside the limits of this machine."""

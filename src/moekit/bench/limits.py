@@ -1,0 +1,83 @@
+"""How fast this machine reads memory and multiplies bytes, with nothing else in the loop."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import binding, ir
+
+from moekit import hardware
+from moekit.ops.cpu import libraries
+from moekit.ops.cpu.buffers import CACHE_LINE, allocate
+from moekit.ops.cpu.compiler import Library, object_code
+from moekit.ops.cpu.tiles.emit import I32, I64, POINTER, Emitter, Vector
+from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
+
+CHAINS = 12
+"""Independent sums, enough to hide a dot product's latency."""
+STREAMS = (1, 2, 4)
+"""Some cores read fastest from several places at once. The best of these counts."""
+
+
+class Limits(NamedTuple):
+    bytes_per_second: float
+    products_per_second: float  # int8 multiply-adds
+
+
+def measure_limits(threads: int) -> Limits:
+    form, module = libraries.chosen_form(), ir.Module()
+    _emit_dots(module, form)
+    for streams in STREAMS:
+        _emit_read(module, form, streams)
+    library = Library(object_code(binding.parse_assembly(str(module))))
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+
+    share = min(2**30, hardware.available_memory() // 2) // threads // 4096 * 4096
+    memory = allocate((threads, share), np.uint8)
+    memory.fill(1)
+
+    with ThreadPoolExecutor(threads) as pool:
+
+        def fastest(function: Callable[[int, int], None], count: int) -> float:
+            times = []
+            for _ in range(7):
+                start = time.perf_counter()
+                list(pool.map(lambda part: function(part.ctypes.data, count), memory))
+                times.append(time.perf_counter() - start)
+            return min(times)
+
+        read = min(fastest(signature(library[f"read{n}"]), share // n) for n in STREAMS)
+        rounds = 10**7
+        dots = fastest(signature(library["dots"]), rounds)
+    return Limits(memory.size / read, threads * rounds * CHAINS * 4 * form.lanes / dots)
+
+
+def _emit_read(module: ir.Module, form: InstructionSet, streams: int) -> None:
+    e, words = Emitter(module, f"read{streams}", POINTER, I64), Vector(I32, CACHE_LINE // 4)
+    memory, length = e.arguments
+    total = e.variable(words(None))
+    with e.loop(length, CACHE_LINE) as offset:
+        for stream in range(streams):
+            line = e.at(e.at(memory, length, stream), offset)
+            e.prefetch(line, 2048)
+            e.store(e.xor(e.load(total), e.read(words, line)), total)
+    e.write(e.load(total), memory)
+    e.ret_void()
+
+
+def _emit_dots(module: ir.Module, form: InstructionSet) -> None:
+    e, words = Emitter(module, "dots", POINTER, I64), Vector(I32, form.lanes)
+    memory, rounds = e.arguments
+    totals = [e.variable(e.read(words, memory, CACHE_LINE * chain)) for chain in range(CHAINS)]
+    with e.loop(rounds) as index:
+        # Operands that change, or LLVM would multiply once.
+        values = e.splat(e.read(I32, e.at(memory, e.and_(index, I64(255)), 4)), form.lanes)
+        for chain, total in enumerate(totals):
+            weights = e.read(words, memory, CACHE_LINE * chain)
+            e.store(form.dot(e, e.load(total), weights, values), total)
+    for chain, total in enumerate(totals):
+        e.write(e.load(total), memory, CACHE_LINE * chain)
+    e.ret_void()

@@ -1,0 +1,1 @@
+"""From files to a model: where they are, what they describe, and their tensors."""

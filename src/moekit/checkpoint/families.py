@@ -1,0 +1,227 @@
+"""Each family's config file, mapped onto `ModelConfig`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from moekit.checkpoint.source import Source
+from moekit.config import ModelConfig, RopeScaling
+from moekit.errors import MoekitError
+from moekit.files import read_json
+
+Settings = dict[str, Any]
+
+IMPLEMENTED = {
+    "hidden_act": ("silu", "swish"),
+    "scoring_func": ("softmax",),
+    "topk_method": ("greedy",),
+    "routed_scaling_factor": (1,),
+    "partial_rotary_factor": (1,),
+    "mlp_bias": (False,),
+    "use_sliding_window": (False,),
+    "quantization_config": (),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "rope_type": ("default", "linear", "llama3"),
+}
+"""Fields that change the mathematics, and the values besides null that are implemented."""
+
+
+class Fields:
+    """A config file whose values are checked as they are read. Null is the same as absent."""
+
+    def __init__(self, values: Settings, file: str) -> None:
+        self._values, self.file = values, file
+
+    def get(self, name: str, kind: type, default: Any = None) -> Any:
+        value = self._values.get(name)
+        if value is None:
+            return default
+        if type(value) is not kind and (kind, type(value)) != (float, int):
+            raise MoekitError(f"{self.file}: {name} is {value!r}. Make it a JSON {kind.__name__}.")
+        return kind(value)
+
+    def need(self, name: str, kind: type = int) -> Any:
+        if self._values.get(name) is None:
+            raise MoekitError(f"{self.file} has no {name}. Add it, or restore the original file.")
+        return self.get(name, kind)
+
+    def refuse_unimplemented(self) -> None:
+        for name, implemented in IMPLEMENTED.items():
+            if self._values.get(name) not in (None, *implemented):
+                self.refuse(name)
+
+    def refuse(self, name: str) -> None:
+        value = f"{self._values[name]!r:.60}"
+        raise MoekitError(
+            f"{self.file} sets {name} to {value}, which is not implemented. "
+            "Use a checkpoint without it."
+        )
+
+
+def _decoder(f: Fields, theta: float = 1e4, eps: float = 1e-6) -> Settings:
+    width, heads = f.need("hidden_size"), f.need("num_attention_heads")
+    bias = f.get("attention_bias", bool, False)
+    return {
+        "vocab_size": f.need("vocab_size"),
+        "width": width,
+        "layers": f.need("num_hidden_layers"),
+        "context": f.need("max_position_embeddings"),
+        "norm_eps": f.get("rms_norm_eps", float, eps),
+        "tied": f.get("tie_word_embeddings", bool, False),
+        "heads": heads,
+        "kv_heads": f.get("num_key_value_heads", int, heads),
+        "head_size": f.get("head_dim", int, width // max(heads, 1)),
+        "qkv_bias": bias,
+        "out_bias": bias,
+        **_rope(f, theta),
+    }
+
+
+def _rope(f: Fields, theta: float) -> Settings:
+    field = "rope_scaling" if f.get("rope_scaling", dict) else "rope_parameters"
+    values = f.get(field, dict, {})
+    rope = Fields({"rope_type": values.get("type")} | values, f"{f.file} ({field})")
+    rope.refuse_unimplemented()
+    kind, scaling = rope.get("rope_type", str), None
+    if kind == "linear":
+        scaling = RopeScaling(rope.need("factor", float))
+    elif kind == "llama3":
+        trained = rope.need("original_max_position_embeddings")
+        wavelengths = (trained / rope.need(f"{end}_freq_factor", float) for end in ("high", "low"))
+        scaling = RopeScaling(rope.need("factor", float), *wavelengths)
+    theta = f.get("rope_parameters", dict, {}).get("rope_theta", f.get("rope_theta", float, theta))
+    return {"rope_theta": rope.get("rope_theta", float, theta), "rope_scaling": scaling}
+
+
+def _window(f: Fields) -> Settings:
+    window, kinds = f.get("sliding_window", int), f.get("layer_types", list)
+    return {"windows": tuple(None if k == "full_attention" else window for k in kinds or [None])}
+
+
+def _experts(f: Fields, width: str, renormalise: bool | None = None) -> Settings:
+    counts = [name for name in ("n_routed_experts", "num_experts") if f.get(name, int) is not None]
+    return {
+        "experts": f.need(counts[0] if counts else "num_local_experts"),
+        "chosen": f.need("num_experts_per_tok"),
+        "expert_width": f.need(width),
+        "renormalise": f.get("norm_topk_prob", bool, False) if renormalise is None else renormalise,
+    }
+
+
+def _dense(f: Fields, is_sparse: Callable[[int], bool] = lambda _: False) -> Settings:
+    layers = tuple(layer for layer in range(f.need("num_hidden_layers")) if not is_sparse(layer))
+    return {"dense_layers": layers, "dense_width": f.need("intermediate_size") if layers else 0}
+
+
+def mixtral(f: Fields) -> Settings:
+    return _decoder(f, 1e6, 1e-5) | _window(f) | _experts(f, "intermediate_size", renormalise=True)
+
+
+def deepseek(f: Fields) -> Settings:
+    first, every = f.get("first_k_dense_replace", int, 0), max(f.get("moe_layer_freq", int, 1), 1)
+    settings = _decoder(f) | _experts(f, "moe_intermediate_size")
+    settings["renormalise"] &= settings["chosen"] > 1
+    settings["shared_width"] = f.get("n_shared_experts", int, 0) * settings["expert_width"]
+    return settings | _dense(f, lambda layer: layer >= first and layer % every == 0)
+
+
+def granitemoe(f: Fields) -> Settings:
+    scales = {
+        "embedding_scale": f.get("embedding_multiplier", float, 1.0),
+        "attention_scale": f.get("attention_multiplier", float, 1.0),
+        "residual_scale": f.get("residual_multiplier", float, 1.0),
+        "logit_scale": 1 / (f.get("logits_scaling", float) or 1),
+    }
+    return _decoder(f) | _experts(f, "intermediate_size", renormalise=True) | scales
+
+
+def olmoe(f: Fields) -> Settings:
+    attention = {"qk_norm": "projection", "clip_qkv": f.get("clip_qkv", float)}
+    return _decoder(f, eps=1e-5) | _experts(f, "intermediate_size") | attention
+
+
+def _qwen(f: Fields) -> Settings:
+    if "sliding_attention" in f.get("layer_types", list, []):
+        f.refuse("layer_types")
+    dense, every = f.get("mlp_only_layers", list, []), max(f.get("decoder_sparse_step", int, 1), 1)
+    layers = _dense(f, lambda layer: layer not in dense and (layer + 1) % every == 0)
+    return _decoder(f) | _experts(f, "moe_intermediate_size") | layers
+
+
+def qwen2_moe(f: Fields) -> Settings:
+    shared = {"shared_width": f.need("shared_expert_intermediate_size"), "shared_gate": True}
+    return _qwen(f) | shared | {"qkv_bias": f.get("qkv_bias", bool, True), "out_bias": False}
+
+
+def qwen3_moe(f: Fields) -> Settings:
+    return _qwen(f) | {"qk_norm": "head"}
+
+
+def mistral(f: Fields) -> Settings:
+    return _decoder(f) | _window(f) | _dense(f)
+
+
+def llama(f: Fields) -> Settings:
+    return _decoder(f) | _dense(f)
+
+
+FAMILIES = {
+    family.__name__: family
+    for family in (mixtral, deepseek, granitemoe, olmoe, qwen2_moe, qwen3_moe, mistral, llama)
+}
+"""By `model_type`."""
+
+MISTRAL_PARAMS = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "head_dim": "head_dim",
+    "hidden_dim": "intermediate_size",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "norm_eps": "rms_norm_eps",
+    "vocab_size": "vocab_size",
+    "rope_theta": "rope_theta",
+    "sliding_window": "sliding_window",
+    "max_seq_len": "max_position_embeddings",
+    "max_position_embeddings": "max_position_embeddings",
+    "tied_embeddings": "tie_word_embeddings",
+    "num_experts": "num_local_experts",
+    "num_experts_per_tok": "num_experts_per_tok",
+}
+"""Mistral's `params.json`, in the names of `config.json`."""
+
+
+def from_config(values: Settings, file: str = "config.json") -> ModelConfig:
+    fields = Fields(values, file)
+    family = fields.need("model_type", str)
+    if family not in FAMILIES:
+        raise MoekitError(
+            f"{file} describes a {family!r} model, an architecture that is not supported. "
+            f"Use one of: {', '.join(FAMILIES)}."
+        )
+    fields.refuse_unimplemented()
+    return ModelConfig(family=family, **FAMILIES[family](fields))
+
+
+def from_params(params: Settings, file: str = "params.json") -> ModelConfig:
+    moe = Fields(params, file).get("moe", dict, {})
+    values: Settings = {"model_type": "mixtral" if moe else "mistral"}
+    values |= {"rope_theta": 1e6, "max_position_embeddings": 32768}
+    for name, value in (params | moe).items():
+        if name in MISTRAL_PARAMS and value is not None:
+            values[MISTRAL_PARAMS[name]] = value
+        elif value and name not in ("moe", "model_type", "max_batch_size"):
+            Fields({name: value}, file).refuse(name)
+    if isinstance(windows := values.get("sliding_window"), list):
+        values["layer_types"] = ["sliding_attention" if w else "full_attention" for w in windows]
+        if len(sizes := set(windows) - {None}) > 1:
+            Fields(params, file).refuse("sliding_window")
+        values["sliding_window"] = min(sizes, default=None)
+    return from_config(values, file)
+
+
+def read_config(source: Source) -> ModelConfig:
+    for file, parse in (("config.json", from_config), ("params.json", from_params)):
+        if (source.folder / file).exists():
+            return parse(read_json(source.folder / file), f"{source.name.rstrip('/')}/{file}")
+    raise MoekitError(f"{source.name} has no config.json or params.json. Give the model's folder.")

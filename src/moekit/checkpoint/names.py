@@ -1,0 +1,123 @@
+"""Where each of the model's parameters lies among a checkpoint's tensors."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from moekit.config import ModelConfig
+from moekit.errors import MoekitError
+
+Shape = tuple[int, ...]
+
+
+def _ffn(ours: str, *theirs: str) -> dict[str, list[str]]:
+    """One network's three matrices. A name that ends in `w` is numbered as Mistral does."""
+    return {
+        f"{ours}.{role}": [
+            f"{n}{number if n[-1] == 'w' else f'{role}_proj'}.weight" for n in theirs
+        ]
+        for role, number in (("gate", 1), ("down", 2), ("up", 3))
+    }
+
+
+NAMES = {
+    "embedding": ["embed_tokens.weight", "tok_embeddings.weight"],
+    "norm.weight": ["norm.weight"],
+    "head": ["lm_head.weight", "output.weight"],
+    "attention_norm.weight": ["input_layernorm.weight", "attention_norm.weight"],
+    "attention.qkv.weight": ["self_attn.{qkv}_proj.weight", "attention.w{qkv}.weight"],
+    "attention.qkv.bias": ["self_attn.{qkv}_proj.bias"],
+    "attention.out.weight": ["self_attn.o_proj.weight", "attention.wo.weight"],
+    "attention.out.bias": ["self_attn.o_proj.bias"],
+    "attention.q_norm": ["self_attn.q_norm.weight"],
+    "attention.k_norm": ["self_attn.k_norm.weight"],
+    "ffn_norm.weight": ["post_attention_layernorm.weight", "ffn_norm.weight"],
+    "ffn.router.weight": [
+        "mlp.gate.weight",
+        "mlp.router.weight",
+        "mlp.router.layer.weight",
+        "feed_forward.gate.weight",
+    ],
+    "ffn.shared_router.weight": ["mlp.shared_expert_gate.weight"],
+    **_ffn("ffn", "mlp.", "feed_forward.w"),
+    **_ffn("ffn.shared", "mlp.shared_experts.", "mlp.shared_expert."),
+    **_ffn("ffn.experts", "mlp.experts.{e}.", "mlp.experts.{e}.w", "feed_forward.experts.{e}.w"),
+}
+"""Our names, and those of every layout. `model.` is dropped, and `block_sparse_moe` is `mlp`."""
+
+STACKED = {
+    "ffn.experts.gate": ["mlp.experts.gate_up_proj", "mlp.input_linear.weight"],
+    "ffn.experts.up": ["mlp.experts.gate_up_proj", "mlp.input_linear.weight"],
+    "ffn.experts.down": ["mlp.experts.down_proj", "mlp.output_linear.weight"],
+}
+"""Layouts with all experts in one tensor, where each has its gate's rows and then its up's."""
+
+DERIVED = re.compile(r".*rotary_emb\.inv_freq|lm_head\.weight|output\.weight")
+"""Tensors that a checkpoint may repeat: RoPE's frequencies, and a tied head."""
+
+
+class Part(NamedTuple):
+    """Rows of a stored tensor, counted as if its leading axes were flattened."""
+
+    tensor: str
+    first: int
+    rows: int
+    interleaved_head: int = 0  # the head size, if RoPE's pairs are neighbours (Mistral's order)
+
+
+class Finder:
+    """Matches parameters to tensors, and checks that each tensor has its shape and a use."""
+
+    def __init__(self, config: ModelConfig, stored: Mapping[str, Shape], model: str) -> None:
+        self._config, self._stored, self._model = config, stored, model
+        self._plain = {
+            name.removeprefix("model.").replace("block_sparse_moe.", "mlp."): name
+            for name in stored
+        }
+        self._unused = {name for name in stored if not DERIVED.fullmatch(name)}
+
+    def parts(self, name: str, shape: Shape) -> list[list[Part]]:
+        """For each matrix of a parameter (one, unless it is a stack), the rows that make it up."""
+        layer = re.match(r"(layers\.\d+\.)?", name).group()  # type: ignore[union-attr]
+        key = name.removeprefix(layer)
+        patterns = [layer + pattern for pattern in NAMES[key]]
+        if "qkv" in key:
+            return [[self._projection(patterns, which, shape) for which in "qkv"]]
+        if len(shape) < 3:
+            return [[Part(self._take(patterns, shape), 0, shape[0])]]
+        count, rows, width = shape
+        stacks = [layer + pattern for pattern in STACKED.get(key, ())]
+        if any(stack in self._plain for stack in stacks):
+            stride = rows if key.endswith("down") else 2 * rows
+            tensor, first = self._take(stacks, (count, stride, width)), rows * key.endswith("up")
+            return [[Part(tensor, expert * stride + first, rows)] for expert in range(count)]
+        each = ([pattern.format(e=expert) for pattern in patterns] for expert in range(count))
+        return [[Part(self._take(names, (rows, width)), 0, rows)] for names in each]
+
+    def finish(self) -> None:
+        if self._unused:
+            raise MoekitError(
+                f"{self._model} has {len(self._unused)} tensor(s) that its config has no place "
+                f"for, such as {min(self._unused)}. Check that the config belongs to the weights."
+            )
+
+    def _projection(self, patterns: list[str], which: str, shape: Shape) -> Part:
+        size = self._config.head_size
+        rows = size * (self._config.heads if which == "q" else self._config.kv_heads)
+        tensor = self._take([pattern.format(qkv=which) for pattern in patterns], (rows, *shape[1:]))
+        return Part(tensor, 0, rows, size if re.search(r"attention\.w[qk]", tensor) else 0)
+
+    def _take(self, candidates: list[str], shape: Shape) -> str:
+        found = [self._plain[name] for name in candidates if name in self._plain]
+        if not found:
+            raise MoekitError(
+                f"{self._model} lacks the tensor {candidates[0]} (under any layout's name). "
+                "Check that the config belongs to the weights, or download them again."
+            )
+        if self._stored[found[0]] != shape:
+            raise MoekitError(
+                f"{self._model}: {found[0]} is {list(self._stored[found[0]])}, but the config "
+                f"implies {list(shape)}. Check that the config belongs to the weights."
+            )
+        self._unused.discard(found[0])
+        return found[0]

@@ -1,0 +1,113 @@
+"""Weights packed for the CPU kernels: written once to the disk cache, then mapped.
+
+The file is the parameters in the model's order, each starting on a cache line. Its layout
+follows from the config, which is part of its key, so it needs no header.
+"""
+
+import mmap
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from moekit import console, disk_cache, hardware
+from moekit.checkpoint.formats import bits_of, bytes_of
+from moekit.checkpoint.names import Shape
+from moekit.checkpoint.tensors import Band, Checkpoint, bands, parameter_shapes
+from moekit.config import ModelConfig
+from moekit.errors import MoekitError
+from moekit.ops.cpu.buffers import CACHE_LINE
+from moekit.ops.cpu.panels import Panels, pack, packed_size
+from moekit.ops.interface import Weight
+
+PACKING_CODE = (
+    "weights/*.py",
+    "checkpoint/*.py",
+    "ops/cpu/panels.py",
+    "ops/cpu/layout.py",
+    "model/*.py",
+)
+MOST_THREADS = 16
+
+
+class Place(NamedTuple):
+    offset: int
+    size: int
+    shape: Shape
+    bits: int
+
+
+class Layout:
+    def __init__(self, config: ModelConfig, weights: str) -> None:
+        self.places: dict[str, Place] = {}
+        self.size = 0
+        for name, shape in parameter_shapes(config).items():
+            size = bytes_of(name, shape, weights)
+            self.places[name] = Place(self.size, size, shape, bits_of(name, shape, weights))
+            self.size += size + -size % CACHE_LINE
+
+    def weights_in(self, data: np.ndarray) -> dict[str, Weight]:
+        weights: dict[str, Weight] = {}
+        for name, (offset, size, shape, bits) in self.places.items():
+            part = data[offset : offset + size]
+            if bits == 32:
+                weights[name] = torch.from_numpy(part.view(np.float32).reshape(shape).copy())
+            else:
+                weights[name] = Panels(part, shape, bits)
+        return weights
+
+
+def packed_weights(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> dict[str, Weight]:
+    layout = Layout(config, weights)
+    stats = [(path.name, path.stat()) for path in checkpoint.paths]
+    files = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
+    key = disk_cache.digest(files, config, disk_cache.source_code(*PACKING_CODE))
+    label = re.sub(r"[^\w.-]+", "_", Path(checkpoint.name).name)[:80]
+    name = f"{label}-{weights}-{disk_cache.digest(checkpoint.paths[0].parent)[:6]}"
+    path = disk_cache.obtain(
+        name,
+        key,
+        make=lambda path: _write(path, checkpoint, layout, weights),
+        intact=lambda path: path.stat().st_size == layout.size,
+    )
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return layout.weights_in(np.frombuffer(mapping, np.uint8))
+
+
+def _write(path: Path, checkpoint: Checkpoint, layout: Layout, weights: str) -> None:
+    def write(band: Band) -> int:
+        place, values = layout.places[band.parameter], checkpoint.read(band)
+        if place.bits == 32:
+            data, offset = values, band.start * values[0].nbytes
+        else:
+            try:
+                data = pack(values, place.bits)
+            except OverflowError:
+                raise MoekitError(
+                    f"{checkpoint.name}: {band.parameter} holds NaN or huge values. "
+                    "The checkpoint is damaged; use another copy."
+                ) from None
+            offset = band.matrix * packed_size(place.shape[-2:], place.bits)
+            offset += packed_size((band.start, place.shape[-1]), place.bits)
+        with path.open("r+b") as file:
+            file.seek(place.offset + offset)
+            return file.write(data.data)
+
+    path.touch()
+    os.truncate(path, layout.size)
+    work = [band for name, place in layout.places.items() for band in bands(name, place.shape)]
+    description = f"Packing the weights as {weights} ({console.size(layout.size)}), once"
+    with (
+        console.progress(description, layout.size) as advance,
+        ThreadPoolExecutor(min(hardware.usable_cores(), MOST_THREADS)) as pool,
+    ):
+        for written in pool.map(write, work):
+            advance(written)

@@ -1,0 +1,145 @@
+"""A checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from moekit import console
+from moekit.errors import MoekitError
+from moekit.files import read_json
+
+DESCRIPTIONS = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+TOKENIZER_FILES += ["chat_template.jinja", "tokenizer.model*"]
+STEMS = ("model", "consolidated")
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
+
+
+class Source:
+    """A folder that holds every file already."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).exists()
+
+    def fetch(self, files: list[str]) -> None:
+        """See that the files which match are in `folder`."""
+
+    def weight_files(self) -> list[str]:
+        """One layout's safetensors files, even where a repository has two."""
+        for stem in STEMS:
+            if self.has(f"{stem}.safetensors"):
+                return [f"{stem}.safetensors"]
+            if index := read_json(self.folder / f"{stem}.safetensors.index.json"):
+                return self._shards(index.get("weight_map"))
+        raise MoekitError(
+            f"{self.name} has no model.safetensors, consolidated.safetensors or index of shards. "
+            "Use a copy saved as safetensors: pickled weights are not read."
+        )
+
+    def _shards(self, weight_map: object) -> list[str]:
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise MoekitError(f"The index of {self.name} has no weight_map. Download it again.")
+        shards = sorted(set(map(str, weight_map.values())))
+        for shard in shards:
+            if not self.has(shard):
+                raise MoekitError(
+                    f"{self.name} lacks the shard {shard}. Download or copy it again."
+                )
+        return shards
+
+
+class HubSource(Source):
+    """Files arrive as they are needed. One that is on disk is used without asking the hub."""
+
+    def __init__(self, name: str, repo: str, revision: str | None) -> None:
+        self.name, self.repo, self.revision = name, repo, revision
+        self.folder = self._download(DESCRIPTIONS)
+        self.revision = self.folder.name  # so that every file comes from one commit
+        self._listing = self._cached_listing()
+
+    def has(self, file: str) -> bool:
+        return file in self._listing or super().has(file)
+
+    def fetch(self, files: list[str]) -> None:
+        self._download(files)
+
+    def tensor_shapes(self, files: list[str]) -> dict[str, tuple[int, ...]]:
+        """From the files' headers alone."""
+        from huggingface_hub import parse_safetensors_file_metadata as header
+
+        with self._explaining_failures():
+            headers = [header(self.repo, file, revision=self.revision) for file in files]
+        return {name: tuple(t.shape) for each in headers for name, t in each.tensors.items()}
+
+    def _cached_listing(self) -> set[str]:
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:
+            return {file.path for file in get_cached_repo_tree(self.repo, revision=self.revision)}
+        except errors.CachedRepoTreeNotFoundError:
+            return set()
+
+    def _download(self, files: list[str]) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        def snapshot(offline: bool) -> Path:
+            folder = snapshot_download(
+                self.repo, revision=self.revision, allow_patterns=files, local_files_only=offline
+            )
+            return Path(folder)
+
+        with self._explaining_failures():
+            if self._cached_listing():
+                with suppress(errors.LocalEntryNotFoundError):
+                    return snapshot(offline=True)
+            if files[0].endswith(".safetensors"):
+                console.note(f"Downloading the weights of {self.name}…")
+                return snapshot(offline=False)
+            from huggingface_hub.utils import disable_progress_bars
+
+            with disable_progress_bars():
+                return snapshot(offline=False)
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        import httpx2
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise MoekitError(
+                f"{self.repo} is gated. Accept its terms at https://huggingface.co/{self.repo}, "
+                "then run `hf auth login`."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise MoekitError(
+                f"{self.repo} has no revision {self.revision}. Name another."
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise MoekitError(
+                f"{self.name} is neither a folder nor a repository on the hub. "
+                "Check the name, or run `hf auth login` if it is private."
+            ) from error
+        except (OSError, httpx2.HTTPError) as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+            raise MoekitError(
+                f"Cannot download {self.name}: {cause}. "
+                "Check the name, the network and the disk, or give a folder."
+            ) from error
+
+
+def locate(model: str | os.PathLike[str]) -> Source:
+    name, path = os.fspath(model), Path(model).expanduser()
+    if name and path.is_dir():
+        return Source(name, path.resolve())
+    if path.is_file():
+        raise MoekitError(f"{name} is a file. Give a folder of safetensors weights, or a hub id.")
+    if isinstance(model, str) and (hub_id := HUB_ID.fullmatch(name)):
+        return HubSource(name, hub_id["repo"], hub_id["revision"])
+    raise MoekitError(f"There is no folder {name!r}. Give a folder, or a hub id like owner/model.")

@@ -1,0 +1,69 @@
+import json
+import statistics
+from typing import Annotated
+
+import typer
+
+from moekit import DEFAULT_MODEL, console
+from moekit.cli import options as o
+from moekit.errors import MoekitError
+
+
+def bench(
+    model: o.Model = DEFAULT_MODEL,
+    weights: o.Weights = "auto",
+    device: o.Device = "auto",
+    context: o.ContextLength = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="By default, the usable cores.")
+    ] = None,
+    random: Annotated[
+        bool, typer.Option("--random", help="Use random weights, for which a config is enough.")
+    ] = False,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="Keep this many layers. Implies --random.")
+    ] = None,
+    depth: Annotated[
+        int | None, typer.Option(min=16, help="Also prefill this many tokens, and decode there.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of each case; the median counts.")] = 3,
+    as_json: o.Json = False,
+) -> None:
+    """Measure prefill and decode, beside this machine's limits."""
+    from moekit import hardware, load
+    from moekit.bench.cases import CASES, Case, limit, tokens_per_second
+    from moekit.bench.limits import measure_limits
+    from moekit.bench.random_model import first_layers, random_llm
+    from moekit.checkpoint.families import read_config
+    from moekit.checkpoint.formats import resolve
+    from moekit.checkpoint.source import locate
+
+    weights, threads = resolve(weights, device), threads or hardware.usable_cores()
+    if random or layers:
+        config = read_config(locate(model))
+        llm = random_llm(first_layers(config, layers or config.layers), weights, threads, context)
+    else:
+        llm = load(model, weights, device, context=context, threads=threads)
+    asked = [Case(depth, 0), Case(depth)] if depth else []
+    cases = [case for case in dict.fromkeys([*CASES, *asked]) if case.fits(llm.context)]
+    if not cases or not set(asked) <= set(cases):
+        raise MoekitError(f"A context of {llm.context:,} is too short for this. Raise --context.")
+
+    limits, results = measure_limits(threads), []
+    with console.progress("Measuring", len(cases)) as advance:
+        for case in cases:
+            rate = statistics.median(tokens_per_second(llm, case, repeats))
+            bound = limit(llm.config, weights, case, limits)
+            results.append({"case": case.name, "tokens_per_second": rate, "limit": bound})
+            advance(1)
+    if as_json:
+        setting = {"model": model, "weights": weights, "threads": threads}
+        print(json.dumps(setting | limits._asdict() | {"results": results}, indent=2))
+        return
+    print(
+        f"{threads} threads read {limits.bytes_per_second / 1e9:.1f} GB/s, and do "
+        f"{limits.products_per_second / 1e9:.0f} G int8 multiply-adds a second.\n"
+    )
+    print(f"{'':<24}{'tokens/s':>10}{'limit':>10}{'reached':>10}")
+    for name, rate, bound in (result.values() for result in results):
+        print(f"{name:<24}{rate:>10,.1f}{bound:>10,.1f}{rate / bound:>10.0%}")

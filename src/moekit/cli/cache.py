@@ -1,0 +1,31 @@
+import json
+from typing import Annotated
+
+import typer
+
+from moekit.cli import options as o
+from moekit.console import size
+
+
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Delete them all.")] = False,
+    as_json: o.Json = False,
+) -> None:
+    """List or clear the packed weights and compiled kernels, which are remade when needed."""
+    from moekit import disk_cache
+
+    files = [(disk_cache.name_of(path), path.stat().st_size) for path in disk_cache.entries()]
+    total, folder = sum(count for _, count in files), disk_cache.folder()
+    if clear:
+        disk_cache.clear()
+    if as_json:
+        entries = [{"name": name, "bytes": count} for name, count in files]
+        print(
+            json.dumps(
+                {"folder": str(folder), "entries": entries, "bytes": total, "cleared": clear}
+            )
+        )
+        return
+    for name, count in files:
+        print(f"{size(count):>10}  {name}")
+    print(f"{size(total):>10}  {'cleared from' if clear else 'in'} {folder}")

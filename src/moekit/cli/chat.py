@@ -1,0 +1,76 @@
+import sys
+from collections.abc import Iterator
+
+import typer
+
+from moekit import DEFAULT_MODEL, console
+from moekit.cli import options as o
+from moekit.cli.generate import opening, show
+from moekit.errors import MoekitError
+
+
+def chat(
+    command: typer.Context,
+    model: o.Model = DEFAULT_MODEL,
+    weights: o.Weights = "auto",
+    device: o.Device = "auto",
+    context: o.ContextLength = None,
+    threads: o.Threads = None,
+    system: o.System = None,
+    max_tokens: o.MaxTokens = None,
+    temperature: o.Temperature = None,
+    top_k: o.TopK = None,
+    top_p: o.TopP = None,
+    min_p: o.MinP = None,
+    repetition_penalty: o.RepetitionPenalty = None,
+    presence_penalty: o.PresencePenalty = None,
+    frequency_penalty: o.FrequencyPenalty = None,
+    seed: o.Seed = None,
+    stop: o.Stop = None,
+) -> None:
+    """Hold a conversation. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."""
+    sampling = o.sampling_options(command)
+    from moekit.llm import Loader
+
+    loader = Loader(model, weights, device, context, threads)
+    # Refuse a model without a chat template before any weights are fetched.
+    loader.prompts.conversation([*opening(system), {"role": "user", "content": "Hi"}])
+    llm, history, interactive = loader.load(), opening(system), sys.stdin.isatty()
+    for line in _typed_lines() if interactive else sys.stdin:
+        text = line.strip().removeprefix("\ufeff")
+        if text in ("/exit", "/quit"):
+            break
+        if text == "/clear":
+            history = opening(system)
+        elif text:
+            messages = [*history, {"role": "user", "content": text}]
+            try:
+                stream = llm.stream(messages, **sampling)
+            except MoekitError as error:
+                if not interactive:
+                    raise
+                console.note(f"error: {error} /clear forgets the conversation so far.")
+                continue
+            try:
+                answer = show(stream, max_tokens)
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+                answer = stream.result()
+            history = [*messages, {"role": "assistant", "content": answer.text}]
+
+
+def _typed_lines() -> Iterator[str]:
+    """Messages from the terminal, with line editing. A pasted block of lines is one message."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    console.note("Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")
+    session: PromptSession[str] = PromptSession(output=create_output(always_prefer_tty=True))
+    while True:
+        try:
+            yield session.prompt("\n>>> ")
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return

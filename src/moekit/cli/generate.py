@@ -1,0 +1,90 @@
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moekit import DEFAULT_MODEL, console
+from moekit.cli import options as o
+from moekit.errors import MoekitError
+
+if TYPE_CHECKING:
+    from moekit.completion import Completion, Stream
+
+
+def generate(
+    command: typer.Context,
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
+    model: o.Model = DEFAULT_MODEL,
+    weights: o.Weights = "auto",
+    device: o.Device = "auto",
+    context: o.ContextLength = None,
+    threads: o.Threads = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    system: o.System = None,
+    as_json: o.Json = False,
+    logprobs: Annotated[
+        int | None, typer.Option(help="With --json: log-probabilities, and this many alternatives.")
+    ] = None,
+    max_tokens: o.MaxTokens = None,
+    temperature: o.Temperature = None,
+    top_k: o.TopK = None,
+    top_p: o.TopP = None,
+    min_p: o.MinP = None,
+    repetition_penalty: o.RepetitionPenalty = None,
+    presence_penalty: o.PresencePenalty = None,
+    frequency_penalty: o.FrequencyPenalty = None,
+    seed: o.Seed = None,
+    stop: o.Stop = None,
+    ignore_eos: o.IgnoreEos = False,
+) -> None:
+    """Stream one answer to a prompt."""
+    sampling = o.sampling_options(command)
+    if logprobs is not None and not as_json:
+        raise MoekitError("--logprobs has no place in plain text. Add --json.")
+    if raw and system is not None:
+        raise MoekitError("--system needs the chat template, which --raw skips. Leave one out.")
+    text = _read_stdin() if prompt == "-" else prompt
+    if not text and not raw:
+        raise MoekitError("The prompt is empty. Give some text.")
+    from moekit.llm import Loader
+
+    loader = Loader(model, weights, device, context, threads)
+    messages = [*opening(system), {"role": "user", "content": text}]
+    templated = not raw and (loader.prompts.can_chat or system is not None)
+    # Refuse a prompt that does not fit before any weights are fetched.
+    loader.prompts.conversation(messages) if templated else loader.prompts.raw(text)
+    stream = loader.load().stream(messages if templated else text, **sampling)
+    if not as_json:
+        show(stream, max_tokens)
+        return
+    result = stream.result()
+    entries = result.logprobs and [entry._asdict() for entry in result.logprobs]
+    print(json.dumps(dataclasses.asdict(result) | {"logprobs": entries}))
+
+
+def opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def show(stream: "Stream", max_tokens: int | None) -> "Completion":
+    """Print an answer as it comes, and say if it was cut short."""
+    try:
+        for piece in stream:
+            print(piece, end="", flush=True)
+    finally:
+        stream.close()
+        print(flush=True)
+    result = stream.result()
+    if result.finish_reason == "length":
+        cause = "--max-tokens" if len(result.token_ids) == max_tokens else "the end of the context"
+        console.note(f"[cut short by {cause}]")
+    return result
+
+
+def _read_stdin() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise MoekitError("The prompt on stdin is not UTF-8. Convert it to UTF-8.") from error

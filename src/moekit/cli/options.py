@@ -1,0 +1,43 @@
+"""Options that several commands share, so that each has one name and one description."""
+
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+
+def _sampling(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Sampling", show_default=False)
+
+
+Model = Annotated[str, Option("--model", "-m", help="A hub id (or id@revision), or a folder.")]
+Weights = Annotated[str, Option(help="auto (q8), f32, bf16, q8 or q4.")]
+Device = Annotated[str, Option(help="auto or cpu.")]
+ContextLength = Annotated[
+    int | None, Option("--context", help="Bound the longest sequence and the cache, in tokens.")
+]
+Threads = Annotated[int | None, Option(help="By default, the cores that this process may use.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+System = Annotated[str | None, Option(help="A system message.")]
+
+MaxTokens = Annotated[int | None, _sampling("By default, an answer runs to its end.")]
+Temperature = Annotated[float | None, _sampling("0 is greedy. The checkpoint's, else 0.7.")]
+TopK = Annotated[int | None, _sampling("Keep this many of the likeliest tokens.")]
+TopP = Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.")]
+MinP = Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")]
+RepetitionPenalty = Annotated[float | None, _sampling("Above 1 discourages tokens seen before.")]
+PresencePenalty = Annotated[float | None, _sampling("Taken off any token in the answer so far.")]
+FrequencyPenalty = Annotated[float | None, _sampling("Taken off for each use in the answer.")]
+Seed = Annotated[int | None, _sampling("Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, _sampling("End before this text. May be repeated.")]
+IgnoreEos = Annotated[
+    bool, Option("--ignore-eos", help="Go on past the end of text.", rich_help_panel="Sampling")
+]
+
+
+def sampling_options(command: Context) -> dict[str, Any]:
+    """Those of a command's arguments that are sampling options, checked before a model loads."""
+    from moekit.engine.sampling import Sampling
+
+    options = {name: v for name, v in command.params.items() if name in Sampling.__annotations__}
+    Sampling().updated(**options)
+    return options

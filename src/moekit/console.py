@@ -1,0 +1,33 @@
+"""Notes and progress, on stderr."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def size(count: float) -> str:
+    """Bytes, in decimal units."""
+    for unit, scale, digits in (("GB", 1e9, 2), ("MB", 1e6, 0)):
+        if count >= scale:
+            return f"{count / scale:,.{digits}f} {unit}"
+    return f"{count / 1e3:.0f} kB"
+
+
+@contextmanager
+def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and one line in a log. Yields the function that advances it."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        note(f"{description}…")
+        yield lambda _: None
+        return
+    with Progress(console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda amount: bar.advance(task, amount)

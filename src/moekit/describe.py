@@ -1,0 +1,62 @@
+"""What can be said about a checkpoint without reading its weights."""
+
+import dataclasses
+from typing import Any
+
+from moekit import hardware
+from moekit.checkpoint import formats
+from moekit.checkpoint.families import read_config
+from moekit.checkpoint.source import HubSource, Source, locate
+from moekit.checkpoint.tensors import Checkpoint, match
+from moekit.config import ModelConfig
+from moekit.engine.runner import page_bytes
+from moekit.errors import MoekitError
+from moekit.ops.cpu.layout import PAGE
+
+
+def describe(model: str, weights: str = "auto", device: str = "auto") -> dict[str, Any]:
+    """`faults` would stop the model from loading, and `notes` would not."""
+    weights, source = formats.resolve(weights, device), locate(model)
+    config = read_config(source)
+    total, active = formats.parameter_counts(config)
+    sizes = {name: formats.model_bytes(config, name) for name in formats.FORMATS}
+    available = hardware.available_memory()
+    notes, faults = [], []
+    if config.family == "mixtral" and 4096 in config.windows:
+        notes.append(
+            "sliding_window is 4096, as Mixtral's earliest configs wrongly said. "
+            "It degrades longer prompts: set it to null."
+        )
+    try:
+        notes += _check_weights(source, config)
+    except MoekitError as error:
+        faults.append(str(error))
+    return {
+        "model": source.name,
+        "total_parameters": total,
+        "active_parameters": active,
+        **dataclasses.asdict(config),
+        "weights": weights,
+        "weight_bytes": sizes,
+        "cache_bytes_per_token": page_bytes(config, formats.FLOAT_TYPES.get(weights)) // PAGE,
+        "available_memory": available,
+        "fits": sizes[weights] <= available,
+        "notes": notes,
+        "faults": faults,
+    }
+
+
+def _check_weights(source: Source, config: ModelConfig) -> list[str]:
+    """Raises for a fault, and returns a note for whatever could not be checked."""
+    if not isinstance(source, HubSource) and not [*source.folder.glob("*.safetensors*")]:
+        return ["The folder has no safetensors weights, so only its config was checked."]
+    files = source.weight_files()
+    if isinstance(source, HubSource) and not all((source.folder / f).exists() for f in files):
+        try:
+            shapes = source.tensor_shapes(files)
+        except MoekitError as error:
+            return [f"The tensors were not checked. {error}"]
+        match(config, shapes, source.name)
+    else:
+        Checkpoint(source, config)
+    return []

@@ -1,0 +1,1 @@
+"""Continuous batching: many requests share each step of one model."""

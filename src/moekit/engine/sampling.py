@@ -1,0 +1,171 @@
+"""From logits to a token. NumPy does this, as torch's threads would fight the kernels'."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moekit.errors import MoekitError
+
+RANGES = {
+    "max_tokens": (Integral, 1, math.inf),
+    "temperature": (Real, 0, 100),
+    "top_k": (Integral, -1, math.inf),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 0.01, 100),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "seed": (Integral, -math.inf, math.inf),
+    "logprobs": (Integral, 0, 100),
+}
+FROM_CHECKPOINT = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The options of a generation. `docs/usage.md` describes each."""
+
+    max_tokens: int | None = None
+    temperature: float = 0.7
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (kind, low, high) in RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, kind) and low <= value <= high):
+                what = "a whole number" if kind is Integral else "a number"
+                limits = f" from {low} to {high}" if high < math.inf else f", {low} or more"
+                raise MoekitError(f"{name} is {value!r}. Give {what}{limits * (low > -math.inf)}.")
+        if not isinstance(self.stop, Sequence) or not all(
+            s and isinstance(s, str) for s in self.stop
+        ):
+            raise MoekitError(
+                f"stop is {self.stop!r}. Give one or more strings that are not empty."
+            )
+        ids = self.stop_token_ids
+        if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
+            raise MoekitError(f"stop_token_ids is {ids!r}. Give a list of token ids.")
+
+    @classmethod
+    def from_checkpoint(cls, generation_config: dict[str, Any]) -> "Sampling":
+        options = {name: generation_config.get(name) for name in FROM_CHECKPOINT}
+        if generation_config.get("do_sample") is False:
+            options["temperature"] = 0
+        return cls().updated(**options)
+
+    def updated(self, **options: Any) -> "Sampling":
+        """With these options changed. One that is `None` stays as it is."""
+        names = [field.name for field in fields(self)]
+        if unknown := options.keys() - names:
+            raise MoekitError(f"Unknown option {min(unknown)!r}. Use any of: {', '.join(names)}.")
+        if isinstance(options.get("stop"), str):
+            options["stop"] = [options["stop"]]
+        return replace(self, **{name: v for name, v in options.items() if v is not None})
+
+
+class Logprob(NamedTuple):
+    """The model's own log-probabilities, before penalties, temperature and filters."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+
+
+class Sampler:
+    """One request's state. It draws one number for each token, whatever else is running."""
+
+    def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
+        self._options = options
+        self._random = np.random.default_rng(
+            None if options.seed is None else int(options.seed) % 2**64
+        )
+        self._seen = set(prompt)
+        self._generated: Counter[int] = Counter()
+
+    def choose(self, logits: np.ndarray) -> int:
+        logits = self._penalised(logits)
+        token = int(logits.argmax())
+        if not math.isfinite(logits[token]):
+            raise MoekitError(
+                "The model's logits are not finite. Check that its weights are sound."
+            )
+        if self._options.temperature > 1e-5:
+            candidates, weights = self._candidates(logits, logits[token])
+            token = int(candidates[_draw(weights, self._random.random())])
+        self._seen.add(token)
+        self._generated[token] += 1
+        return token
+
+    def _penalised(self, logits: np.ndarray) -> np.ndarray:
+        options = self._options
+        if options.repetition_penalty != 1:
+            logits, seen = logits.copy(), np.fromiter(self._seen, np.intp)
+            logits[seen] *= np.float32(options.repetition_penalty) ** -np.sign(logits[seen])
+        if options.presence_penalty or options.frequency_penalty:
+            logits, counts = logits.copy(), np.fromiter(self._generated.values(), np.float32)
+            penalties = options.presence_penalty + options.frequency_penalty * counts
+            logits[np.fromiter(self._generated, np.intp)] -= penalties
+        return logits
+
+    def _candidates(self, logits: np.ndarray, top: np.float32) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and their weights after temperature, top-k, top-p and min-p, in that order."""
+        options = self._options
+        ids = likeliest(logits, options.top_k) if options.top_k > 0 else np.arange(len(logits))
+        weights = logits[ids] if options.top_k > 0 else logits
+        weights = np.exp((weights - top) / np.float32(options.temperature))
+        if options.top_p < 1:
+            # Weights below this add up to less than top-p leaves out, so they need no sorting.
+            total = weights.sum(dtype=np.float64)
+            kept = np.flatnonzero(weights >= min((1 - options.top_p) * total / len(weights), 1))
+            kept = kept[np.argsort(-weights[kept], kind="stable")]
+            kept = kept[
+                : weights[kept].cumsum(dtype=np.float64).searchsorted(options.top_p * total) + 1
+            ]
+            ids, weights = ids[kept], weights[kept]
+        if options.min_p:
+            ids, weights = ids[weights >= options.min_p], weights[weights >= options.min_p]
+        return ids, weights
+
+
+def _draw(weights: np.ndarray, uniform: float, stretch: int = 256) -> int:
+    """Invert the cumulative sum, which is serial, over stretches first and then within one."""
+    index = 0
+    if len(weights) > stretch:
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), stretch)).astype(np.float64)
+        ends = sums.cumsum()
+        chosen = int(ends.searchsorted(uniform * ends[-1], "right"))
+        uniform = min(max(1 - (ends[chosen] - uniform * ends[-1]) / sums[chosen], 0), 1 - 1e-9)
+        index, weights = chosen * stretch, weights[chosen * stretch : (chosen + 1) * stretch]
+    ends = weights.cumsum(dtype=np.float64)
+    return index + int(ends.searchsorted(uniform * ends[-1], "right"))
+
+
+def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
+    """The ids of the highest logits, best first. Ties go to the lower id."""
+    if not count:
+        return np.empty(0, np.intp)
+    count = min(count, len(logits))
+    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+
+
+def log_probabilities(logits: np.ndarray, token: int, alternatives: int) -> Logprob:
+    top = logits.max()
+    normaliser = float(top) + math.log(np.exp(logits - top).sum(dtype=np.float64))
+    others = {int(i): float(logits[i]) - normaliser for i in likeliest(logits, alternatives)}
+    return Logprob(token, float(logits[token]) - normaliser, others)

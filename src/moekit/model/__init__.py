@@ -1,0 +1,1 @@
+"""The mathematics, once, for every family and back end."""

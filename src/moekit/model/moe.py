@@ -1,0 +1,83 @@
+"""The mixture-of-experts layer.
+
+    y = shared(x) + Σ gate_i(x) · expert_i(x), over the `chosen` experts of highest score
+
+Mixtral renormalises the chosen scores and has no shared expert. DeepSeekMoE does the opposite.
+"""
+
+from torch import Tensor, nn
+
+from moekit.errors import MoekitError
+from moekit.model.layers import matrix
+from moekit.ops.interface import ExpertWeights, Ops, Routing, Scoring
+from moekit.ops.reference import REFERENCE
+
+
+class Router(nn.Module):
+    def __init__(
+        self, width: int, experts: int, chosen: int, renormalise: bool, scoring: Scoring = "softmax"
+    ) -> None:
+        super().__init__()
+        self.weight = matrix(experts, width)
+        self.chosen, self.renormalise = chosen, renormalise
+        self.scoring: Scoring = scoring
+
+    def forward(self, x: Tensor, ops: Ops = REFERENCE) -> Routing:
+        return ops.route(x, self.weight, self.chosen, self.scoring, self.renormalise)
+
+
+class Experts(nn.Module):
+    """A stack of SwiGLU networks, `down(silu(gate x) * up x)`. A dense FFN is a stack of one."""
+
+    def __init__(self, width: int, expert_width: int, experts: int = 1) -> None:
+        super().__init__()
+        self.gate = matrix(experts, expert_width, width)
+        self.up = matrix(experts, expert_width, width)
+        self.down = matrix(experts, width, expert_width)
+
+    def forward(
+        self,
+        x: Tensor,
+        ops: Ops = REFERENCE,
+        routing: Routing | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        return ops.experts(x, ExpertWeights(self.gate, self.up, self.down), routing, onto)
+
+
+class MoE(nn.Module):
+    """Maps `[..., width]` to `[..., width]`.
+
+    `shared_width` is that of all shared experts together. With `shared_gate`, as in Qwen2-MoE,
+    a sigmoid of the input scales their output.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        expert_width: int,
+        experts: int = 8,
+        chosen: int = 2,
+        *,
+        renormalise: bool = True,
+        shared_width: int = 0,
+        shared_gate: bool = False,
+    ) -> None:
+        super().__init__()
+        if not 1 <= chosen <= experts:
+            raise MoekitError(
+                f"Cannot choose {chosen} of {experts} experts. Choose 1 to {experts}."
+            )
+        self.router = Router(width, experts, chosen, renormalise)
+        self.experts = Experts(width, expert_width, experts)
+        self.shared = Experts(width, shared_width) if shared_width else None
+        self.shared_router = Router(width, 1, 1, False, "sigmoid") if shared_gate else None
+
+    def forward(self, x: Tensor, ops: Ops = REFERENCE) -> Tensor:
+        if x.ndim != 2:
+            return self.forward(x.reshape(-1, x.shape[-1]), ops).view_as(x)
+        shared = None
+        if self.shared:
+            shared = self.shared(x, ops, self.shared_router(x, ops) if self.shared_router else None)
+        y: Tensor = self.experts(x, ops, self.router(x, ops), onto=shared)
+        return y

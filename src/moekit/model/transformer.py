@@ -1,0 +1,79 @@
+"""The decoder."""
+
+import torch
+from torch import Tensor, nn
+
+from moekit.config import ModelConfig
+from moekit.model.attention import Attention, rope_frequencies
+from moekit.model.layers import AddNorm, matrix
+from moekit.model.moe import Experts, MoE
+from moekit.ops.batch import Batch
+from moekit.ops.interface import Ops
+from moekit.ops.reference import REFERENCE
+
+
+class Layer(nn.Module):
+    """Takes the residual stream and a branch not yet added to it, and returns the same."""
+
+    def __init__(self, config: ModelConfig, index: int) -> None:
+        super().__init__()
+        self.attention_norm = AddNorm(config.width, config.norm_eps, config.residual_scale)
+        self.attention = Attention(config, index)
+        self.ffn_norm = AddNorm(config.width, config.norm_eps, config.residual_scale)
+        self.ffn = (
+            Experts(config.width, config.dense_width)
+            if index in config.dense_layers
+            else MoE(
+                config.width,
+                config.expert_width,
+                config.experts,
+                config.chosen,
+                renormalise=config.renormalise,
+                shared_width=config.shared_width,
+                shared_gate=config.shared_gate,
+            )
+        )
+
+    def forward(
+        self,
+        stream: Tensor,
+        branch: Tensor | None,
+        rotations: Tensor,
+        batch: Batch,
+        ops: Ops,
+        rows: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        stream, x = self.attention_norm(stream, branch, ops)
+        branch = self.attention(x, rotations, batch, ops, rows)
+        stream, x = self.ffn_norm(stream if rows is None else ops.select(stream, rows), branch, ops)
+        return stream, self.ffn(x, ops)
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = matrix(config.vocab_size, config.width)
+        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
+        self.norm = AddNorm(config.width, config.norm_eps, config.residual_scale)
+        self.head = None if config.tied else matrix(config.vocab_size, config.width)
+        self.frequencies = rope_frequencies(config)
+
+    @classmethod
+    def skeleton(cls, config: ModelConfig) -> "Transformer":
+        """The model's shapes, with no memory behind them."""
+        with torch.device("meta"):
+            return cls(config)
+
+    def forward(self, batch: Batch | Tensor, ops: Ops = REFERENCE) -> Tensor:
+        """Logits for a batch's wanted rows, or `[..., tokens, vocabulary]` for token ids."""
+        if isinstance(batch, Tensor):
+            return self.forward(Batch.of_ids(batch), ops).view(*batch.shape, -1)
+        stream, branch = ops.embed(batch.ids, self.embedding, self.config.embedding_scale), None
+        rotations = ops.rotations(batch.positions, self.frequencies)
+        for index, layer in enumerate(self.layers):
+            rows = batch.wanted if index == len(self.layers) - 1 else None
+            stream, branch = layer(stream, branch, rotations, batch, ops, rows)
+        _, x = self.norm(stream, branch, ops)
+        head = self.embedding if self.head is None else self.head
+        return ops.linear(x, head, scale=self.config.logit_scale)

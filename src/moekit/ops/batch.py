@@ -1,0 +1,58 @@
+"""What one forward pass is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    ids: Sequence[int]
+    start: int = 0  # the first token's position
+    pages: Sequence[int] = ()  # the sequence's cache pages, from position 0
+    wanted: int = 1  # how many of the last tokens want logits
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All tokens of a step on one axis. Sequence `s` is rows `bounds[s]` up to `bounds[s + 1]`.
+
+    With a cache, its pages are `pages[page_bounds[s] : page_bounds[s + 1]]`, and they hold its
+    earlier positions. Without one, every sequence is whole.
+    """
+
+    ids: Tensor
+    positions: Tensor
+    bounds: Tensor
+    wanted: Tensor | None = None  # the rows that want logits; by default, all
+    pages: Tensor | None = None
+    page_bounds: Tensor | None = None
+    cache: Tensor | None = None  # [pages, layers, ...], laid out by the back end
+
+    @classmethod
+    def of_ids(cls, ids: Tensor) -> "Batch":
+        """Whole sequences of equal length, as `[..., tokens]`."""
+        length, rows = ids.shape[-1], torch.arange(ids.numel() + 1, device=ids.device)
+        return cls(ids.flatten(), rows[:-1] % length, rows[::length])
+
+    @classmethod
+    def of_chunks(cls, chunks: Sequence[Chunk], cache: Tensor | None = None) -> "Batch":
+        bounds = [0, *accumulate(len(chunk.ids) for chunk in chunks)]
+        fields = (
+            chain(*(chunk.ids for chunk in chunks)),
+            chain(*(range(chunk.start, chunk.start + len(chunk.ids)) for chunk in chunks)),
+            bounds,
+            chain(*(range(end - c.wanted, end) for c, end in zip(chunks, bounds[1:], strict=True))),
+            chain(*(chunk.pages for chunk in chunks)),
+            [0, *accumulate(len(chunk.pages) for chunk in chunks)],
+        )
+        ids, positions, ends, wanted, pages, page_bounds = (
+            torch.from_numpy(np.fromiter(field, np.int64)) for field in fields
+        )
+        return cls(ids, positions, ends, wanted, pages, page_bounds, cache)

@@ -1,0 +1,1 @@
+"""The Numba kernels. Only the process that compiles them imports this package."""

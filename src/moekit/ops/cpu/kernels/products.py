@@ -1,0 +1,67 @@
+"""Grouped matrix products. A task is one group of rows times one panel of its matrix."""
+
+from moekit.ops.cpu.arguments import Floats, Groups, Matrices, Multiply, Quantised, SwiGLU
+from moekit.ops.cpu.kernels.pointers import call, present
+from moekit.ops.cpu.kernels.registry import compiled, plan, work
+from moekit.ops.cpu.kernels.rows import row
+from moekit.ops.cpu.kernels.vectors import LANES, LOG2_E, Vector, exp2, load, maximum, store
+from moekit.ops.cpu.layout import ACTIVATION_BYTES, GROUP_ROWS, PANEL
+
+
+@compiled
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (1.0 + exp2(maximum(-87.0, x) * -LOG2_E))
+
+
+@compiled
+def locate(groups: Groups, weights: Matrices, task: int) -> tuple[int, int, int]:
+    """A task's panel, first place and number of rows."""
+    group = groups.table[3 * (task // weights.panels) :]
+    return task % weights.panels, group[1], group[2]
+
+
+@compiled
+def product(
+    groups: Groups, weights: Matrices, x: Quantised, task: int, out: Floats, stride: int
+) -> None:
+    panel, first, rows = locate(groups, weights, task)
+    matrix = groups.table[3 * (task // weights.panels)]
+    packed = weights.values[(matrix * weights.panels + panel) * weights.panel_bytes :]
+    call(weights.multiply, packed, x.values, groups.sources[first:], rows, x.blocks, out, stride)
+
+
+@plan
+def plan_multiply(a: Multiply) -> int:
+    return a.groups.total[0] * a.weights.panels
+
+
+@work
+def multiply(a: Multiply, task: int, scratch: Floats) -> None:
+    panel, first, rows = locate(a.groups, a.weights, task)
+    product(a.groups, a.weights, a.x, task, row(a.out, first)[panel * PANEL :], a.out.stride)
+    if a.scale == 1 and not present(a.bias):
+        return
+    for place in range(first, first + rows):
+        out = row(a.out, place)
+        for i in range(panel * PANEL, (panel + 1) * PANEL, LANES):
+            values = load(out, i) + load(a.bias, i) if present(a.bias) else load(out, i)
+            store(out, i, values * a.scale)
+
+
+@plan
+def plan_swiglu(a: SwiGLU) -> int:
+    return a.groups.total[0] * a.gate.panels
+
+
+@work
+def swiglu(a: SwiGLU, task: int, scratch: Floats) -> None:
+    """A panel of outputs is one block of the next product's input, so it is rounded here."""
+    panel, first, rows = locate(a.groups, a.gate, task)
+    gate, up = scratch, scratch[GROUP_ROWS * PANEL :]
+    product(a.groups, a.gate, a.x, task, gate, PANEL)
+    product(a.groups, a.up, a.x, task, up, PANEL)
+    for i in range(0, rows * PANEL, LANES):
+        store(up, i, load(gate, i) * sigmoid(load(gate, i)) * load(up, i))
+    for r in range(rows):
+        out = a.out.values[((first + r) * a.out.blocks + panel) * ACTIVATION_BYTES :]
+        call(a.out.quantise, up[r * PANEL :], out, 1)

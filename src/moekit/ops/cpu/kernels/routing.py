@@ -1,0 +1,152 @@
+"""Choosing experts, sorting the choices by expert, and adding up what the experts return."""
+
+import numpy as np
+
+from moekit.ops.cpu.arguments import Choose, Combine, Floats, Group, Score
+from moekit.ops.cpu.kernels.pointers import present, view
+from moekit.ops.cpu.kernels.products import sigmoid
+from moekit.ops.cpu.kernels.registry import compiled, plan, work
+from moekit.ops.cpu.kernels.rows import columns, row
+from moekit.ops.cpu.kernels.vectors import (
+    LANES,
+    LOG2_E,
+    LOWEST,
+    exp2,
+    keep,
+    lane_sum,
+    load,
+    multiply_add,
+    splat,
+    store,
+)
+from moekit.ops.cpu.layout import GROUP_ROWS
+
+SCORED_TOKENS = 16
+SCORED_EXPERTS = 4
+
+
+@compiled
+def parts(total: int, size: int) -> int:
+    return (total + size - 1) // size
+
+
+@plan
+def plan_score(a: Score) -> int:
+    return parts(a.x.live[0], SCORED_TOKENS) * parts(a.out.width, SCORED_EXPERTS)
+
+
+@work
+def score(a: Score, task: int, scratch: Floats) -> None:
+    """The router's logits, in float32. The weight has rows of zeros up to a whole panel."""
+    quartets, width = parts(a.out.width, SCORED_EXPERTS), columns(a.x)
+    first, expert = task // quartets * SCORED_TOKENS, task % quartets * SCORED_EXPERTS
+    w = a.weight[expert * width :]
+    for token in range(first, min(first + SCORED_TOKENS, a.x.live[0])):
+        x, out = row(a.x, token), row(a.out, token)[expert:]
+        s0 = s1 = s2 = s3 = splat(0.0)
+        for i in range(0, width, LANES):
+            values = load(x, i)
+            s0 = multiply_add(values, load(w, i), s0)
+            s1 = multiply_add(values, load(w, width + i), s1)
+            s2 = multiply_add(values, load(w, 2 * width + i), s2)
+            s3 = multiply_add(values, load(w, 3 * width + i), s3)
+        out[0], out[1], out[2], out[3] = lane_sum(s0), lane_sum(s1), lane_sum(s2), lane_sum(s3)
+
+
+@plan
+def plan_choose(a: Choose) -> int:
+    return a.scores.live[0]
+
+
+@work
+def choose(a: Choose, token: int, scratch: Floats) -> None:
+    """Turn logits into scores, in place, and pick the best. Ids are in range even for NaN."""
+    scores, experts = row(a.scores, token), a.scores.width
+    ids, gates = a.ids[token * a.chosen :], row(a.gates, token)
+    for expert in range(experts):
+        scratch[expert] = scores[expert]
+    for choice in range(a.chosen):
+        best, highest = 0, scratch[0]
+        for expert in range(1, experts):
+            if scratch[expert] > highest:
+                best, highest = expert, scratch[expert]
+        ids[choice], scratch[best] = best, LOWEST
+
+    top, total = scores[ids[0]], splat(0.0)
+    for i in range(0, columns(a.scores), LANES):
+        logits = load(scores, i)
+        values = sigmoid(logits) if a.sigmoid else exp2((logits - top) * LOG2_E)
+        values = keep(values, 0, experts - i, 0.0)
+        store(scores, i, values)
+        total += values
+    if not a.sigmoid:
+        for i in range(0, experts, LANES):
+            store(scores, i, load(scores, i) / lane_sum(total))
+
+    chosen_total = np.float32(0)
+    for choice in range(a.chosen):
+        chosen_total += scores[ids[choice]]
+    for choice in range(a.chosen):
+        gates[choice] = scores[ids[choice]] / (chosen_total if a.renormalise else np.float32(1))
+
+
+@compiled
+def matrix_of(a: Group, choice: int) -> int:
+    """The matrix that a choice needs, or -1. A host call may have written any id."""
+    expert = a.ids[choice] if present(a.ids) else 0
+    if not 0 <= expert < a.experts:
+        return -1
+    matrix = a.slots[expert] if present(a.slots) else expert
+    return matrix if 0 <= matrix < a.matrices else -1
+
+
+@plan
+def plan_group(a: Group) -> int:
+    return 1
+
+
+@work
+def group(a: Group, task: int, scratch: Floats) -> None:
+    """A counting sort, with each matrix's rows cut into even groups."""
+    cursors, choices = view(scratch, np.int64), a.live[0] * a.chosen
+    for matrix in range(a.matrices):
+        cursors[matrix] = 0
+    for choice in range(choices):
+        a.out.places[choice] = matrix = matrix_of(a, choice)
+        if matrix >= 0:
+            cursors[matrix] += 1
+
+    groups = first = 0
+    for matrix in range(a.matrices):
+        rows, cursors[matrix] = cursors[matrix], first
+        for left in range(parts(rows, GROUP_ROWS), 0, -1):
+            entry, taken = a.out.table[3 * groups :], rows // left
+            entry[0], entry[1], entry[2] = matrix, first, taken
+            groups, first, rows = groups + 1, first + taken, rows - taken
+    a.out.total[0] = groups
+
+    for choice in range(choices):
+        matrix = a.out.places[choice]
+        if matrix >= 0:
+            a.out.places[choice] = cursors[matrix]
+            a.out.sources[cursors[matrix]] = choice // a.chosen
+            cursors[matrix] += 1
+
+
+@plan
+def plan_combine(a: Combine) -> int:
+    return a.out.live[0]
+
+
+@work
+def combine(a: Combine, token: int, scratch: Floats) -> None:
+    out, onto = row(a.out, token), row(a.onto, token)
+    for i in range(0, columns(a.out), LANES):
+        store(out, i, load(onto, i) if present(a.onto.values) else splat(0.0))
+    for choice in range(a.chosen):
+        place = a.places[token * a.chosen + choice]
+        if place >= 0:
+            gate = row(a.gates, token)[choice] if present(a.gates.values) else np.float32(1)
+            output = row(a.outputs, place)
+            for i in range(0, columns(a.out), LANES):
+                store(out, i, multiply_add(load(output, i), gate, load(out, i)))

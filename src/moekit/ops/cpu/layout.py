@@ -1,0 +1,57 @@
+"""The sizes that the tiles, the kernels and the recorder agree on."""
+
+from moekit.weights import BLOCK
+
+PANEL = 32
+"""Output columns that one tile computes. Matrices are padded to whole panels and blocks."""
+
+STEP_BYTES = 4 * PANEL
+"""A step holds four bytes of every column of a panel: one 32-bit lane each."""
+
+SCALE_BYTES = 2 * PANEL
+"""A panel's block starts with one float16 scale for each column."""
+
+ACTIVATION_BYTES = BLOCK + 4 + 8
+"""A block of activations: int8 values, a float32 scale, and up to two 32-bit zero-point terms."""
+
+GROUP_ROWS = 192
+"""The most rows that one task multiplies by a panel, so that they stay in the L2 cache."""
+
+PAGE = 64
+"""Tokens in a page of the key-value cache."""
+
+SPAN = 4 * PAGE
+"""Attention takes a softmax over each span of keys, then folds the spans in order."""
+
+QUERY_ROWS = 48
+"""Query rows (tokens times the heads that share their keys) that one attention task aims for."""
+
+PARTIAL_ROWS = 512
+"""A step with at most this many (token, span) pairs shares its spans out among the threads."""
+
+PARTIAL_HEADER = 16
+"""Floats in front of the values of one query's partial result."""
+
+STRIDE = SPAN + 32
+"""Between queries' scores for a span. It is no power of two, to spread them over the cache."""
+
+TILE_FIELDS = 6
+"""An attention tile: sequence, first token, tokens, first span, spans, first row of partials."""
+
+BOARD_SIZE = 48
+"""Integers in which threads post a step's progress: a few, on cache lines of their own."""
+
+
+def padded(size: int) -> int:
+    """Round a width up to whole panels, which are also whole blocks."""
+    return -(-size // PANEL) * PANEL
+
+
+def block_bytes(bits: int) -> int:
+    """Bytes in one block of a panel of weights."""
+    return SCALE_BYTES + PANEL * BLOCK * bits // 8
+
+
+def head_bytes(head_size: int) -> int:
+    """Bytes of one head in a cache page: int16 keys and values, each with a float32 scale."""
+    return 2 * PAGE * (2 * padded(head_size) + 4)

@@ -1,0 +1,78 @@
+"""The compiled kernels and tiles, from the disk cache.
+
+A first run loads the file that it has just written, so it runs the same code as every later one.
+"""
+
+import functools
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from moekit import console, disk_cache
+from moekit.errors import MoekitError
+from moekit.ops.cpu.compiler import HOST, Library, object_code
+from moekit.ops.cpu.tiles import tile_module
+from moekit.ops.cpu.tiles.instruction_sets import INSTRUCTION_SETS, InstructionSet
+
+CHECKSUM_BYTES = 32
+
+
+def supported_forms() -> list[InstructionSet]:
+    """The instruction sets that this processor has, fastest first."""
+    features = set(HOST.features.split(","))
+    forms = INSTRUCTION_SETS.values()
+    return [form for form in forms if all(f"+{name}" in features for name in form.features)]
+
+
+def chosen_form() -> InstructionSet:
+    forms = {form.name: form for form in supported_forms()}
+    name = os.environ.get("MOEKIT_ISA") or next(iter(forms))
+    if name not in forms:
+        raise MoekitError(
+            f"MOEKIT_ISA is {name!r}, which this processor cannot run. Use {' or '.join(forms)}."
+        )
+    return forms[name]
+
+
+@functools.cache
+def tiles(form: InstructionSet) -> Library:
+    return _cached(f"tiles-{form.name}", lambda: object_code(tile_module(form)))
+
+
+@functools.cache
+def kernels() -> Library:
+    return _cached("kernels", _compile_kernels)
+
+
+def _compile_kernels() -> bytes:
+    """In a process of its own, which spares this one Numba's memory and the user's settings."""
+    console.note("Compiling the CPU kernels, once…")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
+    environment["NUMBA_OPT"] = "0"  # the linked module is optimised instead
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    command = [sys.executable, "-P", "-m", "moekit.ops.cpu.kernels.build"]
+    result = subprocess.run(command, env=environment, capture_output=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"compiling the kernels failed:\n{result.stderr.decode()}")
+    return result.stdout
+
+
+def _cached(name: str, compile_code: Callable[[], bytes]) -> Library:
+    def make(path: Path) -> None:
+        code = compile_code()
+        path.write_bytes(hashlib.sha256(code).digest() + code)
+
+    def intact(path: Path) -> bool:
+        data = path.read_bytes()
+        return data[:CHECKSUM_BYTES] == hashlib.sha256(data[CHECKSUM_BYTES:]).digest()
+
+    sources = disk_cache.source_code("ops/cpu/**/*.py", "weights/__init__.py")
+    key = disk_cache.digest(sources, version("numba"), version("llvmlite"))
+    # Machines that share a home folder each keep their own.
+    name = f"{name}-{platform.machine()}-{disk_cache.digest(HOST)[:6]}"
+    return Library(disk_cache.obtain(name, key, make, intact).read_bytes()[CHECKSUM_BYTES:])

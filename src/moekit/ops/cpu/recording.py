@@ -1,0 +1,57 @@
+"""A step that is recorded once and replayed for every batch."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moekit.ops.batch import Batch
+from moekit.ops.cpu import libraries
+from moekit.ops.cpu.buffers import Deferred, allocate, live_rows
+from moekit.ops.cpu.inputs import Inputs
+from moekit.ops.cpu.layout import head_bytes
+from moekit.ops.cpu.recorder import Recorder
+from moekit.ops.cpu.team import Team
+from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
+from moekit.ops.interface import Ops
+
+
+def empty_cache(pages: int, layers: int, kv_heads: int, head_size: int) -> Tensor:
+    """A page is contiguous across layers, so memory is taken one page at a time."""
+    return torch.from_numpy(allocate((pages, layers, kv_heads, head_bytes(head_size)), np.uint8))
+
+
+class Recording:
+    """Runs `step` once to list its kernels. They read the live row count, so nothing is padded."""
+
+    def __init__(
+        self,
+        step: Callable[[Batch, Ops], Tensor],
+        cache: Tensor,
+        capacity: int,
+        threads: int,
+        form: InstructionSet | None = None,
+    ) -> None:
+        self._inputs = Inputs(capacity, cache)
+        recorder = Recorder(self._inputs, libraries.tiles(form or libraries.chosen_form()))
+        result = step(self._inputs.batch, recorder)
+        if not isinstance(result, Deferred):
+            raise TypeError("the step's result was computed outside the recording")
+        self._result, self._lock = result.rows, threading.Lock()
+
+        self._team = Team(recorder.entries, threads, recorder.scratch_floats)
+        self._host_calls = recorder.host_calls
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The step's result, which the next replay overwrites."""
+        with self._lock:
+            self._inputs.load(batch)
+            start = 0
+            for call in self._host_calls:
+                self._team.run(start, call.after)
+                call.function(*map(live_rows, call.operands))
+                start = call.after
+            self._team.run(start, self._team.length)
+            return live_rows(self._result)

@@ -1,0 +1,65 @@
+"""Rounding activations to blocks of int8, on the fly.
+
+AVX2 adds products of bytes in 16 bits. A block's scale is therefore the smallest that keeps
+its values within 127 and, against 8-bit weights, also rules out overflow:
+
+- neighbours sum to at most 128, since `255 * 128` is the most that a pair may reach;
+- the magnitudes that meet in one lane during a run sum to at most 255 (`128 * 255 < 2**15`).
+
+Every instruction set rounds this way, so that all give the same logits.
+"""
+
+from llvmlite import ir
+
+from moekit.ops.cpu.layout import ACTIVATION_BYTES
+from moekit.ops.cpu.tiles.emit import F32, I8, I32, I64, POINTER, Emitter, Vector, constant
+from moekit.ops.cpu.tiles.instruction_sets import RUN, InstructionSet
+from moekit.weights import BLOCK
+
+SCALE_OFFSET = BLOCK
+START_OFFSET = BLOCK + 4
+ROUNDER = 1.5 * 2**23
+"""Adding this to a small float leaves the nearest integer in its low bits."""
+
+
+def emit_quantise(module: ir.Module, form: InstructionSet, bits: int) -> None:
+    """`quantise(floats, target, blocks)`"""
+    e = Emitter(module, f"quantise{bits}", POINTER, POINTER, I64)
+    source, target, blocks = e.arguments
+    floats, words = Vector(F32, BLOCK), Vector(I32, BLOCK)
+    with e.loop(blocks) as block:
+        values = e.read(floats, e.at(source, block, 4 * BLOCK))
+        out = e.at(target, block, ACTIVATION_BYTES)
+        scale = e.fadd(e.fmul(_reach(e, values, bits), F32(1 / 127)), F32(2.0**-100))
+        inverse = e.splat(e.fdiv(F32(1), scale), BLOCK)
+        shifted = e.fadd(e.fmul(values, inverse), constant(floats, ROUNDER))
+        rounded = e.sub(e.bitcast(shifted, words), e.bitcast(constant(floats, ROUNDER), words))
+        e.write(e.trunc(rounded, Vector(I8, BLOCK)), out)
+        e.write(scale, out, SCALE_OFFSET)
+        length = 4 * form.run(bits)
+        for run, first in enumerate(range(0, BLOCK, length)):
+            start = form.start(e, e.pick(rounded, range(first, first + length)), bits)
+            e.write(start, out, START_OFFSET + 4 * run)
+    e.ret_void()
+
+
+def _reach(e: Emitter, values: ir.Value, bits: int) -> ir.Value:
+    """The magnitude that becomes 127. It is compared as an integer, so that a NaN wins."""
+    words = Vector(I32, BLOCK)
+
+    def magnitude(vector: ir.Value) -> ir.Value:
+        return e.intrinsic(f"llvm.fabs.v{BLOCK}f32", vector.type, vector)
+
+    def plus_partner(vector: ir.Value, distance: int) -> ir.Value:
+        return e.fadd(vector, e.pick(vector, [i ^ distance for i in range(BLOCK)]))
+
+    reach = e.bitcast(magnitude(values), words)
+    if bits == 8:
+        lane = plus_partner(magnitude(values), 1)
+        for doubling in range(RUN.bit_length() - 1):
+            lane = plus_partner(lane, 4 << doubling)
+        # Rounding adds up to a half to each of the lane's 2 * RUN magnitudes.
+        lane = e.fmul(lane, constant(values.type, 127 / (255 - RUN)))
+        for bound in (lane, magnitude(plus_partner(values, 1))):
+            reach = e.intrinsic(f"llvm.umax.v{BLOCK}i32", words, reach, e.bitcast(bound, words))
+    return e.bitcast(e.reduce("umax", reach), F32)

@@ -1,0 +1,123 @@
+"""The two matrix products: blocks of weights by activations, and attention's int16 pairs.
+
+A row's arithmetic is the same in a tile of any height.
+"""
+
+from itertools import product
+
+from llvmlite import ir
+
+from moekit.ops.cpu.layout import ACTIVATION_BYTES, PANEL, SCALE_BYTES, STEP_BYTES, block_bytes
+from moekit.ops.cpu.tiles.activations import SCALE_OFFSET, START_OFFSET
+from moekit.ops.cpu.tiles.emit import F32, I16, I32, I64, POINTER, Emitter, Vector, constant
+from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
+
+CACHE_LINE = 64
+PREFETCH_DISTANCE = 4096
+STEPS = 8
+
+
+def emit_multiply(module: ir.Module, form: InstructionSet, bits: int) -> None:
+    """`multiply(panel, x, order, count, blocks, out, stride)`
+
+    Sets `out[r * stride:][:PANEL] = panel @ x[order[r]]` for each `r` below `count`.
+    """
+    e = Emitter(module, f"multiply{bits}", POINTER, POINTER, POINTER, I64, I64, POINTER, I64)
+    panel, x, order, count, blocks, out, stride = e.arguments
+    floats, columns = Vector(F32, form.lanes), range(0, PANEL, form.lanes)
+
+    def tile(first: ir.Value, rows: int) -> None:
+        sources = [e.read(I64, e.at(order, first, 8), 8 * r) for r in range(rows)]
+        starts = [e.at(x, e.mul(source, blocks), ACTIVATION_BYTES) for source in sources]
+        sums = {cell: e.variable(floats(None)) for cell in product(range(rows), columns)}
+        with e.loop(blocks) as block:
+            weights = e.at(panel, block, block_bytes(bits))
+            inputs = [e.at(start, block, ACTIVATION_BYTES) for start in starts]
+            for line in range(0, block_bytes(bits), CACHE_LINE):
+                e.prefetch(weights, PREFETCH_DISTANCE + line)
+            for group in _column_groups(form, rows):
+                dots = _block_dots(e, form, bits, weights, inputs, group)
+                for c in group:
+                    weight_scale = form.scales(e, e.read(Vector(I16, form.lanes), weights, 2 * c))
+                    for r, row in enumerate(inputs):
+                        row_scale = e.splat(e.read(F32, row, SCALE_OFFSET), form.lanes)
+                        terms = e.sitofp(dots[r, c], floats), e.fmul(weight_scale, row_scale)
+                        e.store(e.multiply_add(*terms, e.load(sums[r, c])), sums[r, c])
+        for (r, c), total in sums.items():
+            e.write(e.load(total), e.at(out, e.mul(e.add(first, I64(r)), stride), 4), 4 * c)
+
+    e.row_tiles(count, form.rows, tile)
+    e.ret_void()
+
+
+def _block_dots(
+    e: Emitter,
+    form: InstructionSet,
+    bits: int,
+    weights: ir.Value,
+    inputs: list[ir.Value],
+    columns: range,
+) -> dict[tuple[int, int], ir.Value]:
+    """The int32 dot products over one block, by row and first column of a vector."""
+    words = Vector(I32, form.lanes)
+
+    def load(step: int, column: int) -> ir.Value:
+        packed = e.read(words, weights, SCALE_BYTES + STEP_BYTES * (step * bits // 8) + 4 * column)
+        if bits == 4:
+            shifted = e.lshr(packed, constant(words, 4 * (step % 2)))
+            packed = e.and_(shifted, constant(words, 0x0F0F0F0F))
+        return form.operand(e, packed, bits)
+
+    dots = dict.fromkeys(product(range(len(inputs)), columns), words(None))
+    for run, first in enumerate(range(0, STEPS, form.run(bits))):
+        starts = [e.splat(e.read(I32, row, START_OFFSET + 4 * run), form.lanes) for row in inputs]
+        totals = {(r, c): starts[r] for r, c in dots}
+        for step in range(first, first + form.run(bits)):
+            operands = {c: load(step, c) for c in columns}
+            for r, row in enumerate(inputs):
+                four = e.splat(e.read(I32, row, 4 * step), form.lanes)
+                for c in columns:
+                    totals[r, c] = form.dot(e, totals[r, c], operands[c], four)
+        dots = {cell: e.add(dots[cell], form.finish(e, totals[cell])) for cell in dots}
+    return dots
+
+
+def emit_pairs(module: ir.Module, form: InstructionSet) -> None:
+    """`pairs(panel, ahead, x, x_stride, count, steps, out, stride, keep)`
+
+    Sets `out[r * stride:][:PANEL] = panel @ x[r * x_stride:][:2 * steps]` in integers, on top of
+    what `out` holds if `keep` is not zero. Meanwhile it prefetches a panel at `ahead`.
+    """
+    e = Emitter(module, "pairs", POINTER, POINTER, POINTER, I64, I64, I64, POINTER, I64, I64)
+    panel, ahead, x, x_stride, count, steps, out, stride, keep = e.arguments
+    words, shorts = Vector(I32, form.lanes), Vector(I16, 2 * form.lanes)
+    keep = e.icmp_signed("!=", keep, I64(0))
+
+    def tile(first: ir.Value, rows: int) -> None:
+        places = [e.add(first, I64(r)) for r in range(rows)]
+        inputs = [e.at(x, e.mul(place, x_stride), 2) for place in places]
+        outputs = [e.at(out, e.mul(place, stride), 4) for place in places]
+        for group in _column_groups(form, rows):
+            sums = {cell: e.variable(words(None)) for cell in product(range(rows), group)}
+            with e.if_then(keep):
+                for (r, c), total in sums.items():
+                    e.store(e.read(words, outputs[r], 4 * c), total)
+            with e.loop(steps) as step:
+                for line in range(4 * group.start, 4 * group.stop, CACHE_LINE):
+                    e.prefetch(e.at(ahead, step, STEP_BYTES), line)
+                operands = {c: e.read(shorts, e.at(panel, step, STEP_BYTES), 4 * c) for c in group}
+                for r, row in enumerate(inputs):
+                    two = e.recast(e.splat(e.read(I32, e.at(row, step, 4)), form.lanes), I16)
+                    for c in group:
+                        e.store(form.pair_dot(e, e.load(sums[r, c]), operands[c], two), sums[r, c])
+            for (r, c), total in sums.items():
+                e.write(e.load(total), outputs[r], 4 * c)
+
+    e.row_tiles(count, form.rows, tile)
+    e.ret_void()
+
+
+def _column_groups(form: InstructionSet, rows: int) -> list[range]:
+    """A panel's columns, cut into as many vectors as the registers hold at this height."""
+    width = form.lanes * form.vectors(rows)
+    return [range(first, first + width, form.lanes) for first in range(0, PANEL, width)]
