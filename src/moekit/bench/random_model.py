@@ -15,14 +15,13 @@ from moekit.engine.runner import Runner, plan_cache
 from moekit.engine.sampling import Sampling
 from moekit.llm import LLM, STEP_TOKENS
 from moekit.ops.cpu.buffers import allocate
-from moekit.ops.cpu.layout import SCALE_BYTES, block_bytes
 from moekit.ops.cpu.panels import Panels, packed_size
 from moekit.ops.interface import Weight
 from moekit.prompts import Prompts
 
 STD = 0.02
-DISTINCT_BLOCKS = 10_007
-"""Random blocks that repeat through a matrix. Being prime, it gives no two rows alike."""
+PATTERN_BYTES = 2**20
+"""Codes are copied from random places in a pattern, which is far quicker than drawing them all."""
 
 
 def first_layers(config: ModelConfig, layers: int) -> ModelConfig:
@@ -51,10 +50,11 @@ def _random_weight(random: np.random.Generator, name: str, shape: Shape, bits: i
         return torch.empty(shape, dtype=torch.float32 if bits == 32 else torch.bfloat16).normal_(
             0, std
         )
-    blocks = random.integers(1, 256, (DISTINCT_BLOCKS, block_bytes(bits)), np.uint8)
-    scales = blocks[:, :SCALE_BYTES].view(np.float16)
-    scales[:] = random.choice([-1, 1], scales.shape) * std * 12**0.5 / 2**bits
-    data = allocate(packed_size(shape, bits), np.uint8)
-    for part in np.split(data, range(blocks.size, data.size, blocks.size)):
-        part[:] = blocks.reshape(-1)[: part.size]
-    return Panels(data, shape, bits)
+    panels = Panels(allocate(packed_size(shape, bits), np.uint8), shape, bits)
+    scales, codes = panels.parts()
+    scales[:] = random.choice([-1, 1], scales.shape[1:]) * std * 12**0.5 / 2**bits
+    pattern = random.integers(1, 256, PATTERN_BYTES, np.uint8)
+    for matrix in codes.reshape(len(codes), -1):
+        for part in np.split(matrix, range(PATTERN_BYTES // 2, matrix.size, PATTERN_BYTES // 2)):
+            part[:] = pattern[random.integers(PATTERN_BYTES // 2) :][: part.size]
+    return panels

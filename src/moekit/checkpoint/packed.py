@@ -22,7 +22,7 @@ from moekit.checkpoint.tensors import Band, Checkpoint, bands, parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.ops.cpu.buffers import CACHE_LINE
-from moekit.ops.cpu.panels import Panels, pack, packed_size
+from moekit.ops.cpu.panels import Panels, pack_rows
 from moekit.ops.interface import Weight
 
 PACKING_CODE = (
@@ -85,21 +85,21 @@ def packed_weights(checkpoint: Checkpoint, config: ModelConfig, weights: str) ->
 def _write(path: Path, checkpoint: Checkpoint, layout: Layout, weights: str) -> None:
     def write(band: Band) -> int:
         place, values = layout.places[band.parameter], checkpoint.read(band)
-        if place.bits == 32:
-            data, offset = values, band.start * values[0].nbytes
-        else:
-            try:
-                data = pack(values, place.bits)
-            except OverflowError:
-                raise MoekitError(
-                    f"{checkpoint.name}: {band.parameter} holds NaN or huge values. "
-                    "The checkpoint is damaged; use another copy."
-                ) from None
-            offset = band.matrix * packed_size(place.shape[-2:], place.bits)
-            offset += packed_size((band.start, place.shape[-1]), place.bits)
+        try:
+            if place.bits == 32:
+                pieces = [(band.start * values[0].nbytes, values)]
+            else:
+                pieces = pack_rows(values, band.matrix, band.start, place.shape, place.bits)
+        except OverflowError:
+            raise MoekitError(
+                f"{checkpoint.name}: {band.parameter} holds NaN or huge values. "
+                "The checkpoint is damaged; use another copy."
+            ) from None
         with path.open("r+b") as file:
-            file.seek(place.offset + offset)
-            return file.write(data.data)
+            for offset, data in pieces:
+                file.seek(place.offset + offset)
+                file.write(data.data)
+        return sum(data.nbytes for _, data in pieces)
 
     path.touch()
     os.truncate(path, layout.size)

@@ -40,7 +40,8 @@ class Matrices(NamedTuple):
 
     values: Bytes
     panels: int
-    panel_bytes: int
+    blocks: int  # in a panel
+    plane_bytes: int  # of one block
     multiply: Address
 
 

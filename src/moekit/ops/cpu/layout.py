@@ -9,7 +9,10 @@ STEP_BYTES = 4 * PANEL
 """A step holds four bytes of every column of a panel: one 32-bit lane each."""
 
 SCALE_BYTES = 2 * PANEL
-"""A panel's block starts with one float16 scale for each column."""
+"""A panel's block has one float16 scale for each column."""
+
+PLANES = 4
+"""A block's steps are dealt over this many planes: a core reads several streams faster than one."""
 
 ACTIVATION_BYTES = BLOCK + 4 + 8
 """A block of activations: int8 values, a float32 scale, and up to two 32-bit zero-point terms."""
@@ -47,9 +50,9 @@ def padded(size: int) -> int:
     return -(-size // PANEL) * PANEL
 
 
-def block_bytes(bits: int) -> int:
-    """Bytes in one block of a panel of weights."""
-    return SCALE_BYTES + PANEL * BLOCK * bits // 8
+def plane_bytes(bits: int) -> int:
+    """Bytes that one block of a panel has in each plane."""
+    return PANEL * BLOCK * bits // 8 // PLANES
 
 
 def head_bytes(head_size: int) -> int:

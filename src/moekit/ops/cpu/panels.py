@@ -1,7 +1,8 @@
 """Blocks of weights in the order that the tiles read them.
 
-A matrix is cut into panels of 32 rows. For each block, a panel holds its rows' scales, then
-steps of four codes from each row in turn. In four bits, two steps share their bytes.
+A matrix is cut into panels of 32 rows. A block of a panel is 32 scales and eight steps, each with
+four codes of every row in turn; in four bits, two steps share their bytes. A matrix holds all its
+scales and then its planes, over which every block's steps are dealt.
 """
 
 import math
@@ -9,9 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moekit.ops.cpu.layout import PANEL, SCALE_BYTES, block_bytes, padded
+from moekit.ops.cpu.buffers import allocate
+from moekit.ops.cpu.layout import PANEL, PLANES, SCALE_BYTES, padded, plane_bytes
 from moekit.weights import BLOCK
 from moekit.weights.blocks import Blocks
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -19,47 +23,71 @@ class Panels:
     """A packed matrix, or a stack of them. `shape` is what it was before padding."""
 
     data: np.ndarray
-    shape: tuple[int, ...]
+    shape: Shape
     bits: int
 
     def __post_init__(self) -> None:
         if self.data.shape != (packed_size(self.shape, self.bits),):
-            raise ValueError(
-                f"{self.data.shape} bytes do not hold {self.shape} in {self.bits} bits"
-            )
+            raise ValueError(f"{self.data.size} bytes are not {self.shape} in {self.bits} bits")
+
+    @classmethod
+    def of(cls, values: np.ndarray, bits: int) -> "Panels":
+        data = allocate(packed_size(values.shape, bits), np.uint8)
+        for matrix, rows in enumerate(values.reshape(-1, *values.shape[-2:])):
+            for offset, piece in pack_rows(rows, matrix, 0, values.shape, bits):
+                data[offset : offset + piece.nbytes] = piece.reshape(-1).view(np.uint8)
+        return cls(data, values.shape, bits)
+
+    def parts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Views of each matrix's scales, `[panels, blocks, PANEL]`, and of its planes' bytes."""
+        matrices, blocks = self.data.reshape(math.prod(self.shape[:-2]), -1), _blocks(self.shape)
+        scales, codes = np.split(matrices, [blocks * SCALE_BYTES], 1)
+        grid = len(matrices), padded(self.shape[-2]) // PANEL, -1, PANEL
+        return scales.view(np.float16).reshape(grid), codes
 
     def expand(self) -> np.ndarray:
         """The float32 values that the codes stand for."""
-        *stack, rows, width = self.shape
-        blocks = self.data.reshape(-1, padded(width) // BLOCK, block_bytes(self.bits))
-        scales = blocks[..., :SCALE_BYTES].view(np.float16).transpose(0, 2, 1)
-        steps = blocks[..., SCALE_BYTES:].reshape(*blocks.shape[:2], -1, 1, PANEL, 4)
+        (*stack, rows, width), (scales, codes) = self.shape, self.parts()
+        matrices, panels, blocks, _ = scales.shape
+        steps = codes.reshape(matrices, PLANES, panels, blocks, -1, PANEL, 1, 4)
         if self.bits == 4:
-            steps = np.concatenate([steps & 15, steps >> 4], 3)
-        codes = steps.transpose(0, 4, 1, 2, 3, 5).reshape(-1, blocks.shape[1], BLOCK)
-        values = Blocks(codes, scales.reshape(codes.shape[:2]), self.bits).expand()
+            steps = np.concatenate([steps & 15, steps >> 4], -2)
+        by_row = steps.transpose(0, 2, 5, 3, 4, 1, 6, 7).reshape(-1, blocks, BLOCK)
+        values = Blocks(by_row, scales.mT.reshape(-1, blocks), self.bits).expand()
         return values.reshape(*stack, padded(rows), -1)[..., :rows, :width]
 
 
-def packed_size(shape: tuple[int, ...], bits: int) -> int:
-    *stack, rows, width = shape
-    return math.prod(stack) * padded(rows) // PANEL * padded(width) // BLOCK * block_bytes(bits)
+def packed_size(shape: Shape, bits: int) -> int:
+    return math.prod(shape[:-2]) * _blocks(shape) * (SCALE_BYTES + PLANES * plane_bytes(bits))
 
 
-def pack(rows: np.ndarray, bits: int) -> np.ndarray:
-    """Quantise float32 rows into whole panels. Raises `OverflowError` if no scale fits a block."""
+def pack_rows(
+    rows: np.ndarray, matrix: int, first: int, shape: Shape, bits: int
+) -> list[tuple[int, np.ndarray]]:
+    """Quantise a matrix's float32 rows from a panel's `first` on, as pieces and their offsets.
+
+    Raises `OverflowError` if no scale fits a block.
+    """
     from moekit.weights.quantise import quantise  # imports Numba, which a warm start never needs
 
     padding = [(0, padded(size) - size) for size in rows.shape]
     blocks = quantise(np.pad(rows, padding) if np.any(padding) else rows, bits)
     if not np.isfinite(blocks.scales).all():
         raise OverflowError
-    steps = blocks.codes.view(np.uint32)
+    steps, count = blocks.codes.view(np.uint32), blocks.scales.shape[1]
     if bits == 4:
         steps = steps[..., 0::2] | steps[..., 1::2] << 4
-    count = steps.shape[1]
-    out = np.empty((len(steps) // PANEL, count, block_bytes(bits)), np.uint8)
-    out[..., :SCALE_BYTES].view(np.float16)[:] = blocks.scales.reshape(-1, PANEL, count).mT
-    by_step = steps.reshape(len(out), PANEL, count, -1).transpose(0, 2, 3, 1)
-    out[..., SCALE_BYTES:].view(np.uint32).reshape(by_step.shape, copy=False)[:] = by_step
-    return out.reshape(-1)
+    planes = steps.reshape(-1, PANEL, count, bits // PLANES, PLANES).transpose(4, 0, 2, 3, 1)
+    scales = blocks.scales.reshape(-1, PANEL, count).mT
+
+    start, before = matrix * packed_size(shape[-2:], bits), first // PANEL * count
+    codes = start + _blocks(shape) * SCALE_BYTES
+    pieces = [(start + before * SCALE_BYTES, scales.copy())]
+    for index, plane in enumerate(planes):
+        pieces.append((codes + (index * _blocks(shape) + before) * plane_bytes(bits), plane.copy()))
+    return pieces
+
+
+def _blocks(shape: Shape) -> int:
+    """In all the panels of one matrix."""
+    return padded(shape[-2]) // PANEL * (padded(shape[-1]) // BLOCK)

@@ -26,7 +26,7 @@ from moekit.ops.cpu.layout import (
     SPAN,
     STRIDE,
     TILE_FIELDS,
-    block_bytes,
+    plane_bytes,
     head_bytes,
     padded,
 )
@@ -191,9 +191,8 @@ class Recorder:
     def _matrices(self, weight: Panels) -> kernel.Matrices:
         _require(isinstance(weight, Panels), "packed weights")
         outputs, width = map(padded, weight.shape[-2:])
-        panel_bytes = width // BLOCK * block_bytes(weight.bits)
         multiply = self._tiles[f"multiply{weight.bits}"]
-        return kernel.Matrices(weight.data, outputs // PANEL, panel_bytes, multiply)
+        return kernel.Matrices(weight.data, outputs // PANEL, width // BLOCK, plane_bytes(weight.bits), multiply)
 
     def _blocks(self, name: str, rows: int, width: int, bits: int) -> kernel.Quantised:
         blocks = padded(width) // BLOCK

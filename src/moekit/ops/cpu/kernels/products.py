@@ -3,7 +3,7 @@
 from moekit.ops.cpu.arguments import Floats, Groups, Matrices, Multiply, Quantised, SwiGLU
 from moekit.ops.cpu.kernels.pointers import call, present
 from moekit.ops.cpu.kernels.registry import compiled, plan, work
-from moekit.ops.cpu.kernels.rows import row
+from moekit.ops.cpu.kernels.rows import panel_of, row
 from moekit.ops.cpu.kernels.vectors import LANES, LOG2_E, Vector, exp2, load, maximum, store
 from moekit.ops.cpu.layout import ACTIVATION_BYTES, GROUP_ROWS, PANEL
 
@@ -26,8 +26,9 @@ def product(
 ) -> None:
     panel, first, rows = locate(groups, weights, task)
     matrix = groups.table[3 * (task // weights.panels)]
-    packed = weights.values[(matrix * weights.panels + panel) * weights.panel_bytes :]
-    call(weights.multiply, packed, x.values, groups.sources[first:], rows, x.blocks, out, stride)
+    scales, codes, plane = panel_of(weights, matrix, panel)
+    sources = groups.sources[first:]
+    call(weights.multiply, scales, codes, plane, x.values, sources, rows, x.blocks, out, stride)
 
 
 @plan

@@ -6,7 +6,9 @@ import numpy as np
 
 from moekit.ops.cpu.arguments import (
     AddNorm,
+    Bytes,
     Embed,
+    Matrices,
     Floats,
     NormHeads,
     Quantise,
@@ -17,10 +19,9 @@ from moekit.ops.cpu.arguments import (
 from moekit.ops.cpu.kernels.pointers import call, present, view
 from moekit.ops.cpu.kernels.registry import compiled, plan, work
 from moekit.ops.cpu.kernels.vectors import LANES, keep, lane_sum, load, multiply_add, splat, store
-from moekit.ops.cpu.layout import ACTIVATION_BYTES, PANEL, SCALE_BYTES, STEP_BYTES
+from moekit.ops.cpu.layout import ACTIVATION_BYTES, PANEL, PLANES, SCALE_BYTES, STEP_BYTES
 from moekit.weights import BLOCK
 
-EMBEDDING_BLOCK_BYTES = SCALE_BYTES + PANEL * BLOCK
 
 
 @compiled
@@ -39,6 +40,15 @@ def clear_padding(rows: Rows, index: int) -> None:
     out = row(rows, index)
     for i in range(rows.width, columns(rows)):
         out[i] = 0
+
+
+@compiled
+def panel_of(weights: Matrices, matrix: int, panel: int) -> tuple[Bytes, Bytes, int]:
+    """A panel's scales, its codes in the first plane, and the distance to the next plane."""
+    blocks, before = weights.panels * weights.blocks, panel * weights.blocks
+    start = weights.values[matrix * blocks * (SCALE_BYTES + PLANES * weights.plane_bytes) :]
+    codes = start[blocks * SCALE_BYTES + before * weights.plane_bytes :]
+    return start[before * SCALE_BYTES :], codes, blocks * weights.plane_bytes
 
 
 @compiled
@@ -67,13 +77,14 @@ def embed(a: Embed, token: int, scratch: Floats) -> None:
     """Expand one column of a panel, so that a tied head and embedding share their bytes."""
     panel, column = a.ids[token] // PANEL, a.ids[token] % PANEL
     out = row(a.out, token)
-    for block in range(columns(a.out) // BLOCK):
-        packed = a.table.values[panel * a.table.panel_bytes + block * EMBEDDING_BLOCK_BYTES :]
-        half = view(packed, np.int16)[column]
+    scales, codes, plane = panel_of(a.table, 0, panel)
+    for block in range(a.table.blocks):
+        half = view(scales, np.int16)[block * PANEL + column]
         view(scratch, np.int32)[0] = (half << 13) & 0x8FFFE000
         scale = np.float32(scratch[0] * 2.0**112 * a.scale)
         for i in range(BLOCK):
-            value = packed[SCALE_BYTES + i // 4 * STEP_BYTES + 4 * column + i % 4]
+            step = block * a.table.plane_bytes + i // 4 % PLANES * plane + i // 4 // PLANES * STEP_BYTES
+            value = codes[step + 4 * column + i % 4]
             out[block * BLOCK + i] = (np.float32(value) - np.float32(128)) * scale
 
 

@@ -33,33 +33,29 @@ def emit_quantise(module: ir.Module, form: InstructionSet, bits: int) -> None:
         scale = e.fadd(e.fmul(_reach(e, values, bits), F32(1 / 127)), F32(2.0**-100))
         inverse = e.splat(e.fdiv(F32(1), scale), BLOCK)
         shifted = e.fadd(e.fmul(values, inverse), constant(floats, ROUNDER))
-        rounded = e.sub(e.bitcast(shifted, words), e.bitcast(constant(floats, ROUNDER), words))
-        e.write(e.trunc(rounded, Vector(I8, BLOCK)), out)
+        rounded = e.trunc(e.bitcast(shifted, words), Vector(I8, BLOCK))
+        e.write(rounded, out)
         e.write(scale, out, SCALE_OFFSET)
-        length = 4 * form.run(bits)
-        for run, first in enumerate(range(0, BLOCK, length)):
-            start = form.start(e, e.pick(rounded, range(first, first + length)), bits)
+        for run, start in enumerate(form.starts(e, rounded, bits)):
             e.write(start, out, START_OFFSET + 4 * run)
     e.ret_void()
 
 
 def _reach(e: Emitter, values: ir.Value, bits: int) -> ir.Value:
     """The magnitude that becomes 127. It is compared as an integer, so that a NaN wins."""
-    words = Vector(I32, BLOCK)
+    pairs, words = BLOCK // 2, Vector(I32, BLOCK // 2)
 
     def magnitude(vector: ir.Value) -> ir.Value:
-        return e.intrinsic(f"llvm.fabs.v{BLOCK}f32", vector.type, vector)
+        return e.intrinsic(f"llvm.fabs.v{pairs}f32", vector.type, vector)
 
-    def plus_partner(vector: ir.Value, distance: int) -> ir.Value:
-        return e.fadd(vector, e.pick(vector, [i ^ distance for i in range(BLOCK)]))
-
-    reach = e.bitcast(magnitude(values), words)
+    left, right = (e.pick(values, range(first, BLOCK, 2)) for first in (0, 1))
+    bounds = [magnitude(left), magnitude(right)]
     if bits == 8:
-        lane = plus_partner(magnitude(values), 1)
-        for doubling in range(RUN.bit_length() - 1):
-            lane = plus_partner(lane, 4 << doubling)
+        lane = e.sum_lanes(e.fadd(*bounds), *(2, 4, 8)[: RUN.bit_length() - 1])
         # Rounding adds up to a half to each of the lane's 2 * RUN magnitudes.
-        lane = e.fmul(lane, constant(values.type, 127 / (255 - RUN)))
-        for bound in (lane, magnitude(plus_partner(values, 1))):
-            reach = e.intrinsic(f"llvm.umax.v{BLOCK}i32", words, reach, e.bitcast(bound, words))
+        bounds.append(e.fmul(lane, constant(lane.type, 127 / (255 - RUN))))
+        bounds.append(magnitude(e.fadd(left, right)))
+    reach, *others = (e.bitcast(bound, words) for bound in bounds)
+    for other in others:
+        reach = e.intrinsic(f"llvm.umax.v{pairs}i32", words, reach, other)
     return e.bitcast(e.reduce("umax", reach), F32)

@@ -68,6 +68,18 @@ class Emitter(ir.IRBuilder):
         read, keep, data = I32(0), I32(3), I32(1)
         self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.at(base, offset), read, keep, data)
 
+    def expose(self, *pointers: ir.Value) -> None:
+        """Tell LLVM that this memory, and any exposed before, may be read or changed here."""
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in pointers])
+        self.asm(signature, "", "r," * len(pointers) + "~{memory}", pointers, True)
+
+    def sum_lanes(self, vector: ir.Value, *distances: int) -> ir.Value:
+        """For each distance, add to every lane the one whose index differs by it."""
+        add = self.add if isinstance(vector.type.element, ir.IntType) else self.fadd
+        for distance in distances:
+            vector = add(vector, self.pick(vector, [i ^ distance for i in range(vector.type.count)]))
+        return vector
+
     @contextmanager
     def loop(self, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
         """`for index in range(0, stop, step)`, where `stop` is positive."""

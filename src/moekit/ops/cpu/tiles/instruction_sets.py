@@ -30,12 +30,13 @@ class InstructionSet:
         return vectors
 
     def run(self, bits: int) -> int:
-        """Steps between `start` and `finish`."""
+        """Steps that are summed before `finish`."""
         return 8
 
-    def start(self, e: Emitter, activations: ir.Value, bits: int) -> ir.Value:
-        """A lane's first value for a run of activations. It cancels the weights' zero point."""
-        return e.mul(e.reduce("add", activations), I32(-(2 ** (bits - 1))))
+    def starts(self, e: Emitter, block: ir.Value, bits: int) -> list[ir.Value]:
+        """A lane's first value in each run of a block of int8. It cancels the weights' zero point."""
+        total = e.reduce("add", e.sext(block, Vector(I32, block.type.count)))
+        return [e.mul(total, I32(-(2 ** (bits - 1))))]
 
     def operand(self, e: Emitter, weights: ir.Value, bits: int) -> ir.Value:
         """Unsigned weights, as `dot` wants them."""
@@ -83,17 +84,18 @@ class Avx2(_WithHalfFloats):
     name = "avx2"
     features = ("avx2", "fma", "f16c")
     lanes = 8
-    rows = 4
-    accumulators = 8
+    rows = 5
+    accumulators = 10
 
     def run(self, bits: int) -> int:
         return RUN if bits == 8 else 8
 
-    def start(self, e: Emitter, activations: ir.Value, bits: int) -> ir.Value:
-        places = range(activations.type.count)
-        low, high = (e.pick(activations, [i for i in places if i // 2 % 2 == h]) for h in (0, 1))
-        low, high = super().start(e, low, bits), super().start(e, high, bits)
-        return e.or_(e.and_(low, I32(0xFFFF)), e.shl(high, I32(16)))
+    def starts(self, e: Emitter, block: ir.Value, bits: int) -> list[ir.Value]:
+        zero_points = constant(block.type, 2 ** (bits - 1))
+        pairs = e.intrinsic("llvm.x86.avx2.pmadd.ub.sw", Vector(I16, 16), zero_points, block)
+        run = self.run(bits)
+        sums = e.recast(e.neg(e.sum_lanes(pairs, *(2, 4, 8)[: run.bit_length() - 1])), I32)
+        return [e.extract_element(sums, I32(step)) for step in range(0, 8, run)]
 
     def dot(self, e: Emitter, total: ir.Value, weights: ir.Value, values: ir.Value) -> ir.Value:
         operands = e.recast(weights, I8), e.recast(values, I8)
@@ -143,8 +145,8 @@ class ArmDot(_WithHalfFloats):
     rows = 4
     accumulators = 16
 
-    def start(self, e: Emitter, activations: ir.Value, bits: int) -> ir.Value:
-        return I32(0) if bits == 8 else super().start(e, activations, bits)
+    def starts(self, e: Emitter, block: ir.Value, bits: int) -> list[ir.Value]:
+        return [I32(0)] if bits == 8 else super().starts(e, block, bits)
 
     def operand(self, e: Emitter, weights: ir.Value, bits: int) -> ir.Value:
         return e.xor(weights, constant(weights.type, 0x80808080)) if bits == 8 else weights

@@ -7,41 +7,60 @@ from itertools import product
 
 from llvmlite import ir
 
-from moekit.ops.cpu.layout import ACTIVATION_BYTES, PANEL, SCALE_BYTES, STEP_BYTES, block_bytes
+from moekit.ops.cpu.layout import ACTIVATION_BYTES, PANEL, SCALE_BYTES, STEP_BYTES, PLANES, plane_bytes
 from moekit.ops.cpu.tiles.activations import SCALE_OFFSET, START_OFFSET
 from moekit.ops.cpu.tiles.emit import F32, I16, I32, I64, POINTER, Emitter, Vector, constant
 from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
 
 CACHE_LINE = 64
-PREFETCH_DISTANCE = 4096
+PREFETCH_DISTANCE = 256
 STEPS = 8
 
 
 def emit_multiply(module: ir.Module, form: InstructionSet, bits: int) -> None:
-    """`multiply(panel, x, order, count, blocks, out, stride)`
+    """`multiply(scales, codes, plane_stride, x, order, count, blocks, out, stride)`
 
     Sets `out[r * stride:][:PANEL] = panel @ x[order[r]]` for each `r` below `count`.
     """
-    e = Emitter(module, f"multiply{bits}", POINTER, POINTER, POINTER, I64, I64, POINTER, I64)
-    panel, x, order, count, blocks, out, stride = e.arguments
+    parameters = POINTER, POINTER, I64, POINTER, POINTER, I64, I64, POINTER, I64
+    e = Emitter(module, f"multiply{bits}", *parameters)
+    scales, codes, plane_stride, x, order, count, blocks, out, stride = e.arguments
     floats, columns = Vector(F32, form.lanes), range(0, PANEL, form.lanes)
+
+    def prefetch(first: ir.Value, rows: int, block_scales: ir.Value, planes: list[ir.Value]) -> None:
+        """A short tile waits on memory. A tall one has time to fetch a plane of the next panel."""
+        distance = PREFETCH_DISTANCE
+        if rows == form.rows:
+            turn = e.urem(e.udiv(first, I64(rows)), I64(PLANES))
+            planes = [e.at(e.at(planes[0], blocks, plane_bytes(bits)), plane_stride, turn)]
+            block_scales, distance = e.at(block_scales, blocks, SCALE_BYTES), 0
+        e.prefetch(block_scales, distance)
+        for line, plane in product(range(0, plane_bytes(bits), CACHE_LINE), planes):
+            e.prefetch(plane, distance + line)
 
     def tile(first: ir.Value, rows: int) -> None:
         sources = [e.read(I64, e.at(order, first, 8), 8 * r) for r in range(rows)]
         starts = [e.at(x, e.mul(source, blocks), ACTIVATION_BYTES) for source in sources]
         sums = {cell: e.variable(floats(None)) for cell in product(range(rows), columns)}
+        # Where the sums cannot stay in registers, LLVM would spill the dot products instead.
+        crowded = len(sums) > form.accumulators
+        for total in sums.values() if crowded else ():
+            e.expose(total)
         with e.loop(blocks) as block:
-            weights = e.at(panel, block, block_bytes(bits))
+            block_scales = e.at(scales, block, SCALE_BYTES)
+            block_codes = e.at(codes, block, plane_bytes(bits))
+            planes = [e.at(block_codes, plane_stride, plane) for plane in range(PLANES)]
             inputs = [e.at(start, block, ACTIVATION_BYTES) for start in starts]
-            for line in range(0, block_bytes(bits), CACHE_LINE):
-                e.prefetch(weights, PREFETCH_DISTANCE + line)
+            prefetch(first, rows, block_scales, planes)
             for group in _column_groups(form, rows):
-                dots = _block_dots(e, form, bits, weights, inputs, group)
+                if crowded:
+                    e.expose()
+                dots = _block_dots(e, form, bits, planes, inputs, group)
                 for c in group:
-                    weight_scale = form.scales(e, e.read(Vector(I16, form.lanes), weights, 2 * c))
+                    scale = form.scales(e, e.read(Vector(I16, form.lanes), block_scales, 2 * c))
                     for r, row in enumerate(inputs):
                         row_scale = e.splat(e.read(F32, row, SCALE_OFFSET), form.lanes)
-                        terms = e.sitofp(dots[r, c], floats), e.fmul(weight_scale, row_scale)
+                        terms = e.sitofp(dots[r, c], floats), e.fmul(scale, row_scale)
                         e.store(e.multiply_add(*terms, e.load(sums[r, c])), sums[r, c])
         for (r, c), total in sums.items():
             e.write(e.load(total), e.at(out, e.mul(e.add(first, I64(r)), stride), 4), 4 * c)
@@ -54,7 +73,7 @@ def _block_dots(
     e: Emitter,
     form: InstructionSet,
     bits: int,
-    weights: ir.Value,
+    planes: list[ir.Value],
     inputs: list[ir.Value],
     columns: range,
 ) -> dict[tuple[int, int], ir.Value]:
@@ -62,7 +81,8 @@ def _block_dots(
     words = Vector(I32, form.lanes)
 
     def load(step: int, column: int) -> ir.Value:
-        packed = e.read(words, weights, SCALE_BYTES + STEP_BYTES * (step * bits // 8) + 4 * column)
+        turn, plane = divmod(step * bits // 8, PLANES)
+        packed = e.read(words, planes[plane], STEP_BYTES * turn + 4 * column)
         if bits == 4:
             shifted = e.lshr(packed, constant(words, 4 * (step % 2)))
             packed = e.and_(shifted, constant(words, 0x0F0F0F0F))
