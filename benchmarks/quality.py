@@ -1,5 +1,7 @@
 """Mean KL divergence from `f32`, in nats, over the first windows of a text.
 
+As in llama.cpp's `llama-perplexity`, the second half of each window counts.
+
 python benchmarks/quality.py wiki.test.raw
 """
 
@@ -24,17 +26,22 @@ def main() -> None:
     rounded = {name: moekit.load(args.model, name, context=args.length) for name in args.weights}
     ids = exact.tokenizer.encode(args.text.read_text("utf-8-sig"))[: args.windows * args.length]
     divergences, agreements = ({name: [] for name in rounded} for _ in range(2))
-    for window in torch.tensor(ids).split(args.length):
+    for window in torch.tensor(ids).unfold(0, args.length, args.length):
         p = exact.logits(window).log_softmax(-1)
         for name, llm in rounded.items():
             q = llm.logits(window).log_softmax(-1)
             divergences[name].append((p.exp() * (p - q)).sum(-1))
             agreements[name].append(p.argmax(-1) == q.argmax(-1))
 
-    print("| Weights | Mean KL | Same top token |\n|---|---|---|")
+    print("| Weights | Mean KL | Same top token | KL, whole windows | KL, first position |")
+    print("|---" * 5 + "|")
+    half = args.length // 2
     for name in rounded:
-        kl, same = torch.cat(divergences[name]).mean(), torch.cat(agreements[name]).float().mean()
-        print(f"| `{name}` | {kl:.4f} | {same:.1%} |")
+        kl, same = torch.stack(divergences[name]), torch.stack(agreements[name]).float()
+        print(
+            f"| `{name}` | {kl[:, half:].mean():.4f} | {same[:, half:].mean():.1%} "
+            f"| {kl.mean():.4f} | {kl[:, 0].mean():.2f} |"
+        )
 
 
 if __name__ == "__main__":

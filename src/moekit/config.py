@@ -52,6 +52,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         sizes = ["vocab_size", "width", "layers", "context", "heads", "kv_heads", "head_size"]
+        sizes += ["norm_eps", "rope_theta"]
         sizes += ["dense_width"] if self.dense_layers else []
         sizes += ["experts", "chosen", "expert_width"] if self.sparse_layers else []
         faults = [

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, overload
 
-import numpy as np
 import torch
 
 from moekit import DEFAULT_MODEL, console, hardware
@@ -26,6 +26,7 @@ from moekit.text.chat import Message
 from moekit.text.tokenizer import Tokenizer
 
 STEP_TOKENS = 512
+GENERATION_CONFIG = "generation_config.json"
 
 
 def load(
@@ -74,13 +75,10 @@ class Loader:
         context, self._pages = plan_cache(config, dtype, context, spare)
 
         source.fetch(TOKENIZER_FILES)
-        generation = read_json(source.folder / "generation_config.json")
-        self._defaults = Sampling.from_checkpoint(generation)
+        self._defaults = Sampling.from_checkpoint(read_json(source.folder / GENERATION_CONFIG))
         tokenizer = Tokenizer.from_folder(source.folder)
         self.prompts = Prompts(config, context, tokenizer, source.has("params.json"))
-        ends = [generation.get("eos_token_id"), tokenizer and tokenizer.eos_id]
-        ends.append(read_json(source.folder / "config.json").get("eos_token_id"))
-        self._eos_ids = {int(token) for end in ends if end is not None for token in np.ravel(end)}
+        self._eos_ids = _end_of_text_ids(source.folder, tokenizer)
 
     def load(self) -> "LLM":
         checkpoint = Checkpoint(self._source, self._config)
@@ -90,11 +88,22 @@ class Loader:
             model = read_model(checkpoint, self._config, self._weights)
             compiled.result()
         runner = Runner(model, self._pages, self._step_tokens, self._threads)
+        threads = f"{self._threads} thread{'s' * (self._threads > 1)}"
         console.note(
-            f"{self._source.name}: {self._weights} on cpu ({self._form.name if self._form else 'torch'}"
-            f", {self._threads} thread{'s' * (self._threads > 1)}), context {self.prompts.context:,}"
+            f"{self._source.name}: {self._weights} on cpu "
+            f"({self._form.name if self._form else 'torch'}, {threads}), "
+            f"context {self.prompts.context:,}"
         )
         return LLM(Engine(runner), self.prompts, self._defaults, self._eos_ids)
+
+
+def _end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
+    """Every id that any of the checkpoint's files gives."""
+    ids = [tokenizer.eos_id] if tokenizer else []
+    for file in (GENERATION_CONFIG, "config.json"):
+        given = read_json(folder / file).get("eos_token_id")
+        ids += given if isinstance(given, list) else [given]
+    return {token for token in ids if isinstance(token, int)}
 
 
 class LLM:
@@ -111,7 +120,7 @@ class LLM:
         )
 
     @overload
-    def generate(self, prompt: Prompt, **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, **options: Any) -> Completion: ...
     @overload
     def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Completion]: ...
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:

@@ -1,7 +1,8 @@
 """Whatever a user gives as a prompt, as token ids that the model can take."""
 
+import operator
 from collections.abc import Mapping, Sequence
-from numbers import Integral
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -58,14 +59,13 @@ class Prompts:
             self._refuse_huge(len(prompt))
             return self._checked(self.require_tokenizer().encode_prompt(prompt))
         ids = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
-        if not isinstance(ids, list | tuple | range) or not all(
-            isinstance(i, Integral) for i in ids
-        ):
-            raise MoekitError(
-                f"Cannot use {prompt!r:.50} as a prompt. Give text or a list of token ids; "
-                "messages go to `chat`."
-            )
-        return self._checked([int(token) for token in ids])
+        if isinstance(ids, list | tuple | range):
+            with suppress(TypeError):
+                return self._checked([operator.index(token) for token in ids])
+        raise MoekitError(
+            f"Cannot use {prompt!r:.50} as a prompt. Give text or a list of token ids; "
+            "messages go to `chat`."
+        )
 
     def conversation(self, messages: Any) -> list[int]:
         self.require_tokenizer()

@@ -78,8 +78,8 @@ class Finder:
 
     def parts(self, name: str, shape: Shape) -> list[list[Part]]:
         """For each matrix of a parameter (one, unless it is a stack), the rows that make it up."""
-        layer = re.match(r"(layers\.\d+\.)?", name).group()  # type: ignore[union-attr]
-        key = name.removeprefix(layer)
+        key = re.sub(r"^layers\.\d+\.", "", name)
+        layer = name.removesuffix(key)
         patterns = [layer + pattern for pattern in NAMES[key]]
         if "qkv" in key:
             return [[self._projection(patterns, which, shape) for which in "qkv"]]
@@ -107,11 +107,20 @@ class Finder:
         tensor = self._take([pattern.format(qkv=which) for pattern in patterns], (rows, *shape[1:]))
         return Part(tensor, 0, rows, size if re.search(r"attention\.w[qk]", tensor) else 0)
 
+    def _in_this_layout(self, candidates: list[str]) -> str:
+        """A missing tensor's name, spelled like its siblings in other layers and experts."""
+        index = re.compile(r"(?<=\.)\d+(?=\.)")
+        siblings = {index.sub("{}", plain): name for plain, name in self._plain.items()}
+        for candidate in candidates:
+            if sibling := siblings.get(index.sub("{}", candidate)):
+                return index.sub("{}", sibling).format(*index.findall(candidate))
+        return candidates[0]
+
     def _take(self, candidates: list[str], shape: Shape) -> str:
         found = [self._plain[name] for name in candidates if name in self._plain]
         if not found:
             raise MoekitError(
-                f"{self._model} lacks the tensor {candidates[0]} (under any layout's name). "
+                f"{self._model} lacks the tensor {self._in_this_layout(candidates)}. "
                 "Check that the config belongs to the weights, or download them again."
             )
         if self._stored[found[0]] != shape:

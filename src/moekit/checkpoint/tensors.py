@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from moekit.checkpoint.names import Finder, Part, Shape
+from moekit.checkpoint.names import NAMES, Finder, Part, Shape
 from moekit.checkpoint.source import Source
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
@@ -67,6 +67,18 @@ class Checkpoint:
         self._stored = {name: entry for path in self.paths for name, entry in _header(path).items()}
         shapes = {name: stored.shape for name, stored in self._stored.items()}
         self._parts = match(config, shapes, source.name)
+        if config.tied:
+            self._check_tie(config)
+
+    def _check_tie(self, config: ModelConfig) -> None:
+        """A checkpoint may repeat its embedding as a head. A tuned head must not go unused."""
+        first = next(bands("embedding", (config.vocab_size, config.width)))
+        for head in self._stored.keys() & set(NAMES["head"]):
+            if not np.array_equal(_read_rows(self._stored[head], 0, first.stop), self.read(first)):
+                raise MoekitError(
+                    f"{self.name} ties its head to its embedding, but stores a different {head}. "
+                    "Set tie_word_embeddings to false in its config."
+                )
 
     def read(self, band: Band) -> np.ndarray:
         """The band's values, in float32."""

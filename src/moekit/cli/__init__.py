@@ -16,7 +16,6 @@ from moekit.errors import MoekitError
 app = typer.Typer(
     help="Run sparse mixture-of-experts language models.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -28,7 +27,13 @@ def main() -> None:
     # Nothing here uses BLAS from NumPy, whose threads would spin as it is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        app(prog_name="moekit")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="moekit", standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See --help.", error.exit_code)
     except MoekitError as error:
-        console.note(f"error: {' '.join(str(error).split())}")
-        sys.exit(1)
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    console.note(f"error: {' '.join(message.split())}")
+    sys.exit(status)

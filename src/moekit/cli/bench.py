@@ -54,16 +54,17 @@ def bench(
         for case in cases:
             rate = statistics.median(tokens_per_second(llm, case, repeats))
             bound = limit(llm.config, weights, case, limits)
-            results.append({"case": case.name, "tokens_per_second": rate, "limit": bound})
+            results.append((case.name, rate, bound))
             advance(1)
     if as_json:
         setting = {"model": model, "weights": weights, "threads": threads}
-        print(json.dumps(setting | limits._asdict() | {"results": results}, indent=2))
+        rows = [dict(zip(("case", "tokens_per_second", "limit"), r, strict=True)) for r in results]
+        print(json.dumps(setting | limits._asdict() | {"results": rows}, indent=2))
         return
     print(
         f"{threads} threads read {limits.bytes_per_second / 1e9:.1f} GB/s, and do "
         f"{limits.products_per_second / 1e9:.0f} G int8 multiply-adds a second.\n"
     )
     print(f"{'':<24}{'tokens/s':>10}{'limit':>10}{'reached':>10}")
-    for name, rate, bound in (result.values() for result in results):
+    for name, rate, bound in results:
         print(f"{name:<24}{rate:>10,.1f}{bound:>10,.1f}{rate / bound:>10.0%}")

@@ -56,6 +56,7 @@ def chat(
             except KeyboardInterrupt:
                 if not interactive:
                     raise
+                console.note("[stopped]")
                 answer = stream.result()
             history = [*messages, {"role": "assistant", "content": answer.text}]
 

@@ -60,7 +60,7 @@ def generate(
         show(stream, max_tokens)
         return
     result = stream.result()
-    entries = result.logprobs and [entry._asdict() for entry in result.logprobs]
+    entries = [entry._asdict() for entry in result.logprobs] if result.logprobs else None
     print(json.dumps(dataclasses.asdict(result) | {"logprobs": entries}))
 
 

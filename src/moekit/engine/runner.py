@@ -36,13 +36,15 @@ def plan_cache(
         return min(config.context, pages * PAGE), pages
     if context > config.context:
         raise MoekitError(
-            f"A context of {context:,} tokens is more than the model's {config.context:,}. Lower it."
+            f"A context of {context:,} tokens is more than the model's {config.context:,}. "
+            "Lower it."
         )
     pages = -(-context // PAGE)
     if pages > fitting:
+        needed = console.size(pages * page_bytes(config, dtype))
         raise MoekitError(
-            f"A context of {context:,} tokens needs {console.size(pages * page_bytes(config, dtype))}"
-            f" beside the weights, and there is room for {fitting * PAGE:,} tokens. Lower it."
+            f"A context of {context:,} tokens needs {needed} beside the weights, "
+            f"and there is room for {fitting * PAGE:,} tokens. Lower it."
         )
     return context, pages
 

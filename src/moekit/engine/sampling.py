@@ -11,7 +11,7 @@ import numpy as np
 
 from moekit.errors import MoekitError
 
-RANGES = {
+RANGES: dict[str, tuple[Any, float, float]] = {
     "max_tokens": (Integral, 1, math.inf),
     "temperature": (Real, 0, 100),
     "top_k": (Integral, -1, math.inf),

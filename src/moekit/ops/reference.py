@@ -53,8 +53,8 @@ class Reference:
 
         outputs = []
         for sequence, (start, stop) in enumerate(pairwise(batch.bounds.tolist())):
-            seen = _with_history(kv[start:stop], batch, sequence, spec.layer)
-            outputs.append(_attend(q[start:stop], *seen.chunk(2, 1), spec))
+            k, v = _with_history(kv[start:stop], batch, sequence, spec.layer).chunk(2, 1)
+            outputs.append(_attend(q[start:stop], k, v, spec))
         return torch.cat(outputs).flatten(1)
 
     def route(

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, which keeps users' text apart from special tokens."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ class Tokenizer:
         path = candidates[0]
         try:
             if path.suffix == ".json":
-                backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+                backend = tokenizers.Tokenizer.from_str(_spaces_last(path.read_text("utf-8-sig")))
             else:
                 from moekit.text.sentencepiece import convert
 
@@ -120,3 +121,12 @@ class Tokenizer:
         """The inverse of `encode`."""
         text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text
+
+
+def _spaces_last(definition: str) -> str:
+    """SentencePiece joins runs of spaces after all else. Some conversions do that first."""
+    if '"ByteFallback"' not in definition:
+        return definition
+    fields = json.loads(definition)
+    fields["model"].get("merges", []).sort(key=lambda merge: not "".join(merge).strip("▁ "))
+    return json.dumps(fields)

@@ -37,43 +37,51 @@ def _search(
     highest: np.float32,
     scales: np.ndarray,
 ) -> None:
-    columns, work = np.empty((BLOCK, BATCH), np.float32), np.empty((6, BATCH), np.float32)
-    peak, inverse, overlap, norm, error, least = (
-        work[0],
-        work[1],
-        work[2],
-        work[3],
-        work[4],
-        work[5],
-    )
+    """Large weights matter most: an error counts by its value's square plus the mean square."""
+    shares, importance = np.empty((BLOCK, BATCH), np.float32), np.empty((BLOCK, BATCH), np.float32)
+    work = np.empty((6, BATCH), np.float32)
+    peak, energy, overlap, norm, error, least = work[0], work[1], work[2], work[3], work[4], work[5]
     for first in range(0, len(values), BATCH):
         batch, best = values[first : first + BATCH], scales[first : first + BATCH]
         count = len(batch)
         for b in range(count):
             for i in range(BLOCK):
-                columns[i, b] = batch[b, i]
-            peak[b], least[b], best[b] = 1e-30, np.inf, np.nan
+                shares[i, b] = batch[b, i]
+            peak[b], energy[b], least[b], best[b] = 1e-30, 0, np.inf, np.nan
         for i in range(BLOCK):
             for b in range(count):
-                peak[b] = columns[i, b] if abs(columns[i, b]) > abs(peak[b]) else peak[b]
+                peak[b] = shares[i, b] if abs(shares[i, b]) > abs(peak[b]) else peak[b]
+        for i in range(BLOCK):
+            for b in range(count):
+                shares[i, b] /= peak[b]
+                energy[b] += shares[i, b] * shares[i, b]
+        for i in range(BLOCK):
+            for b in range(count):
+                importance[i, b] = shares[i, b] * shares[i, b] + energy[b] * np.float32(1 / BLOCK)
+
         for peak_level in peak_levels:
             for b in range(count):
-                inverse[b], overlap[b], norm[b], error[b] = peak_level / peak[b], 0, 1e-9, 0
+                overlap[b], norm[b], error[b] = 0, 1e-9, 0
             for i in range(BLOCK):
                 for b in range(count):
-                    exact = columns[i, b] * inverse[b]
-                    level = np.rint(exact)
-                    level = level if level > lowest else lowest
-                    level = level if level < highest else highest
-                    overlap[b] += (exact - level) * level
-                    norm[b] += level * level
-                    error[b] += (exact - level) * (exact - level)
+                    exact, weight = shares[i, b] * peak_level, importance[i, b]
+                    level = _nearest(exact, lowest, highest)
+                    overlap[b] += weight * (exact - level) * level
+                    norm[b] += weight * level * level
+                    error[b] += weight * (exact - level) * (exact - level)
             for b in range(count):
                 # For these levels, least squares corrects the scale by overlap / norm.
                 correction = overlap[b] / norm[b]
                 left = (error[b] - correction * overlap[b]) / (peak_level * peak_level)
                 if left < least[b]:
-                    least[b], best[b] = left, (np.float32(1) + correction) / inverse[b]
+                    least[b], best[b] = left, (np.float32(1) + correction) * peak[b] / peak_level
+
+
+@njit(inline="always")
+def _nearest(exact: np.float32, lowest: np.float32, highest: np.float32) -> np.float32:
+    level: np.float32 = np.rint(exact)
+    level = level if level > lowest else lowest
+    return level if level < highest else highest
 
 
 @njit(nogil=True, error_model="numpy")
@@ -88,6 +96,4 @@ def _round(
     for b in range(len(values)):
         inverse = np.float32(1) / scales[b] if scales[b] else np.float32(0)
         for i in range(values.shape[1]):
-            level = np.rint(values[b, i] * inverse)
-            level = level if level > lowest else lowest
-            codes[b, i] = np.int32((level if level < highest else highest) + zero)
+            codes[b, i] = np.int32(_nearest(values[b, i] * inverse, lowest, highest) + zero)

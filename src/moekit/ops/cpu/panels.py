@@ -76,7 +76,7 @@ def pack_rows(
         raise OverflowError
     steps, count = blocks.codes.view(np.uint32), blocks.scales.shape[1]
     if bits == 4:
-        steps = steps[..., 0::2] | steps[..., 1::2] << 4
+        steps = steps[..., 0::2] | steps[..., 1::2] << np.uint32(4)
     planes = steps.reshape(-1, PANEL, count, bits // PLANES, PLANES).transpose(4, 0, 2, 3, 1)
     scales = blocks.scales.reshape(-1, PANEL, count).mT
 

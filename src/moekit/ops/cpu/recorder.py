@@ -26,9 +26,9 @@ from moekit.ops.cpu.layout import (
     SPAN,
     STRIDE,
     TILE_FIELDS,
-    plane_bytes,
     head_bytes,
     padded,
+    plane_bytes,
 )
 from moekit.ops.cpu.panels import Panels
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing, Scoring
@@ -115,7 +115,7 @@ class Recorder:
         )
         # For each query: its state, its partial, its scores and its weights.
         each = 2 * (PARTIAL_HEADER + heads.size) + 2 * STRIDE
-        self._need_scratch(2 * SPAN + max(QUERY_ROWS, heads.group) * each)
+        self._need_scratch(PARTIAL_HEADER + 2 * SPAN + max(QUERY_ROWS, heads.group) * each)
         angles = _rows(rotations, spec.head_size, rows.live)
         clip = math.inf if spec.clip is None else spec.clip
         out = self._buffers.tensor(rows.live, queries)
@@ -192,7 +192,9 @@ class Recorder:
         _require(isinstance(weight, Panels), "packed weights")
         outputs, width = map(padded, weight.shape[-2:])
         multiply = self._tiles[f"multiply{weight.bits}"]
-        return kernel.Matrices(weight.data, outputs // PANEL, width // BLOCK, plane_bytes(weight.bits), multiply)
+        return kernel.Matrices(
+            weight.data, outputs // PANEL, width // BLOCK, plane_bytes(weight.bits), multiply
+        )
 
     def _blocks(self, name: str, rows: int, width: int, bits: int) -> kernel.Quantised:
         blocks = padded(width) // BLOCK

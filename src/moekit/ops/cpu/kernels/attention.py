@@ -9,7 +9,7 @@ import numpy as np
 
 from moekit.ops.cpu.arguments import Attend, Floats, Halves, Heads, Ints, Merge, Rows, Work
 from moekit.ops.cpu.kernels.cache import TINY, keys_in, page_of, scales_in, values_in
-from moekit.ops.cpu.kernels.pointers import call, prefetch, view
+from moekit.ops.cpu.kernels.pointers import address, call, prefetch, view
 from moekit.ops.cpu.kernels.registry import compiled, plan, work
 from moekit.ops.cpu.kernels.rows import clear_padding, row
 from moekit.ops.cpu.kernels.vectors import (
@@ -30,6 +30,7 @@ from moekit.ops.cpu.layout import (
     PANEL,
     PARTIAL_HEADER,
     PARTIAL_ROWS,
+    PLANES,
     QUERY_ROWS,
     SPAN,
     STRIDE,
@@ -108,28 +109,32 @@ def softmax(
 
 
 @compiled
+def look_ahead(h: Heads, tile: Ints, head: int, span: int, ahead: Ints) -> None:
+    """Point the tiles' prefetching at a span: at its pages, or at the quarters of its only one."""
+    first, last = span * SPAN // PAGE, h.positions[tile[1] + tile[2] - 1] // PAGE
+    for stream in range(PLANES):
+        page = page_of(h, tile[0], head, min(first + stream, last))
+        ahead[stream] = address(page) + (stream * PAGE * h.size if first == last else 0)
+        for i in range(0, 2 * PAGE, LANES):
+            prefetch(scales_in(h, page)[i:])
+
+
+@compiled
 def attend_span(
-    a: Attend, tile: Ints, head: int, span: int, partials: Floats, scratch: Floats
+    a: Attend, tile: Ints, head: int, span: int, ahead: Ints, partials: Floats, scratch: Floats
 ) -> None:
     h, sequence, first, tokens = a.heads, tile[0], tile[1], tile[2]
     rows, query = tokens * h.group, (head * h.capacity + first) * h.group
-    scales, scores = scratch, scratch[2 * SPAN :]
+    scales, scores, queries = scratch, scratch[2 * SPAN :], h.queries[query * h.size :]
     weights, width = view(scores[rows * STRIDE :], np.int16), VALUES + h.size
 
     base, newest = span * SPAN, h.positions[first + tokens - 1]
     start, stop = max(oldest_key(h, first) - base, 0) // PAGE * PAGE, min(newest + 1 - base, SPAN)
     for key in range(start, stop, PAGE):
         page = page_of(h, sequence, head, (base + key) // PAGE)
-        for i in range(0, 2 * PAGE, LANES):
-            prefetch(scales_in(h, page)[i:])
-        following = page_of(h, sequence, head, min(base + key + PAGE, newest) // PAGE)
-        ahead = keys_in(h, following)
-        if key + PAGE >= stop:
-            ahead = values_in(h, page_of(h, sequence, head, (base + start) // PAGE))
         for column in range(0, min(PAGE, stop - key), PANEL):
-            offset, out = column * h.size, scores[key + column :]
-            keys, queries = keys_in(h, page)[offset:], h.queries[query * h.size :]
-            call(a.pairs, keys, ahead[offset:], queries, h.size, rows, h.size // 2, out, STRIDE, 0)
+            keys, out = keys_in(page)[column * h.size :], scores[key + column :]
+            call(a.pairs, keys, h.size // 2, queries, h.size, rows, out, STRIDE, 0, ahead)
         # What lies past the newest key is another sequence's, and may be NaN.
         for i in range(0, PAGE, LANES):
             store(scales, key + i, load(scales_in(h, page), i))
@@ -145,13 +150,11 @@ def attend_span(
             softmax(scores[r * STRIDE :], scales, scale, low, high, weights[r * STRIDE :], partial)
 
     for key in range(start, stop, PAGE):
-        values = values_in(h, page_of(h, sequence, head, (base + key) // PAGE))
-        following = page_of(h, sequence, head, min(base + key + PAGE, newest) // PAGE)
-        ahead = values_in(h, following) if key + PAGE < stop else keys_in(h, following)
-        steps, x = (min(PAGE, stop - key) + 1) // 2, weights[key:]
+        page = page_of(h, sequence, head, (base + key) // PAGE)
+        steps, x = (min(PAGE, stop - key) + 3) // 4 * 2, weights[key:]
         for column in range(0, h.size, PANEL):
-            at, out = column * PAGE, partials[VALUES + column :]
-            call(a.pairs, values[at:], ahead[at:], x, STRIDE, rows, steps, out, width, key - start)
+            values, out = values_in(h, page)[column * PAGE :], partials[VALUES + column :]
+            call(a.pairs, values, steps, x, STRIDE, rows, out, width, key - start, ahead)
 
 
 @compiled
@@ -205,17 +208,23 @@ def plan_attend(a: Attend) -> int:
 def attend(a: Attend, task: int, scratch: Floats) -> None:
     h, tiles, split = a.heads, a.work.state[0], a.work.state[1]
     head, tile = task // tiles, a.work.tiles[task % tiles * TILE_FIELDS :]
-    if split:
-        attend_span(a, tile, head, tile[3], shared_partials(h, a.work, head, tile), scratch)
-        return
-    rows = tile[2] * h.group
+    following = min(task + 1, tiles * h.kv_heads - 1)
+    next_head, next_tile = following // tiles, a.work.tiles[following % tiles * TILE_FIELDS :]
+    rows, last = tile[2] * h.group, tile[3] + tile[4] - 1
     size = rows * (VALUES + h.size)
-    states, partials = scratch, scratch[size:]
+    ahead, states = view(scratch, np.int64), scratch[LANES:]
+    partials = shared_partials(h, a.work, head, tile) if split else states[size:]
     reset(h, rows, states)
-    for span in range(tile[3], tile[3] + tile[4]):
-        attend_span(a, tile, head, span, partials, scratch[2 * size :])
-        fold(h, rows, partials, states)
-    finish(h, tile, head, states, a.out)
+    for span in range(tile[3], last + 1):
+        if span < last:
+            look_ahead(h, tile, head, span + 1, ahead)
+        else:
+            look_ahead(h, next_tile, next_head, next_tile[3], ahead)
+        attend_span(a, tile, head, span, ahead, partials, states[2 * size :])
+        if not split:
+            fold(h, rows, partials, states)
+    if not split:
+        finish(h, tile, head, states, a.out)
 
 
 @plan

@@ -32,7 +32,7 @@ def page_of(h: Heads, sequence: int, head: int, index: int) -> Bytes:
 
 
 @compiled
-def keys_in(h: Heads, page: Bytes) -> Halves:
+def keys_in(page: Bytes) -> Halves:
     return view(page, np.int16)
 
 

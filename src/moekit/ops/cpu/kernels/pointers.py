@@ -65,6 +65,11 @@ def view(b: ir.IRBuilder, pointer: ir.Value, dtype: ir.Value) -> ir.Value:
     return pointer
 
 
+@primitive(types.int64)
+def address(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return b.ptrtoint(pointer, I64)
+
+
 @primitive(types.boolean)
 def present(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return cgutils.is_not_null(b, pointer)

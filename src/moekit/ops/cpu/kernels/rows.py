@@ -8,8 +8,8 @@ from moekit.ops.cpu.arguments import (
     AddNorm,
     Bytes,
     Embed,
-    Matrices,
     Floats,
+    Matrices,
     NormHeads,
     Quantise,
     Rotations,
@@ -21,7 +21,6 @@ from moekit.ops.cpu.kernels.registry import compiled, plan, work
 from moekit.ops.cpu.kernels.vectors import LANES, keep, lane_sum, load, multiply_add, splat, store
 from moekit.ops.cpu.layout import ACTIVATION_BYTES, PANEL, PLANES, SCALE_BYTES, STEP_BYTES
 from moekit.weights import BLOCK
-
 
 
 @compiled
@@ -83,7 +82,11 @@ def embed(a: Embed, token: int, scratch: Floats) -> None:
         view(scratch, np.int32)[0] = (half << 13) & 0x8FFFE000
         scale = np.float32(scratch[0] * 2.0**112 * a.scale)
         for i in range(BLOCK):
-            step = block * a.table.plane_bytes + i // 4 % PLANES * plane + i // 4 // PLANES * STEP_BYTES
+            step = (
+                block * a.table.plane_bytes
+                + i // 4 % PLANES * plane
+                + i // 4 // PLANES * STEP_BYTES
+            )
             value = codes[step + 4 * column + i % 4]
             out[block * BLOCK + i] = (np.float32(value) - np.float32(128)) * scale
 

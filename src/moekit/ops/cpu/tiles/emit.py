@@ -77,7 +77,9 @@ class Emitter(ir.IRBuilder):
         """For each distance, add to every lane the one whose index differs by it."""
         add = self.add if isinstance(vector.type.element, ir.IntType) else self.fadd
         for distance in distances:
-            vector = add(vector, self.pick(vector, [i ^ distance for i in range(vector.type.count)]))
+            vector = add(
+                vector, self.pick(vector, [i ^ distance for i in range(vector.type.count)])
+            )
         return vector
 
     @contextmanager

@@ -34,7 +34,7 @@ class InstructionSet:
         return 8
 
     def starts(self, e: Emitter, block: ir.Value, bits: int) -> list[ir.Value]:
-        """A lane's first value in each run of a block of int8. It cancels the weights' zero point."""
+        """A lane's first value in each run of a block of int8, to cancel the zero point."""
         total = e.reduce("add", e.sext(block, Vector(I32, block.type.count)))
         return [e.mul(total, I32(-(2 ** (bits - 1))))]
 

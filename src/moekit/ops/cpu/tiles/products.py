@@ -7,7 +7,14 @@ from itertools import product
 
 from llvmlite import ir
 
-from moekit.ops.cpu.layout import ACTIVATION_BYTES, PANEL, SCALE_BYTES, STEP_BYTES, PLANES, plane_bytes
+from moekit.ops.cpu.layout import (
+    ACTIVATION_BYTES,
+    PANEL,
+    PLANES,
+    SCALE_BYTES,
+    STEP_BYTES,
+    plane_bytes,
+)
 from moekit.ops.cpu.tiles.activations import SCALE_OFFSET, START_OFFSET
 from moekit.ops.cpu.tiles.emit import F32, I16, I32, I64, POINTER, Emitter, Vector, constant
 from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
@@ -27,7 +34,9 @@ def emit_multiply(module: ir.Module, form: InstructionSet, bits: int) -> None:
     scales, codes, plane_stride, x, order, count, blocks, out, stride = e.arguments
     floats, columns = Vector(F32, form.lanes), range(0, PANEL, form.lanes)
 
-    def prefetch(first: ir.Value, rows: int, block_scales: ir.Value, planes: list[ir.Value]) -> None:
+    def prefetch(
+        first: ir.Value, rows: int, block_scales: ir.Value, planes: list[ir.Value]
+    ) -> None:
         """A short tile waits on memory. A tall one has time to fetch a plane of the next panel."""
         distance = PREFETCH_DISTANCE
         if rows == form.rows:
@@ -103,37 +112,45 @@ def _block_dots(
 
 
 def emit_pairs(module: ir.Module, form: InstructionSet) -> None:
-    """`pairs(panel, ahead, x, x_stride, count, steps, out, stride, keep)`
+    """`pairs(panel, steps, x, x_stride, count, out, stride, keep, ahead)`
 
     Sets `out[r * stride:][:PANEL] = panel @ x[r * x_stride:][:2 * steps]` in integers, on top of
-    what `out` holds if `keep` is not zero. Meanwhile it prefetches a panel at `ahead`.
+    what `out` holds if `keep` is not zero. `steps` is even. Meanwhile it prefetches as many bytes
+    as the panel has, from the `PLANES` addresses in `ahead`, and moves those on.
     """
-    e = Emitter(module, "pairs", POINTER, POINTER, POINTER, I64, I64, I64, POINTER, I64, I64)
-    panel, ahead, x, x_stride, count, steps, out, stride, keep = e.arguments
+    e = Emitter(module, "pairs", POINTER, I64, POINTER, I64, I64, POINTER, I64, I64, POINTER)
+    panel, steps, x, x_stride, count, out, stride, keep, ahead = e.arguments
     words, shorts = Vector(I32, form.lanes), Vector(I16, 2 * form.lanes)
     keep = e.icmp_signed("!=", keep, I64(0))
+    streams = [e.read(POINTER, ahead, 8 * stream) for stream in range(PLANES)]
 
     def tile(first: ir.Value, rows: int) -> None:
         places = [e.add(first, I64(r)) for r in range(rows)]
         inputs = [e.at(x, e.mul(place, x_stride), 2) for place in places]
         outputs = [e.at(out, e.mul(place, stride), 4) for place in places]
-        for group in _column_groups(form, rows):
+        groups = _column_groups(form, rows)
+        for index, group in enumerate(groups):
             sums = {cell: e.variable(words(None)) for cell in product(range(rows), group)}
             with e.if_then(keep):
                 for (r, c), total in sums.items():
                     e.store(e.read(words, outputs[r], 4 * c), total)
-            with e.loop(steps) as step:
-                for line in range(4 * group.start, 4 * group.stop, CACHE_LINE):
-                    e.prefetch(e.at(ahead, step, STEP_BYTES), line)
-                operands = {c: e.read(shorts, e.at(panel, step, STEP_BYTES), 4 * c) for c in group}
-                for r, row in enumerate(inputs):
-                    two = e.recast(e.splat(e.read(I32, e.at(row, step, 4)), form.lanes), I16)
-                    for c in group:
-                        e.store(form.pair_dot(e, e.load(sums[r, c]), operands[c], two), sums[r, c])
+            with e.loop(steps, 2) as even:
+                for stream in streams[index :: len(groups)]:
+                    e.prefetch(e.at(stream, even, STEP_BYTES // PLANES), 0)
+                for step in (even, e.add(even, I64(1))):
+                    line = e.at(panel, step, STEP_BYTES)
+                    operands = {c: e.read(shorts, line, 4 * c) for c in group}
+                    for r, row in enumerate(inputs):
+                        two = e.recast(e.splat(e.read(I32, e.at(row, step, 4)), form.lanes), I16)
+                        for c in group:
+                            total = form.pair_dot(e, e.load(sums[r, c]), operands[c], two)
+                            e.store(total, sums[r, c])
             for (r, c), total in sums.items():
                 e.write(e.load(total), outputs[r], 4 * c)
 
     e.row_tiles(count, form.rows, tile)
+    for index, stream in enumerate(streams):
+        e.write(e.at(stream, steps, STEP_BYTES // PLANES), ahead, 8 * index)
     e.ret_void()
 
 

@@ -1,0 +1,119 @@
+"""Small random checkpoints of every family, written by transformers, which is also the oracle."""
+
+import json
+import shutil
+from importlib.resources import files
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
+
+SENTENCEPIECE = files("mistral_common") / "data"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+SHAPE = {
+    "vocab_size": 211,
+    "hidden_size": 96,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "eos_token_id": 2,
+}
+NARROW = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "deepseek": NARROW | {"shared_expert_intermediate_size": 80, "mlp_only_layers": (0,)},
+    "granitemoe": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
+    },
+    "olmoe": {"num_experts": 8, "num_experts_per_tok": 3, "clip_qkv": 1.5},
+    "qwen2_moe": NARROW | {"shared_expert_intermediate_size": 72},
+    "qwen3_moe": NARROW | {"head_dim": 40, "norm_topk_prob": True},
+    "mistral": {"sliding_window": 16},
+    "llama": {"attention_bias": True},
+}
+
+
+def tokens(count, seed=0, vocabulary=211):
+    return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
+
+
+def error_of(logits, expected):
+    """The largest difference, as a share of the expected values' range."""
+    return ((logits - expected).abs().max() / (expected.max() - expected.min())).item()
+
+
+def edit_json(path, *removed, **changed):
+    fields = json.loads(path.read_text()) | changed
+    path.write_text(json.dumps({key: value for key, value in fields.items() if key not in removed}))
+
+
+def edit_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors", backend="pread")
+    save_file(change(tensors) or tensors, folder / "model.safetensors")
+
+
+class Small:
+    def __init__(self, folder, family, **config):
+        self.folder = folder
+        fields = json.loads(json.dumps(SHAPE | FAMILIES[family] | config))
+        torch.manual_seed(0)
+        kind = "qwen2_moe" if family == "deepseek" else family
+        config = transformers.AutoConfig.for_model(kind, **fields)
+        self.oracle = transformers.AutoModelForCausalLM.from_config(config).eval()
+        self.oracle.set_experts_implementation("eager")
+        for name, weight in self.oracle.named_parameters():
+            weight.data.normal_(1, 0.2) if "norm" in name else weight.data.normal_(0, 0.1)
+            if family == "deepseek" and ("bias" in name or "shared_expert_gate" in name):
+                weight.data.zero_()
+        self.oracle.save_pretrained(folder)
+        if family == "deepseek":
+            self._rewrite_as_deepseek(fields)
+
+    @torch.no_grad()
+    def logits(self, ids):
+        return self.oracle(torch.tensor([ids])).logits[0]
+
+    def copy(self, target):
+        return shutil.copytree(self.folder, target / "copy")
+
+    def add_tokenizer(self):
+        shutil.copy(SENTENCEPIECE / "tokenizer.model.v1", self.folder / "tokenizer.model")
+        (self.folder / "chat_template.jinja").write_text(TEMPLATE)
+
+    def _rewrite_as_deepseek(self, fields):
+        """Qwen2-MoE with no biases and a shared gate stuck at one half is a DeepSeekMoE."""
+        edit_tensors(
+            self.folder,
+            lambda tensors: {
+                name.replace("shared_expert.", "shared_experts."): (
+                    weight / 2 if "shared_expert.down" in name else weight
+                )
+                for name, weight in tensors.items()
+                if "bias" not in name and "shared_expert_gate" not in name
+            },
+        )
+        config = fields | {
+            "model_type": "deepseek",
+            "auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekForCausalLM"},
+            "n_routed_experts": fields.pop("num_experts"),
+            "n_shared_experts": 2,
+            "first_k_dense_replace": len(fields["mlp_only_layers"]),
+        }
+        (self.folder / "config.json").write_text(json.dumps(config))
+        edit_json(self.folder / "config.json", "num_experts", "mlp_only_layers")
+        (self.folder / "modeling_deepseek.py").write_text("raise SystemExit('remote code ran')")
