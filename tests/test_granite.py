@@ -23,11 +23,10 @@ def ids(granite):
     )[:768]
 
 
-def oracle_logits(folder, ids, change=lambda name, weight: None):
+def oracle_logits(folder, ids):
     with torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        for name, weight in model.named_parameters():
-            change(name, weight)
+        model.set_experts_implementation("eager")
         return model(torch.tensor([ids])).logits[0]
 
 
@@ -96,29 +95,44 @@ print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split
     assert peak(granite) - runtime < 1.2 * describe(granite)["weight_bytes"][weights]
 
 
-@pytest.mark.parametrize(("weights", "bits", "allowance"), [("q8", 8, 2.0), ("q4", 4, 1.1)])
-def test_divergence_from_f32(granite, ids, expected, weights, bits, allowance):
-    """Texts differ in how much rounding shows, so GGUF's rounding of the oracle sets the scale.
+class RoundedAsInLlamaCpp(torch.overrides.TorchFunctionMode):
+    """Products of Q8_0 blocks, with the experts in Q8_0 or Q4_0. Routers stay as they are."""
 
-    That leaves the activations exact. In eight bits they cost about as much as the weights.
+    def __init__(self, expert_bits):
+        super().__init__()
+        self.expert_bits = expert_bits
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.nn.functional.linear and len(arguments[1]) > 32:
+            x, weight, *rest = arguments
+            bits = 8 if isinstance(weight, torch.nn.Parameter) else self.expert_bits
+            arguments = self.rounded(x, 8), self.rounded(weight, bits), *rest
+        return function(*arguments, **options or {})
+
+    @staticmethod
+    def rounded(values, bits):
+        blocks, (peak, most) = values.reshape(-1, 32), {4: (-8, 7), 8: (127, 127)}[bits]
+        scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / peak
+        return (
+            (blocks / scales).nan_to_num_().round_().clamp_(max=most).mul_(scales).view_as(values)
+        )
+
+
+@pytest.mark.parametrize(("bits", "allowance"), [(8, 0.005 / 0.0035), (4, 0.06 / 0.053)])
+def test_divergence_from_f32(granite, ids, expected, bits, allowance):
+    """Texts differ in how much rounding shows, so plain rounding of the oracle sets the scale.
+
+    The allowance is our limit on WikiText-2 over what plain rounding gives there.
     """
 
     def divergence(logits):
         p, q = expected.log_softmax(-1), logits.log_softmax(-1)
         return (p.exp() * (p - q)).sum(-1).mean()
 
-    def round_as_gguf(name, weight):
-        if weight.ndim > 1 and "router" not in name:
-            level = -8 if bits == 4 and weight.ndim == 3 else 127
-            blocks = weight.view(-1, 32)
-            scales = (blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / level).half()
-            blocks.div_(scales).nan_to_num_().round_().clamp_(max=7 if level < 0 else 127).mul_(
-                scales
-            )
-
-    yardstick = divergence(oracle_logits(granite, ids, round_as_gguf))
-    print(yardstick, divergence(moekit.load(granite, weights).logits(ids)))
-    assert divergence(moekit.load(granite, weights).logits(ids)) < allowance * yardstick
+    with RoundedAsInLlamaCpp(bits):
+        plain = divergence(oracle_logits(granite, ids))
+    print(plain, divergence(moekit.load(granite, f"q{bits}").logits(ids)))
+    assert divergence(moekit.load(granite, f"q{bits}").logits(ids)) < allowance * plain
 
 
 def test_q4_is_no_larger_than_q4_k_m(granite):
