@@ -131,7 +131,6 @@ def test_divergence_from_f32(granite, ids, expected, bits, allowance):
 
     with RoundedAsInLlamaCpp(bits):
         plain = divergence(oracle_logits(granite, ids))
-    print(plain, divergence(moekit.load(granite, f"q{bits}").logits(ids)))
     assert divergence(moekit.load(granite, f"q{bits}").logits(ids)) < allowance * plain
 
 

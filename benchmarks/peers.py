@@ -1,0 +1,63 @@
+"""Timing llama.cpp and ik_llama.cpp with their own tools."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from moekit.bench.cases import Case
+
+
+class Peer:
+    """Tries each of its settings the first time that it meets a case, and keeps the fastest."""
+
+    name: str
+    settings: tuple[list[str], ...]
+    batched_settings: tuple[list[str], ...]
+
+    def __init__(self, binaries: Path, threads: int) -> None:
+        self._binaries, self._threads = binaries, threads
+        self._best: dict[tuple[Path, Case], list[str]] = {}
+
+    def tokens_per_second(self, file: Path, case: Case) -> float:
+        measure = self._batched if case.streams > 1 else self._single
+        candidates = self.batched_settings if case.streams > 1 else self.settings
+        if (file, case) in self._best:
+            candidates = (self._best[file, case],)
+        rate, self._best[file, case] = max((measure(file, case, s), s) for s in candidates)
+        return rate
+
+    def decode_arguments(self, case: Case) -> list[object]:
+        raise NotImplementedError
+
+    def _single(self, file: Path, case: Case, setting: list[str]) -> float:
+        work = self.decode_arguments(case) if case.decoded else ["-p", case.prompt, "-n", 0]
+        output = self._run("llama-bench", file, *work, *setting, "-r", 1, "-o", "json")
+        return json.loads(output[output.index("[\n") :])[-1]["avg_ts"]
+
+    def _batched(self, file: Path, case: Case, setting: list[str]) -> float:
+        work = "-npp", case.prompt, "-ntg", case.decoded, "-npl", f"{case.streams},{case.streams}"
+        output = self._run("llama-batched-bench", file, "-c", 4096, *work, *setting)
+        last_row = [line for line in output.splitlines() if line.startswith("|")][-1]
+        return float(last_row.split("|")[8])
+
+    def _run(self, tool: str, file: Path, *arguments: object) -> str:
+        command = [self._binaries / tool, "-m", file, "-t", self._threads, *arguments]
+        result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+        return result.stdout if "|" in result.stdout or "[" in result.stdout else result.stderr
+
+
+class LlamaCpp(Peer):
+    name = "llama.cpp"
+    settings = batched_settings = ["-fa", "on"], ["-fa", "off"]
+
+    def decode_arguments(self, case: Case) -> list[object]:
+        return ["-p", 0, "-n", case.decoded, "-d", case.prompt]
+
+
+class IkLlamaCpp(Peer):
+    name = "ik_llama.cpp"
+    settings = ["-rtr", "0"], ["-rtr", "1"]
+    batched_settings = [], ["-rtr"]
+
+    def decode_arguments(self, case: Case) -> list[object]:
+        return ["-p", 0, "-n", 0, "-gp", f"{case.prompt},{case.decoded}"]
