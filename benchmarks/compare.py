@@ -57,7 +57,14 @@ def compare(
 
 
 def speed(model: str, peers: list[Peer], args: argparse.Namespace) -> None:
-    header(model.title(), "Tokens a second", "Weights", "moekit", "Of the limit", *(p.name for p in peers))
+    header(
+        model.title(),
+        "Tokens a second",
+        "Weights",
+        "moekit",
+        "Of the limit",
+        *(p.name for p in peers),
+    )
     for weights, kind in FORMATS.items():
         if model in SHAPES:
             file = random_gguf(model, kind, args.gguf, args.llama / "llama-quantize")

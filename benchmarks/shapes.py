@@ -1,4 +1,4 @@
-"""Four layers of the large models: as configs for moekit, and as random GGUF files for its peers."""
+"""Four layers of the large models: as configs for moekit, and random GGUF files for peers."""
 
 import subprocess
 from pathlib import Path

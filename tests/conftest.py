@@ -44,7 +44,8 @@ def talker(tmp_path_factory):
 @pytest.fixture(scope="session")
 def granite():
     """The default model's folder. The first run downloads it."""
-    from moekit.checkpoint.source import TOKENIZER_FILES, locate
+    from moekit.checkpoint.source import locate
+    from moekit.text.tokenizer_files import TOKENIZER_FILES
 
     try:
         source = locate(moekit.DEFAULT_MODEL)

@@ -96,7 +96,8 @@ def test_cache(tmp_path):
         (["a", "--top-p", "high"], "--top-p"),
         (["a", "--colour"], "--colour"),
         (["a", "--device", "tpu"], "tpu"),
-        ([""], "empty"),
+        ([" \n"], "empty"),
+        (["caf\udce9"], "UTF-8"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_loading(talker, tmp_path, arguments, named):

@@ -11,10 +11,10 @@ import torch
 from checkpoints import error_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packing import pack, unpack
 
 from moekit.ops.batch import Batch, Chunk
 from moekit.ops.cpu.layout import PAGE
-from moekit.ops.cpu.panels import Panels
 from moekit.ops.cpu.recording import Recording, empty_cache
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing
 from moekit.ops.reference import REFERENCE
@@ -27,11 +27,11 @@ def normal(*shape, seed=0):
 
 
 def packed(*shape, bits=8, seed=1):
-    return Panels.of((normal(*shape, seed=seed) / shape[-1] ** 0.5).numpy(), bits)
+    return pack((normal(*shape, seed=seed) / shape[-1] ** 0.5).numpy(), bits)
 
 
 def expanded(panels):
-    return torch.from_numpy(panels.expand())
+    return torch.from_numpy(unpack(panels))
 
 
 class Pair:
@@ -299,8 +299,11 @@ def test_idle_helpers_sleep_and_end_with_their_recording():
     helpers = set(threading.enumerate()) - before
     assert len(helpers) == 3
     deadline = time.monotonic() + 30
-    while any(psutil.Process(h.native_id).status() != "sleeping" or not h.asleep for h in helpers):
+    times, earlier = [], None
+    while times != earlier:
         assert time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(0.3)
+        ids = {helper.native_id for helper in helpers}
+        times, earlier = [t for t in psutil.Process().threads() if t.id in ids], times
     del pair.recording
     assert not any(helper.is_alive() for helper in helpers)

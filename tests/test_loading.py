@@ -11,6 +11,7 @@ import pytest
 import torch
 from checkpoints import edit_json, edit_tensors, tokens
 from gguf import GGMLQuantizationType, quants
+from packing import pack, unpack
 from safetensors.torch import load_file
 
 import moekit
@@ -20,7 +21,6 @@ from moekit.checkpoint.load import read_model
 from moekit.checkpoint.source import locate
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.describe import describe
-from moekit.ops.cpu.panels import Panels
 
 MIXTRAL_8X7B = {"dim": 4096, "n_layers": 32, "head_dim": 128, "hidden_dim": 14336, "n_heads": 32}
 MIXTRAL_8X7B |= {"n_kv_heads": 8, "norm_eps": 1e-5, "vocab_size": 32000}
@@ -74,7 +74,7 @@ def test_too_large_for_memory(tmp_path, monkeypatch):
 
 
 def test_info_points_out_mixtrals_early_window(folder):
-    assert not describe(folder)["notes"]
+    assert "earliest configs" not in str(describe(folder)["notes"])
     edit_json(folder / "config.json", sliding_window=4096)
     assert "earliest configs" in describe(folder)["notes"][0]
 
@@ -89,6 +89,11 @@ def test_info_points_out_mixtrals_early_window(folder):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "rope_parameters"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_scaling": {"rope_type": None, "type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"factor": 4}}, "factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "full_attention"),
+        ({"layer_types": ["chunked_attention"]}, "layer_types"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_size": "96"}, "hidden_size"),
         ({"hidden_size": None}, "hidden_size"),
@@ -169,7 +174,7 @@ def test_rounding_beats_ggufs(bits):
     values[0] = 0
     kind = GGMLQuantizationType[f"Q{bits}_0"]
     ours, theirs = (
-        Panels.of(values, bits).expand(),
+        unpack(pack(values, bits)),
         quants.dequantize(quants.quantize(values, kind), kind),
     )
     assert not ours[0].any()
@@ -186,7 +191,7 @@ def test_what_is_quantised(small, own_cache, experts, weights, bits):
         layer.ffn.router.weight, stored["model.layers.1.block_sparse_moe.gate.weight"]
     )
     assert (layer.ffn.experts.down.bits, layer.attention.qkv.weight.bits) == (bits, 8)
-    for expert, values in enumerate(layer.ffn.experts.down.expand()):
+    for expert, values in enumerate(unpack(layer.ffn.experts.down)):
         exact = stored[EXPERT.replace(".3.", f".{expert}.")].numpy()
         assert np.std(values - exact) < 1.6 * 2**-bits * np.std(exact)
     (packed,) = disk_cache.entries()
@@ -265,3 +270,26 @@ def test_control_groups_bound_cores_and_memory(membership, files, tmp_path, monk
     monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
     monkeypatch.setattr(hardware, "MEMBERSHIP", tmp_path / "self")
     assert (hardware.usable_cores(), hardware.available_memory()) == (1, 1000)
+
+
+def test_a_folder_is_packed_once_however_it_is_spelled(folder, own_cache, monkeypatch):
+    moekit.load(folder)
+    before = disk_cache.entries()
+    monkeypatch.chdir(folder)
+    edit_json(folder / "config.json", sliding_window=64)
+    moekit.load(".")
+    assert disk_cache.entries() == before
+
+
+@pytest.mark.parametrize(
+    ("file", "text"), [("tokenizer.model", "?"), ("generation_config.json", '{"top_p": 7}')]
+)
+def test_info_finds_faults_beside_the_weights(folder, file, text):
+    (folder / file).write_text(text)
+    assert describe(folder)["faults"] == [refusal(folder)]
+    assert file in refusal(folder)
+
+
+def test_q4_shrinks_a_dense_model(small):
+    sizes = describe(small("llama").folder)["weight_bytes"]
+    assert sizes["q4"] < 0.85 * sizes["q8"]

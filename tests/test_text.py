@@ -19,12 +19,18 @@ from moekit.text.stream import TextStream
 from moekit.text.tokenizer import Tokenizer
 
 MODELS = {"v1": "tokenizer.model.v1", "v3": "mistral_instruct_tokenizer_240323.model.v3"}
-INSTRUCT = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}"
-    "{{ '_[INST] ' + m.content + ' [/INST]' }}{% else %}{{ '_' + m.content + eos_token }}"
-    "{% endif %}{% endfor %}"
+ORIGINAL = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ raise_exception('No system messages') }}"
+    "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
 )
-"""With `_` as nothing or as a space, the two templates that Mixtral-Instruct has had."""
+REVISED = (
+    "{{ bos_token }}{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+    "{{ ' [INST] ' }}{{ messages[0].content + '\\n\\n' if loop.first and m != messages[0] }}"
+    "{{ m.content }} [/INST]{% else %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"
+)
+"""Like the two templates that Mixtral-Instruct has had."""
 
 PIECES = ["<s>", "</s>", "[INST]", "<filename>", "<|end_of_text|>", "<|start_of_role|>", "<"]
 PIECES += [" ", "  ", "\n", "the", "Paris", "2027", "é", "日本", "🦜", "👩‍👩‍👧", "."]
@@ -81,7 +87,7 @@ def test_mixtral_instruct_equals_mistral_common(mistral, contents, turns, system
     _, tokenizer, oracle = mistral
     messages = conversation(*contents[:turns], system=system)
     expected = oracle.encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
-    for template in (None, INSTRUCT.replace("'_", "'"), INSTRUCT.replace("'_", "' ")):
+    for template in (None, ORIGINAL, REVISED):
         assert with_template(tokenizer, template).encode(messages) == expected
 
 
@@ -163,7 +169,7 @@ def test_the_date_is_fixed(granite_tokenizer, monkeypatch):
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
-        ("{% if %}", "template"),
+        ("{% if %}", "not valid Jinja"),
     ],
 )
 def test_template_failures(v1, template, message):
@@ -196,3 +202,31 @@ def test_stop_strings(pieces, stops):
 def test_held_text_is_released_when_the_match_fails():
     stream = TextStream(["END"])
     assert [stream.push(piece) for piece in (b"the E", b"N", b"T")] == ["the ", "", "ENT"]
+
+
+def test_a_fine_tunes_own_tokens_and_spacing(tmp_path):
+    shutil.copy(SENTENCEPIECE / MODELS["v1"], tmp_path / "tokenizer.model")
+    added = {32000: {"content": "<|im_end|>", "special": True}, 32001: {"content": "<|im_start|>"}}
+    template = (
+        "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "<|im_end|>\n{% endfor %}<|im_start|>assistant"
+    )
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "eos_token": "<|im_end|>"}
+    settings["added_tokens_decoder"] = {i: t | {"normalized": False} for i, t in added.items()}
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps(settings | {"chat_template": template})
+    )
+    tokenizer, messages = Tokenizer.from_folder(tmp_path), conversation("Hi there", "Yes?", "No")
+    oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (
+        ChatFormat(tokenizer).encode(messages) == oracle.apply_chat_template(messages)["input_ids"]
+    )
+    assert tokenizer.eos_id == 32000
+    assert max(tokenizer.encode("<|im_start|><|im_end|>")) < 32000
+
+
+def test_a_fine_tunes_own_system_format_is_kept(v1):
+    template = ORIGINAL.replace(
+        "{{ raise_exception('No system messages') }}", "<<{{ m.content }}>>"
+    )
+    assert "<<S>>" in v1.decode(with_template(v1, template).encode(conversation("a", system="S")))

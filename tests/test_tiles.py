@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from forms import RUNNABLE, tiles_of
 from llvmlite import binding
+from packing import pack, unpack
 
 from moekit.ops.cpu.buffers import allocate
 from moekit.ops.cpu.compiler import Target, object_code, optimise
 from moekit.ops.cpu.layout import ACTIVATION_BYTES
-from moekit.ops.cpu.panels import Panels
 from moekit.ops.cpu.tiles import tile_module
 from moekit.ops.cpu.tiles.instruction_sets import INSTRUCTION_SETS
 
@@ -46,7 +46,7 @@ class Script:
             weights = random.standard_normal((32, 32 * BLOCKS), np.float32)
             weights[:5], weights[5:10] = x[:5], -x[:5]
             weights[10] *= 1e-5  # a subnormal float16 scale
-            panels = Panels.of(weights, bits)
+            panels = pack(weights, bits)
             # The highest and lowest codes that a file can hold.
             panels.parts()[1].reshape(-1, 32, 4)[:, 11:13] = [[255], [0]]
             packed, blocks = (
@@ -63,7 +63,7 @@ class Script:
                 self.calls.append(
                     (f"multiply{bits}", *matrix, blocks, self.add(order), rows, BLOCKS, out, 40)
                 )
-                self.products.append((panels.expand(), blocks, order, out))
+                self.products.append((unpack(panels), blocks, order, out))
         self.pairs = []
         for rows in HEIGHTS:
             panel = random.integers(-4095, 4096, (STEPS, 32, 2), np.int16)

@@ -123,14 +123,16 @@ class Stream(Iterator[str]):
 
     def __init__(self, generation: Generation) -> None:
         generation.streaming = True
+        self.text = ""  # so far
         self._generation, self._pieces = generation, generation.pieces()
 
     def __next__(self) -> str:
         try:
-            return next(self._pieces)
+            self.text += (piece := next(self._pieces))
         except KeyboardInterrupt:
             self.close()
             raise
+        return piece
 
     def result(self) -> Completion:
         """The whole answer, once it has ended."""

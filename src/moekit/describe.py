@@ -10,8 +10,11 @@ from moekit.checkpoint.source import HubSource, Source, locate
 from moekit.checkpoint.tensors import Checkpoint, match
 from moekit.config import ModelConfig
 from moekit.engine.runner import page_bytes
+from moekit.engine.sampling import Sampling
 from moekit.errors import MoekitError
 from moekit.ops.cpu.layout import PAGE
+from moekit.text.tokenizer import Tokenizer
+from moekit.text.tokenizer_files import TOKENIZER_FILES
 
 
 def describe(model: str, weights: str = "auto", device: str = "auto") -> dict[str, Any]:
@@ -28,6 +31,10 @@ def describe(model: str, weights: str = "auto", device: str = "auto") -> dict[st
             "It degrades longer prompts: set it to null."
         )
     try:
+        source.fetch(TOKENIZER_FILES)
+        if Tokenizer.from_folder(source.folder) is None:
+            notes.append("There is no tokenizer, so the model takes and gives only token ids.")
+        Sampling.from_checkpoint(source.folder)
         notes += _check_weights(source, config)
     except MoekitError as error:
         faults.append(str(error))

@@ -1,8 +1,10 @@
 """`load`, and the object that it returns."""
 
 import os
+import sys
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from numbers import Integral
 from pathlib import Path
 from typing import Any, overload
 
@@ -12,21 +14,21 @@ from moekit import DEFAULT_MODEL, console, hardware
 from moekit.checkpoint import formats
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.load import read_model
-from moekit.checkpoint.source import TOKENIZER_FILES, locate
+from moekit.checkpoint.source import locate
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.completion import Awaited, Completion, Generation, Scoring, Stream
 from moekit.engine.engine import Engine
 from moekit.engine.runner import Runner, plan_cache
-from moekit.engine.sampling import Sampling
+from moekit.engine.sampling import GENERATION_CONFIG, Sampling
 from moekit.errors import MoekitError
 from moekit.files import read_json
 from moekit.ops.cpu import libraries
 from moekit.prompts import Prompt, Prompts, is_batch, is_conversation
 from moekit.text.chat import Message
 from moekit.text.tokenizer import Tokenizer
+from moekit.text.tokenizer_files import TOKENIZER_FILES
 
 STEP_TOKENS = 512
-GENERATION_CONFIG = "generation_config.json"
 
 
 def load(
@@ -58,13 +60,9 @@ class Loader:
         threads: int | None = None,
         step_tokens: int = STEP_TOKENS,
     ) -> None:
-        for name, value in {
-            "context": context,
-            "threads": threads,
-            "step_tokens": step_tokens,
-        }.items():
-            if value is not None and not (isinstance(value, int) and value > 0):
-                raise MoekitError(f"{name} is {value!r}. Give a whole number, 1 or more.")
+        context = None if context is None else _count("context", context, sys.maxsize)
+        threads = None if threads is None else _count("threads", threads, 1024)
+        step_tokens = _count("step_tokens", step_tokens, 8192)
         self._weights, self._step_tokens = formats.resolve(weights, device), step_tokens
         self._threads = threads or hardware.usable_cores()
         self._source = source = locate(model)
@@ -75,9 +73,9 @@ class Loader:
         context, self._pages = plan_cache(config, dtype, context, spare)
 
         source.fetch(TOKENIZER_FILES)
-        self._defaults = Sampling.from_checkpoint(read_json(source.folder / GENERATION_CONFIG))
+        self._defaults = Sampling.from_checkpoint(source.folder)
         tokenizer = Tokenizer.from_folder(source.folder)
-        self.prompts = Prompts(config, context, tokenizer, source.has("params.json"))
+        self.prompts = Prompts(config, context, tokenizer, not source.has("config.json"))
         self._eos_ids = _end_of_text_ids(source.folder, tokenizer)
 
     def load(self) -> "LLM":
@@ -95,6 +93,13 @@ class Loader:
             f"context {self.prompts.context:,}"
         )
         return LLM(Engine(runner), self.prompts, self._defaults, self._eos_ids)
+
+
+def _count(name: str, value: object, most: int) -> int:
+    if not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        limit = f"from 1 to {most:,}" if most < sys.maxsize else "of 1 or more"
+        raise MoekitError(f"{name} is {value!r}. Give a whole number {limit}.")
+    return int(value)
 
 
 def _end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:

@@ -40,11 +40,11 @@ class Prompts:
         mistral_layout: bool = False,
     ) -> None:
         self.config, self.context, self.tokenizer = config, context, tokenizer
-        self._chat = ChatFormat(tokenizer, mistral_layout) if tokenizer else None
+        self.chat_format = ChatFormat(tokenizer, mistral_layout) if tokenizer else None
 
     @property
     def can_chat(self) -> bool:
-        return self._chat is not None and self._chat.exists
+        return self.chat_format is not None and self.chat_format.exists
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -69,13 +69,13 @@ class Prompts:
 
     def conversation(self, messages: Any) -> list[int]:
         self.require_tokenizer()
-        assert self._chat is not None
-        self._refuse_huge(len(str(messages)) - 1000)
-        return self._checked(self._chat.encode(messages))
+        assert self.chat_format is not None
+        self._refuse_huge(len(str(messages)))
+        return self._checked(self.chat_format.encode(messages))
 
     def _refuse_huge(self, characters: int) -> None:
         if characters > LONGEST_TOKEN * max(self.context, 1024):
-            raise self._too_long(f"over {characters - 1:,} characters")
+            raise self._too_long(f"about {characters:,} characters")
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not ids:

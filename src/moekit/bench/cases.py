@@ -73,5 +73,7 @@ def limit(config: ModelConfig, weights: str, case: Case, limits: Limits) -> floa
     for name, shape in shapes.items():
         share = config.chosen / config.experts if ".experts." in name else 1
         products += math.prod(shape) * share * rows_through(name)
-        read += formats.bytes_of(name, shape, weights) * (1 - (1 - share) ** rows_through(name))
+        read += formats.bytes_of(config, name, shape, weights) * (
+            1 - (1 - share) ** rows_through(name)
+        )
     return rows / max(read / limits.bytes_per_second, products / limits.products_per_second)

@@ -11,8 +11,9 @@ from llvmlite import binding, ir
 
 from moekit import hardware
 from moekit.ops.cpu import libraries
-from moekit.ops.cpu.buffers import CACHE_LINE, allocate
+from moekit.ops.cpu.buffers import allocate
 from moekit.ops.cpu.compiler import Library, object_code
+from moekit.ops.cpu.layout import CACHE_LINE
 from moekit.ops.cpu.tiles.emit import I32, I64, POINTER, Emitter, Vector
 from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
 

@@ -7,7 +7,6 @@ import torch
 
 from moekit.checkpoint import formats
 from moekit.checkpoint.load import assemble
-from moekit.checkpoint.names import Shape
 from moekit.checkpoint.tensors import parameter_shapes
 from moekit.config import ModelConfig
 from moekit.engine.engine import Engine
@@ -18,6 +17,7 @@ from moekit.ops.cpu.buffers import allocate
 from moekit.ops.cpu.panels import Panels, packed_size
 from moekit.ops.interface import Weight
 from moekit.prompts import Prompts
+from moekit.weights import Shape
 
 STD = 0.02
 PATTERN_BYTES = 2**20
@@ -34,7 +34,7 @@ def random_llm(config: ModelConfig, weights: str, threads: int, context: int | N
     context, pages = plan_cache(config, formats.FLOAT_TYPES.get(weights), context, spare)
     random = np.random.default_rng(0)
     parameters = {
-        name: _random_weight(random, name, shape, formats.bits_of(name, shape, weights))
+        name: _random_weight(random, name, shape, formats.bits_of(config, name, shape, weights))
         for name, shape in parameter_shapes(config).items()
     }
     runner = Runner(assemble(config, parameters), pages, STEP_TOKENS, threads)

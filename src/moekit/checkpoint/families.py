@@ -10,6 +10,11 @@ from moekit.files import read_json
 
 Settings = dict[str, Any]
 
+ROPE_FIELDS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "original_max_position_embeddings", "high_freq_factor", "low_freq_factor"),
+}
 IMPLEMENTED = {
     "hidden_act": ("silu", "swish"),
     "scoring_func": ("softmax",),
@@ -21,7 +26,7 @@ IMPLEMENTED = {
     "quantization_config": (),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
-    "rope_type": ("default", "linear", "llama3"),
+    "rope_type": tuple(ROPE_FIELDS),
 }
 """Fields that change the mathematics, and the values besides null that are implemented."""
 
@@ -79,23 +84,34 @@ def _decoder(f: Fields, theta: float = 1e4, eps: float = 1e-6) -> Settings:
 
 def _rope(f: Fields, theta: float) -> Settings:
     field = "rope_scaling" if f.get("rope_scaling", dict) else "rope_parameters"
-    values = f.get(field, dict, {})
+    nested = f.get("rope_parameters", dict, {}) | f.get("rope_scaling", dict, {})
+    values = {name: value for name, value in nested.items() if value is not None}
     rope = Fields({"rope_type": values.get("type")} | values, f"{f.file} ({field})")
     rope.refuse_unimplemented()
-    kind, scaling = rope.get("rope_type", str), None
+    kind = rope.get("rope_type", str, "default")
+    for name in values.keys() - {"type", "rope_theta", *IMPLEMENTED, *ROPE_FIELDS[kind]}:
+        rope.refuse(name)
+    for name in ROPE_FIELDS[kind]:
+        if not rope.need(name, float) > 0:
+            rope.refuse(name)
+    scaling = None
     if kind == "linear":
-        scaling = RopeScaling(rope.need("factor", float))
+        scaling = RopeScaling(values["factor"])
     elif kind == "llama3":
-        trained = rope.need("original_max_position_embeddings")
-        wavelengths = (trained / rope.need(f"{end}_freq_factor", float) for end in ("high", "low"))
-        scaling = RopeScaling(rope.need("factor", float), *wavelengths)
-    theta = f.get("rope_parameters", dict, {}).get("rope_theta", f.get("rope_theta", float, theta))
-    return {"rope_theta": rope.get("rope_theta", float, theta), "rope_scaling": scaling}
+        factor, trained, high, low = (values[name] for name in ROPE_FIELDS[kind])
+        scaling = RopeScaling(factor, trained / high, trained / low)
+    theta = rope.get("rope_theta", float, f.get("rope_theta", float, theta))
+    return {"rope_theta": theta, "rope_scaling": scaling}
 
 
 def _window(f: Fields) -> Settings:
-    window, kinds = f.get("sliding_window", int), f.get("layer_types", list)
-    return {"windows": tuple(None if k == "full_attention" else window for k in kinds or [None])}
+    window, kinds = (
+        f.get("sliding_window", int),
+        f.get("layer_types", list) or ["sliding_attention"],
+    )
+    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+        f.refuse("layer_types")
+    return {"windows": tuple(None if kind == "full_attention" else window for kind in kinds)}
 
 
 def _experts(f: Fields, width: str, renormalise: bool | None = None) -> Settings:

@@ -1,16 +1,15 @@
 """The formats of weights: what each does with each parameter, and the memory that results."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 
 from moekit import console, hardware
-from moekit.checkpoint.names import Shape
 from moekit.checkpoint.tensors import parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.ops.cpu.panels import packed_size
+from moekit.weights import Shape
 
 FLOAT_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 FORMATS = (*FLOAT_TYPES, "q8", "q4")
@@ -24,7 +23,7 @@ def resolve(weights: str, device: str) -> str:
     return "q8" if weights == "auto" else weights
 
 
-def bits_of(name: str, shape: Shape, weights: str) -> int:
+def bits_of(config: ModelConfig, name: str, shape: Shape, weights: str) -> int:
     """Routers, norms and biases stay float32. `q4` is for the routed experts alone.
 
     They are nine tenths of the bytes, while the always-on weights cause most of the error.
@@ -33,30 +32,27 @@ def bits_of(name: str, shape: Shape, weights: str) -> int:
         return 32
     if weights in FLOAT_TYPES:
         return 8 * FLOAT_TYPES[weights].itemsize
-    return 4 if weights == "q4" and ".experts." in name else 8
+    bulk = ".experts." if config.sparse_layers else ".ffn."  # a dense FFN is its layer's one expert
+    return 4 if weights == "q4" and bulk in name else 8
 
 
-def bytes_of(name: str, shape: Shape, weights: str) -> int:
-    bits = bits_of(name, shape, weights)
+def bytes_of(config: ModelConfig, name: str, shape: Shape, weights: str) -> int:
+    bits = bits_of(config, name, shape, weights)
     return packed_size(shape, bits) if bits <= 8 else math.prod(shape) * bits // 8
 
 
 def model_bytes(config: ModelConfig, weights: str) -> int:
-    return sum(bytes_of(name, shape, weights) for name, shape in parameter_shapes(config).items())
+    return sum(
+        bytes_of(config, name, shape, weights) for name, shape in parameter_shapes(config).items()
+    )
 
 
 def parameter_counts(config: ModelConfig) -> tuple[int, int]:
     """In total, and active for one token. Both include the embedding and the head."""
     sizes = {name: math.prod(shape) for name, shape in parameter_shapes(config).items()}
-    return sum(sizes.values()), active(config, sizes)
-
-
-def active(config: ModelConfig, amounts: Mapping[str, int]) -> int:
-    """The sum of an amount for each parameter, with only the chosen share of routed experts."""
-    return sum(
-        amount * config.chosen // config.experts if ".experts." in name else amount
-        for name, amount in amounts.items()
-    )
+    routed = sum(size for name, size in sizes.items() if ".experts." in name)
+    idle = routed and routed * (config.experts - config.chosen) // config.experts
+    return sum(sizes.values()), sum(sizes.values()) - idle
 
 
 def require_memory(config: ModelConfig, weights: str, name: str) -> int:

@@ -36,7 +36,7 @@ def read_model(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> Tra
         return assemble(config, packed_weights(checkpoint, config, weights))
     tensors = {}
     for name, shape in parameter_shapes(config).items():
-        is_small = formats.bits_of(name, shape, weights) == 32
+        is_small = formats.bits_of(config, name, shape, weights) == 32
         tensor = torch.empty(
             shape, dtype=torch.float32 if is_small else formats.FLOAT_TYPES[weights]
         )

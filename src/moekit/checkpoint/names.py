@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-
-Shape = tuple[int, ...]
+from moekit.weights import Shape
 
 
 def _ffn(ours: str, *theirs: str) -> dict[str, list[str]]:

@@ -1,7 +1,7 @@
 """Weights packed for the CPU kernels: written once to the disk cache, then mapped.
 
 The file is the parameters in the model's order, each starting on a cache line. Its layout
-follows from the config, which is part of its key, so it needs no header.
+follows from the config and is part of its key, so it needs no header.
 """
 
 import mmap
@@ -17,21 +17,15 @@ import torch
 
 from moekit import console, disk_cache, hardware
 from moekit.checkpoint.formats import bits_of, bytes_of
-from moekit.checkpoint.names import Shape
 from moekit.checkpoint.tensors import Band, Checkpoint, bands, parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.ops.cpu.buffers import CACHE_LINE
+from moekit.ops.cpu.layout import CACHE_LINE
 from moekit.ops.cpu.panels import Panels, pack_rows
 from moekit.ops.interface import Weight
+from moekit.weights import Shape
 
-PACKING_CODE = (
-    "weights/*.py",
-    "checkpoint/*.py",
-    "ops/cpu/panels.py",
-    "ops/cpu/layout.py",
-    "model/*.py",
-)
+PACKING_CODE = ("weights/*.py", "checkpoint/*.py", "ops/cpu/panels.py", "ops/cpu/layout.py")
 MOST_THREADS = 16
 
 
@@ -47,8 +41,8 @@ class Layout:
         self.places: dict[str, Place] = {}
         self.size = 0
         for name, shape in parameter_shapes(config).items():
-            size = bytes_of(name, shape, weights)
-            self.places[name] = Place(self.size, size, shape, bits_of(name, shape, weights))
+            size = bytes_of(config, name, shape, weights)
+            self.places[name] = Place(self.size, size, shape, bits_of(config, name, shape, weights))
             self.size += size + -size % CACHE_LINE
 
     def weights_in(self, data: np.ndarray) -> dict[str, Weight]:
@@ -66,8 +60,9 @@ def packed_weights(checkpoint: Checkpoint, config: ModelConfig, weights: str) ->
     layout = Layout(config, weights)
     stats = [(path.name, path.stat()) for path in checkpoint.paths]
     files = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
-    key = disk_cache.digest(files, config, disk_cache.source_code(*PACKING_CODE))
-    label = re.sub(r"[^\w.-]+", "_", Path(checkpoint.name).name)[:80]
+    code = disk_cache.source_code(*PACKING_CODE)
+    key = disk_cache.digest(files, layout.places, config.head_size, code)
+    label = re.sub(r"[^\w.-]+", "_", checkpoint.label)[:80]
     name = f"{label}-{weights}-{disk_cache.digest(checkpoint.paths[0].parent)[:6]}"
     path = disk_cache.obtain(
         name,

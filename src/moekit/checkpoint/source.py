@@ -11,8 +11,6 @@ from moekit.errors import MoekitError
 from moekit.files import read_json
 
 DESCRIPTIONS = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-TOKENIZER_FILES += ["chat_template.jinja", "tokenizer.model*"]
 STEMS = ("model", "consolidated")
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
 
@@ -23,10 +21,17 @@ class Source:
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
 
+    @property
+    def label(self) -> str:
+        """A short name that does not depend on how the user spelled the model's."""
+        return self.folder.parts[-3 if self.folder.parent.name == "snapshots" else -1].split("--")[
+            -1
+        ]
+
     def has(self, file: str) -> bool:
         return (self.folder / file).exists()
 
-    def fetch(self, files: list[str]) -> None:
+    def fetch(self, files: list[str], announce: bool = False) -> None:
         """See that the files which match are in `folder`."""
 
     def weight_files(self) -> list[str]:
@@ -65,8 +70,8 @@ class HubSource(Source):
     def has(self, file: str) -> bool:
         return file in self._listing or super().has(file)
 
-    def fetch(self, files: list[str]) -> None:
-        self._download(files)
+    def fetch(self, files: list[str], announce: bool = False) -> None:
+        self._download(files, announce)
 
     def tensor_shapes(self, files: list[str]) -> dict[str, tuple[int, ...]]:
         """From the files' headers alone."""
@@ -84,8 +89,9 @@ class HubSource(Source):
         except errors.CachedRepoTreeNotFoundError:
             return set()
 
-    def _download(self, files: list[str]) -> Path:
+    def _download(self, files: list[str], announce: bool = False) -> Path:
         from huggingface_hub import errors, snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
 
         def snapshot(offline: bool) -> Path:
             folder = snapshot_download(
@@ -97,11 +103,9 @@ class HubSource(Source):
             if self._cached_listing():
                 with suppress(errors.LocalEntryNotFoundError):
                     return snapshot(offline=True)
-            if files[0].endswith(".safetensors"):
+            if announce:
                 console.note(f"Downloading the weights of {self.name}…")
                 return snapshot(offline=False)
-            from huggingface_hub.utils import disable_progress_bars
-
             with disable_progress_bars():
                 return snapshot(offline=False)
 
@@ -135,7 +139,9 @@ class HubSource(Source):
 
 
 def locate(model: str | os.PathLike[str]) -> Source:
-    name, path = os.fspath(model), Path(model).expanduser()
+    if not isinstance(model, str | os.PathLike):
+        raise MoekitError(f"The model is {model!r}. Give a folder or a hub id.")
+    name, path = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111
     if name and path.is_dir():
         return Source(name, path.resolve())
     if path.is_file():

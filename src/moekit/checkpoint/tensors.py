@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from moekit.checkpoint.names import NAMES, Finder, Part, Shape
+from moekit.checkpoint.names import NAMES, Finder, Part
 from moekit.checkpoint.source import Source
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.model.transformer import Transformer
-from moekit.weights import BLOCK
+from moekit.weights import BLOCK, Shape
 
 DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 BAND_VALUES = 2**20
@@ -62,8 +62,9 @@ class Checkpoint:
 
     def __init__(self, source: Source, config: ModelConfig) -> None:
         files = source.weight_files()
-        source.fetch(files)
-        self.name, self.paths = source.name, [source.folder / file for file in files]
+        source.fetch(files, announce=True)
+        self.name, self.label = source.name, source.label
+        self.paths = [source.folder / file for file in files]
         self._stored = {name: entry for path in self.paths for name, entry in _header(path).items()}
         shapes = {name: stored.shape for name, stored in self._stored.items()}
         self._parts = match(config, shapes, source.name)

@@ -1,11 +1,14 @@
 """The `moekit` command. Each module imports what it needs only when it runs."""
 
+import io
 import os
+import signal
 import sys
+from typing import Annotated
 
 import typer
 
-from moekit import console
+from moekit import __version__, console
 from moekit.cli.bench import bench
 from moekit.cli.cache import cache
 from moekit.cli.chat import chat
@@ -23,15 +26,35 @@ for command in (generate, chat, info, bench, cache):
     app.command()(command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     # Nothing here uses BLAS from NumPy, whose threads would spin as it is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="moekit", standalone_mode=False))
     except typer.TyperException as error:
-        _fail(f"{error.format_message()} See --help.", error.exit_code)
-    except MoekitError as error:
+        _fail(f"{error.format_message().rstrip('.')}. See --help.", error.exit_code)
+    except (MoekitError, OSError) as error:
         _fail(str(error), 1)
+    finally:
+        # Shutting down waits for the running step. Another Ctrl-C cuts that short.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _fail(message: str, status: int) -> None:

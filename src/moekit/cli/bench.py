@@ -14,9 +14,7 @@ def bench(
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     context: o.ContextLength = None,
-    threads: Annotated[
-        int | None, typer.Option(min=1, help="By default, the usable cores.")
-    ] = None,
+    threads: o.Threads = None,
     random: Annotated[
         bool, typer.Option("--random", help="Use random weights, for which a config is enough.")
     ] = False,

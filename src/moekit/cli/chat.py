@@ -1,3 +1,4 @@
+import re
 import sys
 from collections.abc import Iterator
 
@@ -5,8 +6,10 @@ import typer
 
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
-from moekit.cli.generate import opening, show
+from moekit.cli.generate import opening, show, standard_input
 from moekit.errors import MoekitError
+
+HELP = "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."
 
 
 def chat(
@@ -36,29 +39,24 @@ def chat(
     # Refuse a model without a chat template before any weights are fetched.
     loader.prompts.conversation([*opening(system), {"role": "user", "content": "Hi"}])
     llm, history, interactive = loader.load(), opening(system), sys.stdin.isatty()
-    for line in _typed_lines() if interactive else sys.stdin:
-        text = line.strip().removeprefix("\ufeff")
+    for text in map(str.strip, _typed_lines() if interactive else standard_input()):
         if text in ("/exit", "/quit"):
             break
         if text == "/clear":
             history = opening(system)
+        elif re.fullmatch(r"/\w+", text):
+            console.note(HELP)
         elif text:
-            messages = [*history, {"role": "user", "content": text}]
+            stream, messages = None, [*history, {"role": "user", "content": text}]
             try:
                 stream = llm.stream(messages, **sampling)
-            except MoekitError as error:
+                show(stream, max_tokens)
+            except (KeyboardInterrupt, MoekitError) as error:
                 if not interactive:
                     raise
-                console.note(f"error: {error} /clear forgets the conversation so far.")
-                continue
-            try:
-                answer = show(stream, max_tokens)
-            except KeyboardInterrupt:
-                if not interactive:
-                    raise
-                console.note("[stopped]")
-                answer = stream.result()
-            history = [*messages, {"role": "assistant", "content": answer.text}]
+                console.note(f"error: {error} {HELP}" if str(error) else "[stopped]")
+            if stream and stream.text:
+                history = [*messages, {"role": "assistant", "content": stream.text}]
 
 
 def _typed_lines() -> Iterator[str]:
@@ -66,7 +64,7 @@ def _typed_lines() -> Iterator[str]:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
-    console.note("Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")
+    console.note(HELP)
     session: PromptSession[str] = PromptSession(output=create_output(always_prefer_tty=True))
     while True:
         try:

@@ -1,7 +1,6 @@
 import dataclasses
 import json
-import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -10,7 +9,7 @@ from moekit.cli import options as o
 from moekit.errors import MoekitError
 
 if TYPE_CHECKING:
-    from moekit.completion import Completion, Stream
+    from moekit.completion import Stream
 
 
 def generate(
@@ -45,16 +44,21 @@ def generate(
         raise MoekitError("--logprobs has no place in plain text. Add --json.")
     if raw and system is not None:
         raise MoekitError("--system needs the chat template, which --raw skips. Leave one out.")
-    text = _read_stdin() if prompt == "-" else prompt
-    if not text and not raw:
+    text = standard_input().read() if prompt == "-" else prompt
+    if not text.strip() and not raw:
         raise MoekitError("The prompt is empty. Give some text.")
     from moekit.llm import Loader
 
     loader = Loader(model, weights, device, context, threads)
-    messages = [*opening(system), {"role": "user", "content": text}]
-    templated = not raw and (loader.prompts.can_chat or system is not None)
+    prompts, messages = loader.prompts, [*opening(system), {"role": "user", "content": text}]
+    templated = not raw and (prompts.can_chat or system is not None)
     # Refuse a prompt that does not fit before any weights are fetched.
-    loader.prompts.conversation(messages) if templated else loader.prompts.raw(text)
+    if templated:
+        prompts.conversation(messages)
+        if prompts.chat_format and prompts.chat_format.is_assumed:
+            console.note("Using Mistral's instruction format. For a base model, add --raw.")
+    else:
+        prompts.raw(text)
     stream = loader.load().stream(messages if templated else text, **sampling)
     if not as_json:
         show(stream, max_tokens)
@@ -68,7 +72,7 @@ def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def show(stream: "Stream", max_tokens: int | None) -> "Completion":
+def show(stream: "Stream", max_tokens: int | None) -> None:
     """Print an answer as it comes, and say if it was cut short."""
     try:
         for piece in stream:
@@ -80,11 +84,8 @@ def show(stream: "Stream", max_tokens: int | None) -> "Completion":
     if result.finish_reason == "length":
         cause = "--max-tokens" if len(result.token_ids) == max_tokens else "the end of the context"
         console.note(f"[cut short by {cause}]")
-    return result
 
 
-def _read_stdin() -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise MoekitError("The prompt on stdin is not UTF-8. Convert it to UTF-8.") from error
+def standard_input() -> TextIO:
+    """Bytes that are not UTF-8 survive until the tokenizer, which refuses them."""
+    return open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False)

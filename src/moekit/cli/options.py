@@ -13,9 +13,12 @@ Model = Annotated[str, Option("--model", "-m", help="A hub id (or id@revision), 
 Weights = Annotated[str, Option(help="auto (q8), f32, bf16, q8 or q4.")]
 Device = Annotated[str, Option(help="auto or cpu.")]
 ContextLength = Annotated[
-    int | None, Option("--context", help="Bound the longest sequence and the cache, in tokens.")
+    int | None,
+    Option("--context", min=1, help="Bound the longest sequence and the cache, in tokens."),
 ]
-Threads = Annotated[int | None, Option(help="By default, the cores that this process may use.")]
+Threads = Annotated[
+    int | None, Option(min=1, max=1024, help="By default, the cores that this process may use.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 System = Annotated[str | None, Option(help="A system message.")]
 

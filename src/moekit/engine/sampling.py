@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from moekit.errors import MoekitError
+from moekit.files import read_json
 
 RANGES: dict[str, tuple[Any, float, float]] = {
     "max_tokens": (Integral, 1, math.inf),
@@ -23,6 +25,7 @@ RANGES: dict[str, tuple[Any, float, float]] = {
     "seed": (Integral, -math.inf, math.inf),
     "logprobs": (Integral, 0, 100),
 }
+GENERATION_CONFIG = "generation_config.json"
 FROM_CHECKPOINT = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -57,16 +60,22 @@ class Sampling:
             raise MoekitError(
                 f"stop is {self.stop!r}. Give one or more strings that are not empty."
             )
+        if self.ignore_eos not in (False, True):
+            raise MoekitError(f"ignore_eos is {self.ignore_eos!r}. Give True or False.")
         ids = self.stop_token_ids
         if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
             raise MoekitError(f"stop_token_ids is {ids!r}. Give a list of token ids.")
 
     @classmethod
-    def from_checkpoint(cls, generation_config: dict[str, Any]) -> "Sampling":
-        options = {name: generation_config.get(name) for name in FROM_CHECKPOINT}
-        if generation_config.get("do_sample") is False:
+    def from_checkpoint(cls, folder: Path) -> "Sampling":
+        given = read_json(folder / GENERATION_CONFIG)
+        options = {name: given.get(name) for name in FROM_CHECKPOINT}
+        if given.get("do_sample") is False:
             options["temperature"] = 0
-        return cls().updated(**options)
+        try:
+            return cls().updated(**options)
+        except MoekitError as error:
+            raise MoekitError(f"{folder / GENERATION_CONFIG}: {error}") from None
 
     def updated(self, **options: Any) -> "Sampling":
         """With these options changed. One that is `None` stays as it is."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -30,6 +31,11 @@ class ChatFormat:
     @property
     def exists(self) -> bool:
         return bool(self._source) or self._mistral_by_default
+
+    @property
+    def is_assumed(self) -> bool:
+        """Mistral's own layout has no template, and does not say whether the model was tuned."""
+        return self._mistral_by_default and not self._source
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """Ends where the assistant's answer begins. No message can spell a special token."""
@@ -68,6 +74,10 @@ class ChatFormat:
             return self._template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None, **tokens
             )
+        except jinja2.TemplateSyntaxError as error:
+            raise MoekitError(
+                f"The model's chat template is not valid Jinja: {error} Correct or replace it."
+            ) from error
         except (jinja2.TemplateError, TypeError) as error:
             raise MoekitError(
                 f"The model's chat template refused this conversation: {error}. "
@@ -81,9 +91,17 @@ class ChatFormat:
             return True
         if "[INST]" not in self._source or self._tokenizer.id_of("[SYSTEM_PROMPT]") is not None:
             return False
-        turns = zip(("user", "assistant", "user"), "abc", strict=True)
-        probe = self._render([{"role": role, "content": text} for role, text in turns])
-        return probe.replace(" ", "") == "<s>[INST]a[/INST]b</s>[INST]c[/INST]"
+        roles = {"s": "system", "a": "user", "b": "assistant", "c": "user"}
+
+        def rendered(texts: str) -> str | None:
+            with suppress(MoekitError):
+                messages: list[Message] = [{"role": roles[t], "content": t} for t in texts]
+                return self._render(messages).replace(" ", "")
+            return None
+
+        shape = "<s>[INST]{}a[/INST]b</s>[INST]{}c[/INST]"
+        with_system = (None, shape.format("s\n\n", ""), shape.format("", "s\n\n"))
+        return rendered("abc") == shape.format("", "") and rendered("sabc") in with_system
 
     def _encode_mistral(self, messages: list[Message]) -> list[int]:
         tokenizer = self._tokenizer
@@ -108,11 +126,11 @@ class ChatFormat:
         markup, ids = tokenizer.encode_markup, tokenizer.encode_markup("<s>")
         for role, text in turns:
             if role == "assistant":
-                ids += tokenizer.encode_turn(text.rstrip(" ") if marked else text) + markup("</s>")
+                ids += tokenizer.encode(text.rstrip(" ") if marked else text) + markup("</s>")
             elif marked:
-                ids += markup("[INST]") + tokenizer.encode_turn(text) + markup("[/INST]")
+                ids += markup("[INST]") + tokenizer.encode(text) + markup("[/INST]")
             else:
-                ids += tokenizer.encode_turn(f"[INST] {text} [/INST]")
+                ids += tokenizer.encode(f"[INST] {text} [/INST]")
         return ids
 
 

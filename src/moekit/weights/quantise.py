@@ -1,10 +1,11 @@
 """Rounding weights to blocks. Each block tries several scales and keeps the least error."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import njit
 
 from moekit.weights import BLOCK
-from moekit.weights.blocks import Blocks
 
 PEAK_LEVELS = {
     4: np.linspace(-9.2, -6.8, 13, dtype=np.float32),
@@ -17,6 +18,13 @@ BATCH = 128
 """Blocks that are searched side by side, which is the loop that vectorises."""
 
 
+class Blocks(NamedTuple):
+    """A matrix whose entries are `scale * (code - 2 ** (bits - 1))`: GGUF's Q8_0 and Q4_0."""
+
+    codes: np.ndarray  # uint8 [rows, blocks, BLOCK]
+    scales: np.ndarray  # float16 [rows, blocks]
+
+
 def quantise(matrix: np.ndarray, bits: int) -> Blocks:
     """Round a float32 matrix whose width is whole blocks. A scale is not finite if it failed."""
     values = np.ascontiguousarray(matrix).reshape(-1, BLOCK)
@@ -26,7 +34,7 @@ def quantise(matrix: np.ndarray, bits: int) -> Blocks:
     with np.errstate(over="ignore"):
         halves = scales.astype(np.float16)
     _round(values, halves.astype(np.float32), lowest, highest, np.float32(2 ** (bits - 1)), codes)
-    return Blocks(codes.reshape(len(matrix), -1, BLOCK), halves.reshape(len(matrix), -1), bits)
+    return Blocks(codes.reshape(len(matrix), -1, BLOCK), halves.reshape(len(matrix), -1))
 
 
 @njit(nogil=True, error_model="numpy")

@@ -13,9 +13,8 @@ import torch
 from numpy.typing import DTypeLike
 
 from moekit.ops.cpu.arguments import Rows
-from moekit.ops.cpu.layout import padded
+from moekit.ops.cpu.layout import CACHE_LINE, padded
 
-CACHE_LINE = 64
 ABSENT = np.empty(0)
 """Stands for a null pointer among a kernel's arguments."""
 NO_ROWS = Rows(ABSENT, ABSENT, 0, 0)

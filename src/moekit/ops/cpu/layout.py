@@ -2,6 +2,11 @@
 
 from moekit.weights import BLOCK
 
+CACHE_LINE = 64
+
+ROUNDER = 1.5 * 2**23
+"""Adding this to a small float32 leaves the nearest integer in its low bits."""
+
 PANEL = 32
 """Output columns that one tile computes. Matrices are padded to whole panels and blocks."""
 
@@ -39,7 +44,7 @@ STRIDE = SPAN + 32
 """Between queries' scores for a span. It is no power of two, to spread them over the cache."""
 
 TILE_FIELDS = 6
-"""An attention tile: sequence, first token, tokens, first span, spans, first row of partials."""
+"""Integers that describe one attention tile."""
 
 BOARD_SIZE = 48
 """Integers in which threads post a step's progress: a few, on cache lines of their own."""

@@ -10,12 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moekit.ops.cpu.buffers import allocate
 from moekit.ops.cpu.layout import PANEL, PLANES, SCALE_BYTES, padded, plane_bytes
-from moekit.weights import BLOCK
-from moekit.weights.blocks import Blocks
-
-Shape = tuple[int, ...]
+from moekit.weights import BLOCK, Shape
 
 
 @dataclass(frozen=True)
@@ -30,31 +26,12 @@ class Panels:
         if self.data.shape != (packed_size(self.shape, self.bits),):
             raise ValueError(f"{self.data.size} bytes are not {self.shape} in {self.bits} bits")
 
-    @classmethod
-    def of(cls, values: np.ndarray, bits: int) -> "Panels":
-        data = allocate(packed_size(values.shape, bits), np.uint8)
-        for matrix, rows in enumerate(values.reshape(-1, *values.shape[-2:])):
-            for offset, piece in pack_rows(rows, matrix, 0, values.shape, bits):
-                data[offset : offset + piece.nbytes] = piece.reshape(-1).view(np.uint8)
-        return cls(data, values.shape, bits)
-
     def parts(self) -> tuple[np.ndarray, np.ndarray]:
         """Views of each matrix's scales, `[panels, blocks, PANEL]`, and of its planes' bytes."""
         matrices, blocks = self.data.reshape(math.prod(self.shape[:-2]), -1), _blocks(self.shape)
         scales, codes = np.split(matrices, [blocks * SCALE_BYTES], 1)
         grid = len(matrices), padded(self.shape[-2]) // PANEL, -1, PANEL
         return scales.view(np.float16).reshape(grid), codes
-
-    def expand(self) -> np.ndarray:
-        """The float32 values that the codes stand for."""
-        (*stack, rows, width), (scales, codes) = self.shape, self.parts()
-        matrices, panels, blocks, _ = scales.shape
-        steps = codes.reshape(matrices, PLANES, panels, blocks, -1, PANEL, 1, 4)
-        if self.bits == 4:
-            steps = np.concatenate([steps & 15, steps >> 4], -2)
-        by_row = steps.transpose(0, 2, 5, 3, 4, 1, 6, 7).reshape(-1, blocks, BLOCK)
-        values = Blocks(by_row, scales.mT.reshape(-1, blocks), self.bits).expand()
-        return values.reshape(*stack, padded(rows), -1)[..., :rows, :width]
 
 
 def packed_size(shape: Shape, bits: int) -> int:

@@ -60,8 +60,7 @@ class Team:
 
     def run(self, start: int, stop: int) -> None:
         for helper in self._helpers:
-            if helper.asleep:
-                helper.asleep = False
+            if helper.bell.empty():  # one that is about to sleep then looks once more
                 helper.bell.put(True)
         self._program.lead(self._program.address, start, stop)
 
@@ -70,13 +69,11 @@ class Helper(threading.Thread):
     def __init__(self, program: Program, index: int) -> None:
         super().__init__(name=f"moekit-helper-{index}", daemon=True)
         self.bell: SimpleQueue[bool] = SimpleQueue()
-        self.asleep = True
         self._program, self._index = program, index
 
     def run(self) -> None:
         while self.bell.get():
             self._program.help_out(self._program.address, self._index)
-            self.asleep = True
 
     def dismiss(self) -> None:
         """Wait for the thread, which must not be left to free tensors as the interpreter exits."""

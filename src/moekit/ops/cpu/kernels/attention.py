@@ -16,6 +16,7 @@ from moekit.ops.cpu.kernels.vectors import (
     LANES,
     LOWEST,
     exp2,
+    first_lane,
     keep,
     lane_max,
     lane_sum,
@@ -36,6 +37,9 @@ from moekit.ops.cpu.layout import (
     STRIDE,
     TILE_FIELDS,
 )
+
+SEQUENCE, FIRST_TOKEN, TOKENS, FIRST_SPAN, SPANS, FIRST_PARTIAL = range(TILE_FIELDS)
+"""A tile's fields."""
 
 TOP, TOTAL, UNIT, VALUES = 0, 1, 2, PARTIAL_HEADER
 """A partial's fields. Its values are int32, and `UNIT` is what one of them is worth."""
@@ -60,8 +64,8 @@ def list_tiles(h: Heads, tiles: Ints, spans_each: int) -> tuple[int, int]:
             span, stop = oldest_key(h, first) // SPAN, h.positions[first + tokens - 1] // SPAN + 1
             while span < stop:
                 tile, spans = tiles[count * TILE_FIELDS :], min(spans_each, stop - span)
-                tile[0], tile[1], tile[2] = sequence, first, tokens
-                tile[3], tile[4], tile[5] = span, spans, rows
+                tile[SEQUENCE], tile[FIRST_TOKEN], tile[TOKENS] = sequence, first, tokens
+                tile[FIRST_SPAN], tile[SPANS], tile[FIRST_PARTIAL] = span, spans, rows
                 count, rows, span = count + 1, rows + tokens * spans, span + spans
             first += tokens
     return count, rows
@@ -69,7 +73,9 @@ def list_tiles(h: Heads, tiles: Ints, spans_each: int) -> tuple[int, int]:
 
 @compiled
 def shared_partials(h: Heads, work: Work, head: int, tile: Ints) -> Floats:
-    return work.partials[(head * PARTIAL_ROWS + tile[5]) * h.group * (VALUES + h.size) :]
+    return work.partials[
+        (head * PARTIAL_ROWS + tile[FIRST_PARTIAL]) * h.group * (VALUES + h.size) :
+    ]
 
 
 @compiled
@@ -111,9 +117,9 @@ def softmax(
 @compiled
 def look_ahead(h: Heads, tile: Ints, head: int, span: int, ahead: Ints) -> None:
     """Point the tiles' prefetching at a span: at its pages, or at the quarters of its only one."""
-    first, last = span * SPAN // PAGE, h.positions[tile[1] + tile[2] - 1] // PAGE
+    first, last = span * SPAN // PAGE, h.positions[tile[FIRST_TOKEN] + tile[TOKENS] - 1] // PAGE
     for stream in range(PLANES):
-        page = page_of(h, tile[0], head, min(first + stream, last))
+        page = page_of(h, tile[SEQUENCE], head, min(first + stream, last))
         ahead[stream] = address(page) + (stream * PAGE * h.size if first == last else 0)
         for i in range(0, 2 * PAGE, LANES):
             prefetch(scales_in(h, page)[i:])
@@ -123,7 +129,7 @@ def look_ahead(h: Heads, tile: Ints, head: int, span: int, ahead: Ints) -> None:
 def attend_span(
     a: Attend, tile: Ints, head: int, span: int, ahead: Ints, partials: Floats, scratch: Floats
 ) -> None:
-    h, sequence, first, tokens = a.heads, tile[0], tile[1], tile[2]
+    h, sequence, first, tokens = a.heads, tile[SEQUENCE], tile[FIRST_TOKEN], tile[TOKENS]
     rows, query = tokens * h.group, (head * h.capacity + first) * h.group
     scales, scores, queries = scratch, scratch[2 * SPAN :], h.queries[query * h.size :]
     weights, width = view(scores[rows * STRIDE :], np.int16), VALUES + h.size
@@ -175,7 +181,7 @@ def fold(h: Heads, rows: int, partials: Floats, states: Floats) -> None:
             top = max(state[TOP], partial[TOP])
             old, new = exp2(state[TOP] - top), exp2(partial[TOP] - top)
             state[TOP] = top
-            state[TOTAL] = lane_max(old * state[TOTAL] + new * partial[TOTAL])
+            state[TOTAL] = first_lane(old * state[TOTAL] + new * partial[TOTAL])
             new *= partial[UNIT]
             for i in range(VALUES, width, LANES):
                 added = load(view(partial, np.int32), i) * new
@@ -184,8 +190,8 @@ def fold(h: Heads, rows: int, partials: Floats, states: Floats) -> None:
 
 @compiled
 def finish(h: Heads, tile: Ints, head: int, states: Floats, out: Rows) -> None:
-    for r in range(tile[2] * h.group):
-        token, state = tile[1] + r // h.group, states[r * (VALUES + h.size) :]
+    for r in range(tile[TOKENS] * h.group):
+        token, state = tile[FIRST_TOKEN] + r // h.group, states[r * (VALUES + h.size) :]
         target = row(out, token)[(head * h.group + r % h.group) * h.head_size :]
         inverse = np.float32(1) / state[TOTAL]
         for i in range(h.head_size):
@@ -210,16 +216,16 @@ def attend(a: Attend, task: int, scratch: Floats) -> None:
     head, tile = task // tiles, a.work.tiles[task % tiles * TILE_FIELDS :]
     following = min(task + 1, tiles * h.kv_heads - 1)
     next_head, next_tile = following // tiles, a.work.tiles[following % tiles * TILE_FIELDS :]
-    rows, last = tile[2] * h.group, tile[3] + tile[4] - 1
+    rows, last = tile[TOKENS] * h.group, tile[FIRST_SPAN] + tile[SPANS] - 1
     size = rows * (VALUES + h.size)
     ahead, states = view(scratch, np.int64), scratch[LANES:]
     partials = shared_partials(h, a.work, head, tile) if split else states[size:]
     reset(h, rows, states)
-    for span in range(tile[3], last + 1):
+    for span in range(tile[FIRST_SPAN], last + 1):
         if span < last:
             look_ahead(h, tile, head, span + 1, ahead)
         else:
-            look_ahead(h, next_tile, next_head, next_tile[3], ahead)
+            look_ahead(h, next_tile, next_head, next_tile[FIRST_SPAN], ahead)
         attend_span(a, tile, head, span, ahead, partials, states[2 * size :])
         if not split:
             fold(h, rows, partials, states)
@@ -237,9 +243,9 @@ def merge(a: Merge, head: int, states: Floats) -> None:
     h, tiles = a.heads, a.work.state[0]
     for index in range(tiles):
         tile = a.work.tiles[index * TILE_FIELDS :]
-        rows = tile[2] * h.group
-        if tile[3] == oldest_key(h, tile[1]) // SPAN:
+        rows = tile[TOKENS] * h.group
+        if tile[FIRST_SPAN] == oldest_key(h, tile[FIRST_TOKEN]) // SPAN:
             reset(h, rows, states)
         fold(h, rows, shared_partials(h, a.work, head, tile), states)
-        if tile[3] == h.positions[tile[1] + tile[2] - 1] // SPAN:
+        if tile[FIRST_SPAN] == h.positions[tile[FIRST_TOKEN] + tile[TOKENS] - 1] // SPAN:
             finish(h, tile, head, states, a.out)

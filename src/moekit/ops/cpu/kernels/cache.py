@@ -13,7 +13,16 @@ from moekit.ops.cpu.kernels.pointers import view
 from moekit.ops.cpu.kernels.registry import compiled, plan, work
 from moekit.ops.cpu.kernels.routing import parts
 from moekit.ops.cpu.kernels.rows import row, sum_of_squares
-from moekit.ops.cpu.kernels.vectors import LANES, LOG2_E, lane_max, load, maximum, splat, store
+from moekit.ops.cpu.kernels.vectors import (
+    LANES,
+    LOG2_E,
+    clamp,
+    lane_max,
+    load,
+    maximum,
+    splat,
+    store,
+)
 from moekit.ops.cpu.layout import PAGE, PANEL
 
 TINY = np.float32(2.0**-100)
@@ -50,10 +59,10 @@ def scales_in(h: Heads, page: Bytes) -> Floats:
 @compiled
 def fetch(a: WriteCache, token: int, head: int, out: Floats) -> None:
     """Copy a head out of the projection: clipped, padded, and rotated unless it is a value."""
-    h, clip = a.heads, np.float32(a.clip)
+    h = a.heads
     source, half = row(a.qkv, token)[head * h.head_size :], h.head_size // 2
     for i in range(0, h.head_size, LANES):
-        store(out, i, maximum(-clip, maximum(-clip, load(source, i) * -1.0) * -1.0))
+        store(out, i, clamp(load(source, i), a.clip))
     for i in range(h.head_size, h.size):
         out[i] = 0
     if head < h.kv_heads * (h.group + 1):

@@ -12,13 +12,13 @@ from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from moekit.ops.cpu.kernels.pointers import I32, call_intrinsic, primitive
+from moekit.ops.cpu.layout import ROUNDER
 
 LANES = 16
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
 LOG2_E = 1.4426950408889634
 LOWEST = -3e38
-ROUNDER = 1.5 * 2**23
 EXP2_TERMS = (1.8775767e-3, 8.9893397e-3, 5.5826318e-2, 2.4015361e-1, 6.9315308e-1, 1.0)
 """A polynomial for 2**x between 0 and 1, highest power first."""
 
@@ -110,6 +110,18 @@ def maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
 
 def _maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+@primitive(vector)
+def clamp(b: ir.IRBuilder, x: ir.Value, bound: ir.Value) -> ir.Value:
+    """Within `bound` of zero. NaN stays NaN."""
+    bound = _spread(b, bound)
+    return _maximum(b, b.fneg(bound), b.select(b.fcmp_ordered("<", bound, x), bound, x))
+
+
+@primitive(types.float32)
+def first_lane(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return b.extract_element(x, I32(0))
 
 
 def _fold(b: ir.IRBuilder, x: ir.Value, join: Callable[..., ir.Value]) -> ir.Value:

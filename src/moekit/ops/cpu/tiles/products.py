@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from moekit.ops.cpu.layout import (
     ACTIVATION_BYTES,
+    CACHE_LINE,
     PANEL,
     PLANES,
     SCALE_BYTES,
@@ -19,7 +20,6 @@ from moekit.ops.cpu.tiles.activations import SCALE_OFFSET, START_OFFSET
 from moekit.ops.cpu.tiles.emit import F32, I16, I32, I64, POINTER, Emitter, Vector, constant
 from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
 
-CACHE_LINE = 64
 PREFETCH_DISTANCE = 256
 STEPS = 8
 

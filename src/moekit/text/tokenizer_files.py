@@ -1,0 +1,91 @@
+"""The files that define a tokenizer, read as transformers and SentencePiece would read them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
+
+from moekit.errors import MoekitError
+from moekit.files import read_json
+
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer.model*",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+]
+SPACE = "▁"
+
+Settings = dict[str, Any]
+
+
+def read_tokenizer(folder: Path) -> tuple[Tokenizer, Settings] | None:
+    paths = [path for pattern in TOKENIZER_FILES[:2] for path in sorted(folder.glob(pattern))]
+    if not paths:
+        return None
+    settings = read_json(folder / "special_tokens_map.json")
+    settings |= read_json(folder / "tokenizer_config.json")
+    path = paths[0]
+    try:
+        backend, defaults = _from_json(path) if path.suffix == ".json" else _from_pieces(path)
+        if (path := folder / "chat_template.jinja").exists():
+            settings["chat_template"] = path.read_text("utf-8-sig")
+    except Exception as error:  # the tokenizers package raises nothing narrower
+        raise MoekitError(f"Cannot read {path} ({error}). Download it again.") from error
+
+    _add_declared_tokens(backend, settings, folder)
+    if settings.get("legacy") is False and "Prepend" in repr(backend.normalizer):
+        # Only the start of the text gets a space then, and not each stretch after a special token.
+        backend.normalizer = normalizers.Sequence([])
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.no_truncation()
+    backend.no_padding()
+    return backend, defaults | settings
+
+
+def _from_json(path: Path) -> tuple[Tokenizer, Settings]:
+    definition = path.read_text("utf-8-sig")
+    if '"ByteFallback"' in definition:
+        # SentencePiece joins runs of spaces after all else. Some conversions do that first.
+        fields = json.loads(definition)
+        fields["model"].get("merges", []).sort(key=lambda m: not "".join(m).strip(SPACE + " "))
+        definition = json.dumps(fields)
+    return Tokenizer.from_str(definition), {}
+
+
+def _from_pieces(path: Path) -> tuple[Tokenizer, Settings]:
+    """SentencePiece's BPE, and the settings that a `tokenizer_config.json` would hold."""
+    import sentencepiece
+
+    model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    ids = {model.id_to_piece(i): i for i in range(model.get_piece_size())}
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(ids, key=lambda piece: -model.get_score(ids[piece]))
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids and not model.is_control(ids[piece])
+    ]
+    unknown, bos, eos = map(model.id_to_piece, (model.unk_id(), model.bos_id(), model.eos_id()))
+    backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    steps = [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.add_special_tokens([unknown, *(piece for piece in ids if model.is_control(ids[piece]))])
+    return backend, {"bos_token": bos, "eos_token": eos, "add_bos_token": True}
+
+
+def _add_declared_tokens(backend: Tokenizer, settings: Settings, folder: Path) -> None:
+    """A fine-tune may list its new tokens beside the tokenizer instead of inside it."""
+    listed = read_json(folder / "added_tokens.json")
+    declared: dict[int, Settings] = {i: {"content": text} for text, i in listed.items()}
+    declared |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
+    known = backend.get_added_tokens_decoder()
+    for token_id in sorted(declared.keys() - known.keys()):
+        backend.add_tokens([AddedToken(**{"normalized": False} | declared[token_id])])
+        if backend.token_to_id(text := declared[token_id]["content"]) != token_id:
+            raise MoekitError(
+                f"The tokenizer files in {folder} disagree on the id of {text!r}. "
+                "Use files that come from one model."
+            )
