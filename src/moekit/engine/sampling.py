@@ -114,8 +114,7 @@ class Sampler:
                 "The model's logits are not finite. Check that its weights are sound."
             )
         if self._options.temperature > 1e-5:
-            candidates, weights = self._candidates(logits, logits[token])
-            token = int(candidates[_draw(weights, self._random.random())])
+            token = _draw(self._weights(logits, logits[token]), self._random.random())
         self._seen.add(token)
         self._generated[token] += 1
         return token
@@ -131,24 +130,29 @@ class Sampler:
             logits[np.fromiter(self._generated, np.intp)] -= penalties
         return logits
 
-    def _candidates(self, logits: np.ndarray, top: np.float32) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens and their weights after temperature, top-k, top-p and min-p, in that order."""
-        options = self._options
-        ids = likeliest(logits, options.top_k) if options.top_k > 0 else np.arange(len(logits))
-        weights = logits[ids] if options.top_k > 0 else logits
-        weights = np.exp((weights - top) / np.float32(options.temperature))
+    def _weights(self, logits: np.ndarray, top: np.float32) -> np.ndarray:
+        """Each token's weight after temperature, top-k, top-p and min-p, in that order."""
+        options, weights = self._options, logits - top
+        weights *= np.float32(1 / options.temperature)
+        np.exp(weights, out=weights)
+        if options.top_k > 0:
+            _keep(weights, likeliest(logits, options.top_k))
         if options.top_p < 1:
             # Weights below this add up to less than top-p leaves out, so they need no sorting.
-            total = weights.sum(dtype=np.float64)
+            total = float(weights.sum())
             kept = np.flatnonzero(weights >= min((1 - options.top_p) * total / len(weights), 1))
             kept = kept[np.argsort(-weights[kept], kind="stable")]
-            kept = kept[
-                : weights[kept].cumsum(dtype=np.float64).searchsorted(options.top_p * total) + 1
-            ]
-            ids, weights = ids[kept], weights[kept]
+            last = weights[kept].cumsum(dtype=np.float64).searchsorted(options.top_p * total)
+            _keep(weights, kept[: last + 1])
         if options.min_p:
-            ids, weights = ids[weights >= options.min_p], weights[weights >= options.min_p]
-        return ids, weights
+            weights *= weights >= options.min_p
+        return weights
+
+
+def _keep(weights: np.ndarray, ids: np.ndarray) -> None:
+    kept = weights[ids]
+    weights.fill(0)
+    weights[ids] = kept
 
 
 def _draw(weights: np.ndarray, uniform: float, stretch: int = 256) -> int:

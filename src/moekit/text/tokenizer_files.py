@@ -83,8 +83,9 @@ def _add_declared_tokens(backend: Tokenizer, settings: Settings, folder: Path) -
     declared |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
     known = backend.get_added_tokens_decoder()
     for token_id in sorted(declared.keys() - known.keys()):
-        backend.add_tokens([AddedToken(**{"normalized": False} | declared[token_id])])
-        if backend.token_to_id(text := declared[token_id]["content"]) != token_id:
+        token: Settings = {"normalized": False, **declared[token_id]}
+        backend.add_tokens([AddedToken(**token)])
+        if backend.token_to_id(text := token["content"]) != token_id:
             raise MoekitError(
                 f"The tokenizer files in {folder} disagree on the id of {text!r}. "
                 "Use files that come from one model."

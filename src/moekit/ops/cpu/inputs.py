@@ -1,6 +1,7 @@
 """The buffers from which a recording reads its batch, and the checks on what goes into them."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 from torch import Tensor
@@ -39,38 +40,44 @@ class Inputs:
         return self._counting.setdefault(length, np.arange(length))
 
     def load(self, batch: Batch) -> None:
-        """Take a batch's indices. This is the only way by which one reaches a kernel."""
+        """Take a batch's indices. This is the only way by which one reaches a kernel.
+
+        They are checked as lists: with the caches cold after a step, NumPy takes far longer.
+        """
         if batch.cache is not self.batch.cache or batch.pages is None or batch.page_bounds is None:
             raise ValueError("the batch must use the cache that the step was recorded with")
-        ids, positions, bounds = batch.ids.numpy(), batch.positions.numpy(), batch.bounds.numpy()
-        pages, page_bounds = batch.pages.numpy(), batch.page_bounds.numpy()
-        wanted = np.arange(len(ids)) if batch.wanted is None else batch.wanted.numpy()
-        lengths = bounds[1:] - bounds[:-1]
+        ids, positions, bounds = batch.ids.tolist(), batch.positions.tolist(), batch.bounds.tolist()
+        pages, page_bounds = batch.pages.tolist(), batch.page_bounds.tolist()
+        wanted = list(range(len(ids))) if batch.wanted is None else batch.wanted.tolist()
 
-        _check(0 < len(ids) <= self.capacity and len(wanted) <= self.capacity, "number of rows")
+        _check(0 < len(ids) == len(positions) <= self.capacity >= len(wanted), "number of rows")
         _check(_within(ids, self.vocab_size), "token ids")
         _check(_within(wanted, len(ids)), "wanted rows")
         _check(_within(pages, len(self.cache)) and len(pages) <= len(self.pages), "pages")
-        _check(_within(bounds, len(ids) + 1) and len(bounds) > 1, "bounds")
-        _check(bounds[0] == 0 and bounds[-1] == len(ids) and lengths.min() > 0, "bounds")
+        _check(bounds[:1] == [0] and bounds[-1] == len(ids), "bounds")
         _check(len(page_bounds) == len(bounds) and _within(page_bounds, len(pages) + 1), "pages")
-        _check(len(positions) == len(ids) and positions.min() >= 0, "positions")
-        offsets = positions - np.arange(len(ids))
-        _check((offsets == offsets[bounds[:-1]].repeat(lengths)).all(), "order of positions")
-        room = PAGE * (page_bounds[1:] - page_bounds[:-1])
-        _check((positions[bounds[1:] - 1] < room).all(), "positions")
+        for (start, stop), (first, last) in zip(
+            pairwise(bounds), pairwise(page_bounds), strict=True
+        ):
+            _check(start < stop <= len(ids), "bounds")
+            run = range(positions[start], positions[start] + stop - start)
+            _check(run.start >= 0 and run.stop <= PAGE * (last - first), "positions")
+            _check(positions[start:stop] == list(run), "order of positions")
 
-        self.tokens[0], self.sequences[0], self.wanted_rows[0] = len(ids), len(lengths), len(wanted)
+        self.tokens[0], self.sequences[0], self.wanted_rows[0] = (
+            len(ids),
+            len(bounds) - 1,
+            len(wanted),
+        )
         self.ids[: len(ids)], self.positions[: len(ids)] = ids, positions
         self.bounds[: len(bounds)], self.page_bounds[: len(bounds)] = bounds, page_bounds
         self.wanted[: len(wanted)], self.pages[: len(pages)] = wanted, pages
 
 
-def _within(indices: np.ndarray, stop: int) -> bool:
-    """As unsigned numbers, negative indices are too large."""
-    return indices.dtype == np.int64 and indices.view(np.uint64).max(initial=0) < stop
+def _within(indices: list[int], stop: int) -> bool:
+    return not indices or (min(indices) >= 0 and max(indices) < stop)
 
 
-def _check(condition: object, what: str) -> None:
+def _check(condition: bool, what: str) -> None:
     if not condition:
         raise IndexError(f"out of range in this batch: {what}")
