@@ -155,6 +155,11 @@ class ArmDot(_WithHalfFloats):
         operands = e.recast(weights, I8), e.recast(values, I8)
         return e.intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *operands)
 
+    def pair_dot(self, e: Emitter, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        products = e.mul(e.sext(a, Vector(I32, 8)), e.sext(b, Vector(I32, 8)))
+        halves = e.pick(products, range(4)), e.pick(products, range(4, 8))
+        return e.add(total, e.intrinsic("llvm.aarch64.neon.addp.v4i32", total.type, *halves))
+
 
 INSTRUCTION_SETS = {
     form.name: form for form in (Avx512Vnni(), AvxVnni(), Avx2(), ArmDot(), InstructionSet())
