@@ -46,7 +46,9 @@ def compare(
     for _ in range(rounds):
         # A shared machine's bandwidth drifts, so the limit is taken on both sides.
         before = limit(llm.config, weights, case, measure_limits(THREADS))
-        ours.append(median(tokens_per_second(llm, case, 3 if case.decoded else 1)))
+        ours.append(
+            median(tokens_per_second(llm, case, 3 if case.decoded or case.prompt <= 512 else 1))
+        )
         after = limit(llm.config, weights, case, measure_limits(THREADS))
         shares.append(2 * ours[-1] / (before + after))
         for peer in peers:

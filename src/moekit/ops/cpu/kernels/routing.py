@@ -140,13 +140,18 @@ def plan_combine(a: Combine) -> int:
 
 @work
 def combine(a: Combine, token: int, scratch: Floats) -> None:
-    out, onto = row(a.out, token), row(a.onto, token)
-    for i in range(0, columns(a.out), LANES):
-        store(out, i, load(onto, i) if present(a.onto.values) else splat(0.0))
-    for choice in range(a.chosen):
-        place = a.places[token * a.chosen + choice]
-        if place >= 0:
-            gate = row(a.gates, token)[choice] if present(a.gates.values) else np.float32(1)
-            output = row(a.outputs, place)
-            for i in range(0, columns(a.out), LANES):
-                store(out, i, multiply_add(load(output, i), gate, load(out, i)))
+    """A panel of columns at a time, so that the choices' rows stream in side by side."""
+    out, onto, gates = row(a.out, token), row(a.onto, token), row(a.gates, token)
+    places = a.places[token * a.chosen :]
+    for i in range(0, columns(a.out), 2 * LANES):
+        left = right = splat(0.0)
+        if present(a.onto.values):
+            left, right = load(onto, i), load(onto, i + LANES)
+        for choice in range(a.chosen):
+            if places[choice] >= 0:
+                gate = gates[choice] if present(a.gates.values) else np.float32(1)
+                output = row(a.outputs, places[choice])
+                left = multiply_add(load(output, i), gate, left)
+                right = multiply_add(load(output, i + LANES), gate, right)
+        store(out, i, left)
+        store(out, i + LANES, right)

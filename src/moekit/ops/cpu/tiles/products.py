@@ -50,6 +50,9 @@ def emit_multiply(module: ir.Module, form: InstructionSet, bits: int) -> None:
     def tile(first: ir.Value, rows: int) -> None:
         sources = [e.read(I64, e.at(order, first, 8), 8 * r) for r in range(rows)]
         starts = [e.at(x, e.mul(source, blocks), ACTIVATION_BYTES) for source in sources]
+        outputs = [e.at(out, e.mul(e.add(first, I64(r)), stride), 4) for r in range(rows)]
+        for output, line in product(outputs, range(0, 4 * PANEL, CACHE_LINE)):
+            e.prefetch(output, line)
         sums = {cell: e.variable(floats(None)) for cell in product(range(rows), columns)}
         # Where the sums cannot stay in registers, LLVM would spill the dot products instead.
         crowded = len(sums) > form.accumulators
@@ -72,7 +75,7 @@ def emit_multiply(module: ir.Module, form: InstructionSet, bits: int) -> None:
                         terms = e.sitofp(dots[r, c], floats), e.fmul(scale, row_scale)
                         e.store(e.multiply_add(*terms, e.load(sums[r, c])), sums[r, c])
         for (r, c), total in sums.items():
-            e.write(e.load(total), e.at(out, e.mul(e.add(first, I64(r)), stride), 4), 4 * c)
+            e.write(e.load(total), outputs[r], 4 * c)
 
     e.row_tiles(count, form.rows, tile)
     e.ret_void()
