@@ -24,9 +24,8 @@ class Source:
     @property
     def label(self) -> str:
         """A short name that does not depend on how the user spelled the model's."""
-        return self.folder.parts[-3 if self.folder.parent.name == "snapshots" else -1].split("--")[
-            -1
-        ]
+        in_hub_cache = self.folder.parent.name == "snapshots"
+        return (self.folder.parents[1] if in_hub_cache else self.folder).name.split("--")[-1]
 
     def has(self, file: str) -> bool:
         return (self.folder / file).exists()
