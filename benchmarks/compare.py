@@ -81,17 +81,6 @@ def speed(model: str, peers: list[Peer], args: argparse.Namespace) -> None:
         del llm
 
 
-def reused_memory(peer: Peer, args: argparse.Namespace) -> None:
-    """The peers touch their whole cache before they start the clock. Here moekit does too."""
-    columns = "Tokens a second", "Weights", "moekit", "Of the limit", peer.name
-    header("Prefill into used memory", *columns)
-    for weights, kind in FORMATS.items():
-        llm, file = moekit.load(weights=weights, context=2048), args.gguf / f"granite-{kind}.gguf"
-        llm.generate([1] * 2048, max_tokens=1)
-        for case in (case for case in CASES if not case.decoded):
-            row(*compare(llm, weights, case, [peer], file, args.rounds))
-
-
 def first_token(weights: str, cache: str) -> str:
     command = [sys.executable, "-m", "moekit", "generate", "Hello", "--weights", weights]
     environment, start = os.environ | {"MOEKIT_CACHE": cache}, time.perf_counter()
@@ -124,7 +113,7 @@ def contention() -> None:
 
 
 def main() -> None:
-    parts = ["granite", "reused", *SHAPES, "start", "busy"]
+    parts = ["granite", *SHAPES, "start", "busy"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama", type=Path, required=True, help="llama.cpp's binaries")
     parser.add_argument("--ik", type=Path, required=True, help="ik_llama.cpp's binaries")
@@ -139,8 +128,6 @@ def main() -> None:
     for part in args.only:
         if part == "start":
             start_up()
-        elif part == "reused":
-            reused_memory(peers[1], args)
         elif part == "busy":
             contention()
         else:
