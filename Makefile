@@ -9,7 +9,7 @@ run: .venv/base
 	@$(BIN)/moekit generate "$(PROMPT)"
 
 test: .venv/dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .

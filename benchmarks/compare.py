@@ -10,33 +10,32 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import psutil
+import shapes
 from peers import IkLlamaCpp, LlamaCpp, Peer
-from shapes import SHAPES, random_gguf
+from random_gguf import random_gguf
+from tables import header, row
 
 import moekit
 from moekit import hardware
 from moekit.bench.cases import CASES, Case, limit, tokens_per_second
 from moekit.bench.limits import measure_limits
 from moekit.bench.random_model import random_llm
+from moekit.engine.placement import Wishes
 
 FORMATS = {"q8": "Q8_0", "q4": "Q4_K_M"}
+# ik_llama.cpp has no DeepSeekMoE, so the peers run it as Qwen2-MoE, which has no dense layer.
+SHAPES = {
+    name: replace(shapes.SHAPES[name], layers=4, context=4096, dense_layers=())
+    for name in ("mixtral", "deepseek")
+}
 SHAPE_CASES = (Case(512, 0), Case())
 DEEP = Case(16384)
 THREADS = hardware.usable_cores()
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(title: str, *cells: str) -> None:
-    print(f"\n### {title}\n")
-    row(*cells)
-    print("|---" * len(cells) + "|")
 
 
 def compare(
@@ -45,11 +44,11 @@ def compare(
     ours, shares, theirs = [], [], {peer: [] for peer in peers}
     for _ in range(rounds):
         # A shared machine's bandwidth drifts, so the limit is taken on both sides.
-        before = limit(llm.config, weights, case, measure_limits(THREADS))
+        before = limit(llm.engine.runner.placement, case, measure_limits(THREADS))
         ours.append(
             median(tokens_per_second(llm, case, 3 if case.decoded or case.prompt <= 512 else 1))
         )
-        after = limit(llm.config, weights, case, measure_limits(THREADS))
+        after = limit(llm.engine.runner.placement, case, measure_limits(THREADS))
         shares.append(2 * ours[-1] / (before + after))
         for peer in peers:
             theirs[peer].append(peer.tokens_per_second(file, case))
@@ -69,10 +68,13 @@ def speed(model: str, peers: list[Peer], args: argparse.Namespace) -> None:
     )
     for weights, kind in FORMATS.items():
         if model in SHAPES:
-            file = random_gguf(model, kind, args.gguf, args.llama / "llama-quantize")
-            llm = random_llm(SHAPES[model], weights, THREADS)
+            file = random_gguf(SHAPES[model], kind, args.gguf, args.llama / "llama-quantize")
+            llm = random_llm(SHAPES[model], Wishes(weights, "cpu"))
         else:
-            file, llm = args.gguf / f"granite-{kind}.gguf", moekit.load(weights=weights)
+            file, llm = (
+                args.gguf / f"granite-{kind}.gguf",
+                moekit.load(weights=weights, device="cpu"),
+            )
         llm.generate([1] * 512, max_tokens=2)
         for case in SHAPE_CASES if model in SHAPES else CASES:
             row(*compare(llm, weights, case, peers, file, args.rounds))
@@ -83,6 +85,7 @@ def speed(model: str, peers: list[Peer], args: argparse.Namespace) -> None:
 
 def first_token(weights: str, cache: str) -> str:
     command = [sys.executable, "-m", "moekit", "generate", "Hello", "--weights", weights]
+    command += ["--device", "cpu"]
     environment, start = os.environ | {"MOEKIT_CACHE": cache}, time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         process.stdout.read(1)

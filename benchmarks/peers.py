@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tempfile
 from pathlib import Path
 
 from moekit.bench.cases import Case
@@ -15,7 +16,7 @@ class Peer:
     batched_settings: tuple[list[str], ...]
 
     def __init__(self, binaries: Path, threads: int) -> None:
-        self._binaries, self._threads = binaries, threads
+        self._binaries, self._threads = binaries.absolute(), threads
         self._best: dict[tuple[Path, Case], list[str]] = {}
 
     def tokens_per_second(self, file: Path, case: Case) -> float:
@@ -41,8 +42,11 @@ class Peer:
         return float(last_row.split("|")[8])
 
     def _run(self, tool: str, file: Path, *arguments: object) -> str:
-        command = [self._binaries / tool, "-m", file, "-t", self._threads, *arguments]
-        result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+        command = [self._binaries / tool, "-m", file.absolute(), "-t", self._threads, *arguments]
+        with tempfile.TemporaryDirectory() as folder:  # for the log that some of them write
+            result = subprocess.run(
+                list(map(str, command)), capture_output=True, text=True, check=True, cwd=folder
+            )
         return result.stdout if "|" in result.stdout or "[" in result.stdout else result.stderr
 
 

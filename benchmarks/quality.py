@@ -22,8 +22,10 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=512)
     args = parser.parse_args()
 
-    exact = moekit.load(args.model, "f32", context=args.length)
-    rounded = {name: moekit.load(args.model, name, context=args.length) for name in args.weights}
+    exact = moekit.load(args.model, "f32", "cpu", context=args.length)
+    rounded = {
+        name: moekit.load(args.model, name, "cpu", context=args.length) for name in args.weights
+    }
     ids = exact.tokenizer.encode(args.text.read_text("utf-8-sig"))[: args.windows * args.length]
     divergences, agreements = ({name: [] for name in rounded} for _ in range(2))
     for window in torch.tensor(ids).unfold(0, args.length, args.length):

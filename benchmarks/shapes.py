@@ -1,110 +1,19 @@
-"""Four layers of the large models: as configs for moekit, and random GGUF files for peers."""
-
-import subprocess
-from pathlib import Path
-
-import gguf
-import numpy as np
+"""The true shapes of the models that the benchmarks use."""
 
 from moekit.config import ModelConfig
 
-LAYERS = 4
 SHAPES = {
     "mixtral": ModelConfig(
-        family="mixtral",
-        vocab_size=32000,
-        width=4096,
-        layers=LAYERS,
-        context=4096,
-        heads=32,
-        kv_heads=8,
-        head_size=128,
-        experts=8,
-        chosen=2,
-        expert_width=14336,
+        family="mixtral", vocab_size=32000, width=4096, layers=32, context=32768,
+        heads=32, kv_heads=8, head_size=128, experts=8, chosen=2, expert_width=14336,
     ),
-    # ik_llama.cpp has no DeepSeekMoE, so the peers run it as Qwen2-MoE, which has no dense layer.
     "deepseek": ModelConfig(
-        family="deepseek",
-        vocab_size=102400,
-        width=2048,
-        layers=LAYERS,
-        context=4096,
-        heads=16,
-        kv_heads=16,
-        head_size=128,
-        experts=64,
-        chosen=6,
-        expert_width=1408,
-        renormalise=False,
-        shared_width=2816,
+        family="deepseek", vocab_size=102400, width=2048, layers=28, context=4096,
+        heads=16, kv_heads=16, head_size=128, experts=64, chosen=6, expert_width=1408,
+        renormalise=False, shared_width=2816, dense_layers=(0,), dense_width=10944,
     ),
-}
-
-
-def random_gguf(name: str, kind: str, folder: Path, quantiser: Path) -> Path:
-    """The file for a shape in Q8_0 or Q4_K_M, written if it is not in the folder yet."""
-    path = folder / f"{name}-{kind}.gguf"
-    if not path.exists():
-        partial = path.with_suffix(".partial")
-        if kind == "Q8_0":
-            _write_q8(SHAPES[name], partial)
-        else:
-            source = random_gguf(name, "Q8_0", folder, quantiser)
-            command = [quantiser, "--allow-requantize", source, partial, kind]
-            subprocess.run(command, check=True, capture_output=True)
-        partial.rename(path)
-    return path
-
-
-def _write_q8(c: ModelConfig, path: Path) -> None:
-    writer = gguf.GGUFWriter(path, "qwen2moe" if c.shared_width else "llama", use_temp_file=True)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
-    writer.add_tokenizer_model("no_vocab")
-    writer.add_vocab_size(c.vocab_size)
-    writer.add_context_length(c.context)
-    writer.add_embedding_length(c.width)
-    writer.add_block_count(c.layers)
-    writer.add_head_count(c.heads)
-    writer.add_head_count_kv(c.kv_heads)
-    writer.add_rope_dimension_count(c.head_size)
-    writer.add_layer_norm_rms_eps(c.norm_eps)
-    writer.add_feed_forward_length(c.shared_width or c.expert_width)
-    writer.add_expert_feed_forward_length(c.expert_width)
-    writer.add_expert_count(c.experts)
-    writer.add_expert_used_count(c.chosen)
-    random = np.random.default_rng(0)
-
-    def floats(name: str, *shape: int, mean: float = 0, std: float = 0) -> None:
-        writer.add_tensor(name, random.normal(mean, std, shape).astype(np.float32))
-
-    def blocks(name: str, *shape: int, std: float = 0.02) -> None:
-        data = random.integers(-127, 128, (*shape[:-1], shape[-1] // 32, 34), np.int8)
-        data[..., :2] = np.array([std * 12**0.5 / 256], np.float16).view(np.int8)
-        data = data.view(np.uint8).reshape(*shape[:-1], -1)
-        writer.add_tensor(f"{name}.weight", data, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
-
-    blocks("token_embd", c.vocab_size, c.width, std=50)  # as in moekit's random weights
-    blocks("output", c.vocab_size, c.width)
-    floats("output_norm.weight", c.width, mean=1)
-    for layer in (f"blk.{index}" for index in range(c.layers)):
-        floats(f"{layer}.attn_norm.weight", c.width, mean=1)
-        floats(f"{layer}.ffn_norm.weight", c.width, mean=1)
-        floats(f"{layer}.ffn_gate_inp.weight", c.experts, c.width, std=0.02)
-        blocks(f"{layer}.attn_output", c.width, c.heads * c.head_size)
-        for role, heads in (("q", c.heads), ("k", c.kv_heads), ("v", c.kv_heads)):
-            blocks(f"{layer}.attn_{role}", heads * c.head_size, c.width)
-            if c.shared_width:
-                floats(f"{layer}.attn_{role}.bias", heads * c.head_size)
-        networks = {"exps": ((c.experts,), c.expert_width)}
-        if c.shared_width:
-            networks["shexp"] = (), c.shared_width
-            floats(f"{layer}.ffn_gate_inp_shexp.weight", c.width)
-        for kind, (stack, width) in networks.items():
-            blocks(f"{layer}.ffn_gate_{kind}", *stack, width, c.width)
-            blocks(f"{layer}.ffn_up_{kind}", *stack, width, c.width)
-            blocks(f"{layer}.ffn_down_{kind}", *stack, c.width, width)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    "granite": ModelConfig(
+        family="granitemoe", vocab_size=49155, width=1024, layers=24, context=131072, tied=True,
+        heads=16, kv_heads=8, head_size=64, experts=32, chosen=8, expert_width=512,
+    ),
+}  # fmt: skip

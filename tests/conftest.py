@@ -2,10 +2,19 @@ import functools
 import os
 
 import pytest
-from checkpoints import Small
+import torch
 from hypothesis import settings
 
 import moekit
+
+if torch.cuda.is_available():
+    # Commands that the tests start stay on the CPU. This process keeps the GPU for `tests/gpu`.
+    torch.cuda.init()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+else:
+    os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
+
+from checkpoints import Small
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,13 +22,21 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory):
-    """The tests never touch the user's cache."""
-    folder = tmp_path_factory.mktemp("cache")
+    """The tests never touch the user's cache. Parallel workers share one, and compile once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ["MOEKIT_CACHE"] = str(folder)
     os.environ.pop("MOEKIT_ISA", None)
     yield folder
     for packed in folder.glob("granite*"):
-        packed.unlink()
+        packed.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_gpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("moekit.engine.placement.find_gpu", lambda index: None)
+        yield
 
 
 @pytest.fixture(scope="session")

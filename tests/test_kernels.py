@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packing import pack, unpack
 
+from moekit.ops import PAGE
 from moekit.ops.batch import Batch, Chunk
-from moekit.ops.cpu.layout import PAGE
 from moekit.ops.cpu.recording import Recording, empty_cache
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing
 from moekit.ops.reference import REFERENCE

@@ -6,9 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moekit import MoekitError
-from moekit.engine.sampling import Sampler, Sampling, log_probabilities
+from moekit.engine.sampling import Sampler, Sampling, choose, log_probabilities
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 1000).astype(np.float32)
+
+
+def sample(sampler, logits):
+    sampler.accept(token := choose(logits, sampler.draw()))
+    return token
 
 
 class Uniform:
@@ -41,7 +46,7 @@ def test_distribution_matches_transformers(options):
         scores = warpers[name](value)(None, scores)
     expected, sampler = scores[0].softmax(-1).numpy(), Sampler(Sampling(**options), [])
     sampler._random = Uniform(draws)
-    counts = np.bincount([sampler.choose(LOGITS) for _ in range(draws)], minlength=len(LOGITS))
+    counts = np.bincount([sample(sampler, LOGITS) for _ in range(draws)], minlength=len(LOGITS))
     assert np.abs(counts - expected * draws).max() <= 1.01
     assert not counts[expected == 0].any()
 
@@ -61,7 +66,7 @@ def test_penalties(repetition, presence, frequency):
         scores = penalise(torch.tensor([prompt + answer]), torch.from_numpy(logits)[None])[0]
         for token in set(answer):
             scores[token] -= presence + frequency * answer.count(token)
-        answer.append(sampler.choose(logits))
+        answer.append(sample(sampler, logits))
         assert scores[answer[-1]] > scores.max() - 1e-5
     assert np.array_equal(logits, before)
 
@@ -69,7 +74,7 @@ def test_penalties(repetition, presence, frequency):
 def test_seeds():
     def draws(seed):
         sampler = Sampler(Sampling(seed=seed), [])
-        return [sampler.choose(LOGITS) for _ in range(30)]
+        return [sample(sampler, LOGITS) for _ in range(30)]
 
     assert draws(-1) == draws(-1) != draws(1)
     assert draws(None) != draws(None)
@@ -84,7 +89,7 @@ def test_log_probabilities():
 
 def test_nan_logits_are_an_error():
     with pytest.raises(MoekitError, match="not finite"):
-        Sampler(Sampling(), []).choose(np.array([0, np.nan, 1], np.float32))
+        sample(Sampler(Sampling(), []), np.array([0, np.nan, 1], np.float32))
 
 
 @pytest.mark.parametrize(

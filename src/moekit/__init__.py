@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 from moekit.errors import MoekitError
 
 if TYPE_CHECKING:
-    from moekit.checkpoint.load import load_model
     from moekit.completion import Completion
-    from moekit.llm import LLM, load
+    from moekit.llm import LLM, load, load_model
     from moekit.model.moe import MoE
 
 __version__ = "0.1.0"
@@ -21,7 +20,7 @@ _HOMES = {
     "load": "llm",
     "LLM": "llm",
     "Completion": "completion",
-    "load_model": "checkpoint.load",
+    "load_model": "llm",
     "MoE": "model.moe",
 }
 

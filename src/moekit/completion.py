@@ -8,7 +8,8 @@ from typing import Literal
 import numpy as np
 
 from moekit.engine.engine import Request
-from moekit.engine.sampling import Logprob, Sampler, Sampling, log_probabilities
+from moekit.engine.runner import Prediction
+from moekit.engine.sampling import Draw, Logprob, Sampler, Sampling, choose, log_probabilities
 from moekit.text.stream import TextStream
 from moekit.text.tokenizer import Tokenizer
 
@@ -54,8 +55,8 @@ class Scoring(Awaited):
         super().__init__(tokens, logits_from=0)
         self.logits = np.empty((len(tokens), vocab_size), np.float32)
 
-    def receive(self, logits: np.ndarray) -> None:
-        self.logits[self.cached - len(logits) : self.cached] = logits
+    def receive(self, prediction: Prediction) -> None:
+        self.logits[self.cached - len(prediction.logits) : self.cached] = prediction.logits
 
 
 class Generation(Awaited):
@@ -71,7 +72,7 @@ class Generation(Awaited):
         starts_text: bool,
     ) -> None:
         super().__init__(list(prompt), logits_from=len(prompt) - 1)
-        self.streaming = False
+        self.streaming, self.wants_logits = False, options.logprobs is not None
         self._options, self._tokenizer, self._eos_ids = options, tokenizer, eos_ids
         self._prompt_tokens = len(prompt)
         self._limit = min(options.max_tokens or context, context - len(prompt) + 1)
@@ -84,8 +85,15 @@ class Generation(Awaited):
         self._logprobs: list[Logprob] = []
         self._finish_reason: FinishReason = "cancelled"
 
-    def receive(self, logits: np.ndarray) -> None:
-        options, token = self._options, self._sampler.choose(logits[0])
+    def draw(self, skipped: int) -> Draw | None:
+        if len(self._answer) + skipped >= self._limit or (skipped and self._options.has_penalties):
+            return None
+        return self._sampler.draw(skipped)
+
+    def receive(self, prediction: Prediction) -> None:
+        options, (logits, tokens) = self._options, prediction
+        token = tokens[0] if tokens else choose(logits[0], self._sampler.draw())
+        self._sampler.accept(token)
         self._answer.append(token)
         if options.logprobs is not None:
             self._logprobs.append(log_probabilities(logits[0], token, options.logprobs))

@@ -3,28 +3,27 @@
 import dataclasses
 from typing import Any
 
-from moekit import hardware
 from moekit.checkpoint import formats
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.source import HubSource, Source, locate
 from moekit.checkpoint.tensors import Checkpoint, match
 from moekit.config import ModelConfig
-from moekit.engine.runner import page_bytes
+from moekit.engine.placement import Wishes, place
 from moekit.engine.sampling import Sampling
 from moekit.errors import MoekitError
-from moekit.ops.cpu.layout import PAGE
+from moekit.ops import PAGE
 from moekit.text.tokenizer import Tokenizer
 from moekit.text.tokenizer_files import TOKENIZER_FILES
 
 
 def describe(model: str, weights: str = "auto", device: str = "auto") -> dict[str, Any]:
     """`faults` would stop the model from loading, and `notes` would not."""
-    weights, source = formats.resolve(weights, device), locate(model)
+    wishes, source = Wishes(weights, device), locate(model)
     config = read_config(source)
     total, active = formats.parameter_counts(config)
-    sizes = {name: formats.model_bytes(config, name) for name in formats.FORMATS}
-    available = hardware.available_memory()
-    notes, faults = [], []
+    placement = place(config, wishes)
+    notes = [f"It runs on the CPU: {placement.why_cpu}."] if placement.why_cpu else []
+    faults = []
     if config.family == "mixtral" and 4096 in config.windows:
         notes.append(
             "sliding_window is 4096, as Mixtral's earliest configs wrongly said. "
@@ -43,11 +42,12 @@ def describe(model: str, weights: str = "auto", device: str = "auto") -> dict[st
         "total_parameters": total,
         "active_parameters": active,
         **dataclasses.asdict(config),
-        "weights": weights,
-        "weight_bytes": sizes,
-        "cache_bytes_per_token": page_bytes(config, formats.FLOAT_TYPES.get(weights)) // PAGE,
-        "available_memory": available,
-        "fits": sizes[weights] <= available,
+        "weights": placement.weights,
+        "device": placement.device,
+        "weight_bytes": {other.weights: other.weight_bytes for other in placement.in_each_format()},
+        "cache_bytes_per_token": placement.page_bytes // PAGE,
+        "available_memory": placement.memory,
+        "fits": placement.holds(1),
         "notes": notes,
         "faults": faults,
     }

@@ -1,34 +1,32 @@
 """`load`, and the object that it returns."""
 
 import os
-import sys
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from numbers import Integral
 from pathlib import Path
 from typing import Any, overload
 
 import torch
 
-from moekit import DEFAULT_MODEL, console, hardware
+from moekit import DEFAULT_MODEL, console
 from moekit.checkpoint import formats
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.load import read_model
 from moekit.checkpoint.source import locate
 from moekit.checkpoint.tensors import Checkpoint
+from moekit.checkpoint.upload import upload_model
 from moekit.completion import Awaited, Completion, Generation, Scoring, Stream
 from moekit.engine.engine import Engine
-from moekit.engine.runner import Runner, plan_cache
+from moekit.engine.placement import Wishes, place
 from moekit.engine.sampling import GENERATION_CONFIG, Sampling
 from moekit.errors import MoekitError
 from moekit.files import read_json
+from moekit.model.transformer import Transformer
 from moekit.ops.cpu import libraries
 from moekit.prompts import Prompt, Prompts, is_batch, is_conversation
 from moekit.text.chat import Message
 from moekit.text.tokenizer import Tokenizer
 from moekit.text.tokenizer_files import TOKENIZER_FILES
-
-STEP_TOKENS = 512
 
 
 def load(
@@ -38,68 +36,61 @@ def load(
     *,
     context: int | None = None,
     threads: int | None = None,
-    step_tokens: int = STEP_TOKENS,
+    step_tokens: int | None = None,
 ) -> "LLM":
     """Load a hub id or a folder.
 
     `context` bounds a sequence's length and the cache, in tokens. `step_tokens` is the most that
     one step computes, and so the size of a prompt's chunks.
     """
-    return Loader(model, weights, device, context, threads, step_tokens).load()
+    return Loader(model, Wishes(weights, device, context, threads, step_tokens)).load()
+
+
+def load_model(
+    model: str | os.PathLike[str] = DEFAULT_MODEL, weights: str = "auto", device: str = "auto"
+) -> Transformer:
+    """The plain `nn.Module`, to hook or differentiate. `auto` is `f32`, on the CPU."""
+    wishes = Wishes("f32" if weights == "auto" else weights, "cpu" if device == "auto" else device)
+    if wishes.weights not in formats.FLOAT_TYPES:
+        raise MoekitError(f"load_model gives f32 or bf16 weights. For {weights}, use moekit.load.")
+    source = locate(model)
+    config = read_config(source)
+    placement = place(config, wishes)
+    placement.require_room(source.name)
+    with placement.explaining_memory():
+        home = placement.gpu.device if placement.gpu else None
+        return read_model(Checkpoint(source, config), config, wishes.weights, home)
 
 
 class Loader:
     """The cheap half of loading, which finds whatever can be refused before weights are fetched."""
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        weights: str = "auto",
-        device: str = "auto",
-        context: int | None = None,
-        threads: int | None = None,
-        step_tokens: int = STEP_TOKENS,
-    ) -> None:
-        context = None if context is None else _count("context", context, sys.maxsize)
-        threads = None if threads is None else _count("threads", threads, 1024)
-        step_tokens = _count("step_tokens", step_tokens, 8192)
-        self._weights, self._step_tokens = formats.resolve(weights, device), step_tokens
-        self._threads = threads or hardware.usable_cores()
+    def __init__(self, model: str | os.PathLike[str], wishes: Wishes) -> None:
         self._source = source = locate(model)
         self._config = config = read_config(source)
-        spare = formats.require_memory(config, self._weights, source.name)
-        dtype = formats.FLOAT_TYPES.get(self._weights)
-        self._form = None if dtype else libraries.chosen_form()
-        context, self._pages = plan_cache(config, dtype, context, spare)
+        self.placement = placement = place(config, wishes)
+        placement.require_room(source.name)
+        self._form = libraries.chosen_form() if placement.uses_cpu_kernels else None
 
         source.fetch(TOKENIZER_FILES)
         self._defaults = Sampling.from_checkpoint(source.folder)
         tokenizer = Tokenizer.from_folder(source.folder)
-        self.prompts = Prompts(config, context, tokenizer, not source.has("config.json"))
+        self.prompts = Prompts(config, placement.context, tokenizer, not source.has("config.json"))
         self._eos_ids = _end_of_text_ids(source.folder, tokenizer)
 
     def load(self) -> "LLM":
-        checkpoint = Checkpoint(self._source, self._config)
-        with ThreadPoolExecutor(1) as background:
+        checkpoint, placement = Checkpoint(self._source, self._config), self.placement
+        with placement.explaining_memory(), ThreadPoolExecutor(1) as background:
             # A first run compiles the kernels while it packs the weights.
             compiled = background.submit(libraries.kernels if self._form else lambda: None)
-            model = read_model(checkpoint, self._config, self._weights)
+            if gpu := placement.gpu:
+                model = upload_model(checkpoint, self._config, placement.weights, gpu.device)
+            else:
+                model = read_model(checkpoint, self._config, placement.weights)
             compiled.result()
-        runner = Runner(model, self._pages, self._step_tokens, self._threads)
-        threads = f"{self._threads} thread{'s' * (self._threads > 1)}"
-        console.note(
-            f"{self._source.name}: {self._weights} on cpu "
-            f"({self._form.name if self._form else 'torch'}, {threads}), "
-            f"context {self.prompts.context:,}"
-        )
-        return LLM(Engine(runner), self.prompts, self._defaults, self._eos_ids)
-
-
-def _count(name: str, value: object, most: int) -> int:
-    if not isinstance(value, Integral) or not 1 <= int(value) <= most:
-        limit = f"from 1 to {most:,}" if most < sys.maxsize else "of 1 or more"
-        raise MoekitError(f"{name} is {value!r}. Give a whole number {limit}.")
-    return int(value)
+            engine = Engine.around(model, placement)
+        console.note(f"{self._source.name}: {placement}")
+        return LLM(engine, self.prompts, self._defaults, self._eos_ids)
 
 
 def _end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:

@@ -7,12 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from moekit.bench.limits import Limits
-from moekit.checkpoint import formats
 from moekit.checkpoint.tensors import parameter_shapes
-from moekit.config import ModelConfig
-from moekit.engine.runner import page_bytes
+from moekit.engine.placement import Placement
 from moekit.llm import LLM
-from moekit.ops.cpu.layout import PAGE
+from moekit.ops import PAGE
 
 DECODED = 64
 SHORT_PROMPT = 8
@@ -35,6 +33,7 @@ class Case(NamedTuple):
 
 
 CASES = (Case(512, 0), Case(2048, 0), Case(), Case(2048), Case(streams=16))
+GPU_CASES = (Case(512, 0), Case(4096, 0), Case(), Case(2048), Case(streams=64))
 
 
 def tokens_per_second(llm: LLM, case: Case, repeats: int) -> list[float]:
@@ -53,8 +52,9 @@ def tokens_per_second(llm: LLM, case: Case, repeats: int) -> list[float]:
     return rates
 
 
-def limit(config: ModelConfig, weights: str, case: Case, limits: Limits) -> float:
-    """Tokens a second if only reading memory, or only int8 products, took any time."""
+def limit(placement: Placement, case: Case, limits: Limits) -> float:
+    """Tokens a second if only reading memory, or only multiplying, took any time."""
+    config = placement.config
     shapes = parameter_shapes(config)
     if not config.tied:
         del shapes["embedding"]
@@ -67,13 +67,11 @@ def limit(config: ModelConfig, weights: str, case: Case, limits: Limits) -> floa
         in_last = name.startswith(f"layers.{config.layers - 1}.") and "qkv" not in name
         return case.streams if in_last or not name.startswith("layers.") else rows
 
-    products = 2 * 2 * rows * keys * config.heads * config.head_size  # int16 costs double
-    read = case.streams * keys * page_bytes(config, formats.FLOAT_TYPES.get(weights))
-    read /= PAGE * config.layers
+    products = 2 * rows * keys * config.heads * config.head_size
+    products *= 1 if placement.gpu else 2  # int16 costs double
+    read = case.streams * keys * placement.page_bytes / (PAGE * config.layers)
     for name, shape in shapes.items():
         share = config.chosen / config.experts if ".experts." in name else 1
         products += math.prod(shape) * share * rows_through(name)
-        read += formats.bytes_of(config, name, shape, weights) * (
-            1 - (1 - share) ** rows_through(name)
-        )
+        read += placement.parameter_bytes[name] * (1 - (1 - share) ** rows_through(name))
     return rows / max(read / limits.bytes_per_second, products / limits.products_per_second)

@@ -25,7 +25,7 @@ STREAMS = (1, 2, 4)
 
 class Limits(NamedTuple):
     bytes_per_second: float
-    products_per_second: float  # int8 multiply-adds
+    products_per_second: float  # multiply-adds: int8 on a CPU, bf16 on a GPU
 
 
 def measure_limits(threads: int) -> Limits:

@@ -57,6 +57,15 @@ class Layout:
 
 
 def packed_weights(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> dict[str, Weight]:
+    path, layout = packed_file(checkpoint, config, weights)
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return layout.weights_in(np.frombuffer(mapping, np.uint8))
+
+
+def packed_file(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> tuple[Path, Layout]:
     layout = Layout(config, weights)
     stats = [(path.name, path.stat()) for path in checkpoint.paths]
     files = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
@@ -70,11 +79,7 @@ def packed_weights(checkpoint: Checkpoint, config: ModelConfig, weights: str) ->
         make=lambda path: _write(path, checkpoint, layout, weights),
         intact=lambda path: path.stat().st_size == layout.size,
     )
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    with suppress(AttributeError, OSError):  # not every system has huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return layout.weights_in(np.frombuffer(mapping, np.uint8))
+    return path, layout
 
 
 def _write(path: Path, checkpoint: Checkpoint, layout: Layout, weights: str) -> None:

@@ -28,40 +28,54 @@ def bench(
     as_json: o.Json = False,
 ) -> None:
     """Measure prefill and decode, beside this machine's limits."""
-    from moekit import hardware, load
-    from moekit.bench.cases import CASES, Case, limit, tokens_per_second
+    from moekit import load
+    from moekit.bench import gpu_limits
+    from moekit.bench.cases import CASES, GPU_CASES, Case, limit, tokens_per_second
     from moekit.bench.limits import measure_limits
     from moekit.bench.random_model import first_layers, random_llm
     from moekit.checkpoint.families import read_config
-    from moekit.checkpoint.formats import resolve
     from moekit.checkpoint.source import locate
+    from moekit.engine.placement import Wishes
 
-    weights, threads = resolve(weights, device), threads or hardware.usable_cores()
     if random or layers:
         config = read_config(locate(model))
-        llm = random_llm(first_layers(config, layers or config.layers), weights, threads, context)
+        llm = random_llm(
+            first_layers(config, layers or config.layers), Wishes(weights, device, context, threads)
+        )
     else:
         llm = load(model, weights, device, context=context, threads=threads)
+    placement = llm.engine.runner.placement
+    gpu, threads = placement.gpu, placement.threads
     asked = [Case(depth, 0), Case(depth)] if depth else []
-    cases = [case for case in dict.fromkeys([*CASES, *asked]) if case.fits(llm.context)]
+    cases = [
+        case
+        for case in dict.fromkeys([*(GPU_CASES if gpu else CASES), *asked])
+        if case.fits(llm.context)
+    ]
     if not cases or not set(asked) <= set(cases):
         raise MoekitError(f"A context of {llm.context:,} is too short for this. Raise --context.")
 
-    limits, results = measure_limits(threads), []
+    limits, results = gpu_limits.measure(gpu) if gpu else measure_limits(threads), []
     with console.progress("Measuring", len(cases)) as advance:
         for case in cases:
             rate = statistics.median(tokens_per_second(llm, case, repeats))
-            bound = limit(llm.config, weights, case, limits)
+            bound = limit(placement, case, limits)
             results.append((case.name, rate, bound))
             advance(1)
     if as_json:
-        setting = {"model": model, "weights": weights, "threads": threads}
+        setting = {
+            "model": model,
+            "weights": placement.weights,
+            "device": placement.device,
+            "threads": threads,
+        }
         rows = [dict(zip(("case", "tokens_per_second", "limit"), r, strict=True)) for r in results]
         print(json.dumps(setting | limits._asdict() | {"results": rows}, indent=2))
         return
+    machine, numbers = (gpu.name, "bf16") if gpu else (f"{threads} threads", "int8")
     print(
-        f"{threads} threads read {limits.bytes_per_second / 1e9:.1f} GB/s, and do "
-        f"{limits.products_per_second / 1e9:.0f} G int8 multiply-adds a second.\n"
+        f"{machine}: {limits.bytes_per_second / 1e9:,.1f} GB/s, "
+        f"{limits.products_per_second / 1e9:,.0f} G {numbers} multiply-adds a second.\n"
     )
     print(f"{'':<24}{'tokens/s':>10}{'limit':>10}{'reached':>10}")
     for name, rate, bound in results:

@@ -33,9 +33,10 @@ def chat(
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."""
     sampling = o.sampling_options(command)
+    from moekit.engine.placement import Wishes
     from moekit.llm import Loader
 
-    loader = Loader(model, weights, device, context, threads)
+    loader = Loader(model, Wishes(weights, device, context, threads))
     # Refuse a model without a chat template before any weights are fetched.
     loader.prompts.conversation([*opening(system), {"role": "user", "content": "Hi"}])
     llm, history, interactive = loader.load(), opening(system), sys.stdin.isatty()

@@ -47,9 +47,10 @@ def generate(
     text = standard_input().read() if prompt == "-" else prompt
     if not text.strip() and not raw:
         raise MoekitError("The prompt is empty. Give some text.")
+    from moekit.engine.placement import Wishes
     from moekit.llm import Loader
 
-    loader = Loader(model, weights, device, context, threads)
+    loader = Loader(model, Wishes(weights, device, context, threads))
     prompts, messages = loader.prompts, [*opening(system), {"role": "user", "content": text}]
     templated = not raw and (prompts.can_chat or system is not None)
     # Refuse a prompt that does not fit before any weights are fetched.

@@ -48,7 +48,7 @@ def _lines(f: dict[str, Any]) -> list[tuple[str, str]]:
         ("Context", f"{f['context']:,} tokens"),
         ("Weights", ", ".join(f"{name} {size(n)}" for name, n in f["weight_bytes"].items())),
         ("Cache", f"{size(cache)} a token, {size(cache * f['context'])} if the context fills"),
-        ("Memory", f"{size(f['available_memory'])} available: {f['weights']} "
+        ("Memory", f"{size(f['available_memory'])} available on {f['device']}: {f['weights']} "
          + ("fits" if f["fits"] else "does not fit")),
     ]  # fmt: skip
     lines += [("Note", note) for note in f["notes"]]

@@ -10,8 +10,8 @@ def _sampling(text: str) -> Any:
 
 
 Model = Annotated[str, Option("--model", "-m", help="A hub id (or id@revision), or a folder.")]
-Weights = Annotated[str, Option(help="auto (q8), f32, bf16, q8 or q4.")]
-Device = Annotated[str, Option(help="auto or cpu.")]
+Weights = Annotated[str, Option(help="auto, f32, bf16, q8, q4 or, on a GPU, fp8.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 ContextLength = Annotated[
     int | None,
     Option("--context", min=1, help="Bound the longest sequence and the cache, in tokens."),

@@ -4,12 +4,15 @@ import atexit
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-
-import numpy as np
+from typing import NamedTuple
 
 from moekit.engine.pages import PagePool
-from moekit.engine.runner import Runner
-from moekit.engine.scheduler import Scheduler, Sequence
+from moekit.engine.placement import Placement
+from moekit.engine.runner import CpuRunner, Job, Launch, Prediction, Runner
+from moekit.engine.sampling import Draw
+from moekit.engine.scheduler import Scheduler, Sequence, Step
+from moekit.model.transformer import Transformer
+from moekit.ops import PAGE
 from moekit.ops.batch import Chunk
 
 THREAD_NAME = "moekit-engine"
@@ -19,15 +22,26 @@ _EXITING = threading.Event()
 class Request(Sequence, ABC):
     """A sequence with someone waiting for it. Its methods are called on the engine's thread."""
 
-    cancelled = False
+    cancelled = closed = False
+    wants_logits = True  # even if the runner has chosen its token
+
+    def draw(self, skipped: int) -> Draw | None:
+        """How to choose the token that comes `skipped` after the next, if that is known yet."""
+        return None
 
     @abstractmethod
-    def receive(self, logits: np.ndarray) -> None:
-        """Take the next rows of logits. A request that appends a token is run again."""
+    def receive(self, prediction: Prediction) -> None:
+        """Take the next wanted rows. A request that appends a token is run again."""
 
     @abstractmethod
     def close(self, error: BaseException | None) -> None:
         """Called once, when the request has given up its pages."""
+
+
+class Flight(NamedTuple):
+    step: Step[Request]
+    jobs: list[Job]
+    launch: Launch
 
 
 class Engine:
@@ -42,6 +56,15 @@ class Engine:
         self._lock = threading.Lock()
         self._arrivals: list[Request] = []
         self._thread: threading.Thread | None = None
+        self._ahead: Flight | None = None
+
+    @classmethod
+    def around(cls, model: Transformer, placement: Placement) -> "Engine":
+        if placement.gpu is None:
+            return cls(CpuRunner(model, placement))
+        from moekit.engine.gpu_runner import GpuRunner  # imports Triton, which a CPU may not have
+
+        return cls(GpuRunner(model, placement))
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
@@ -51,8 +74,8 @@ class Engine:
                 self._thread.start()
 
     def _new_scheduler(self) -> Scheduler[Request]:
-        pool = PagePool(self.runner.pages, self.runner.page_size)
-        return Scheduler(pool, self.runner.step_tokens)
+        placement = self.runner.placement
+        return Scheduler(PagePool(placement.pages, PAGE), placement.step_tokens)
 
     def _run(self) -> None:
         while self._gather():
@@ -61,6 +84,7 @@ class Engine:
             except Exception as error:
                 # A failed step leaves pages half written, so the whole cache is forgotten.
                 failed, self.scheduler = self._requests(), self._new_scheduler()
+                self._ahead = None
                 for request in failed:
                     request.close(error)
 
@@ -80,31 +104,57 @@ class Engine:
             return self._thread is not None
 
     def _step(self) -> None:
-        step = self.scheduler.schedule()
-        chunks = [_chunk(request, count) for request, count in step.work]
-        logits = self.runner.run(chunks, step.copies).numpy()
-        for (request, count), chunk in zip(step.work, chunks, strict=True):
+        flight = self._ahead or self._launch(self.scheduler.schedule())
+        # A GPU starts on the next step while the host reads this one's results.
+        self._ahead = self._launch_after(flight) if self.runner.samples else None
+        for (request, count), prediction in zip(
+            flight.step.work, flight.launch.wait(), strict=True
+        ):
+            if request.closed:
+                continue
             self.scheduler.advance(request, count)
-            rows, logits = logits[: chunk.wanted], logits[chunk.wanted :]
             try:
-                if chunk.wanted:
-                    request.receive(rows)
+                if prediction:
+                    request.receive(prediction)
             except Exception as error:
                 self._retire(request, error)
                 continue
             if request.cached == len(request.tokens):
                 self._retire(request)
 
+    def _launch(self, step: Step[Request]) -> Flight:
+        jobs = []
+        for request, count in step.work:
+            start, stop = request.cached, request.cached + count
+            wanted = max(stop - request.logits_from, 0)
+            chunk = Chunk(request.tokens[start:stop], start, request.pages, wanted)
+            draw = request.draw(0) if wanted and self.runner.samples else None
+            jobs.append(Job(chunk, [draw] if draw else [], request.wants_logits))
+        return Flight(step, jobs, self.runner.launch(jobs, step.copies))
+
+    def _launch_after(self, flight: Flight) -> Flight | None:
+        """Decode again from tokens that only the runner knows so far."""
+        requests = self.scheduler.running
+        draws = [draw for request in requests if (draw := request.draw(1))]
+        step = self.scheduler.schedule_ahead(flight.step) if len(draws) == len(requests) else None
+        if step is None:
+            return None
+        jobs = [
+            Job(Chunk([0], len(request.tokens), request.pages), [draw], request.wants_logits)
+            for request, draw in zip(requests, draws, strict=True)
+        ]
+        drawn = [
+            request
+            for (request, _), job in zip(flight.step.work, flight.jobs, strict=True)
+            if job.draws
+        ]
+        sources = [index for index, request in enumerate(drawn) if not request.closed]
+        return Flight(step, jobs, self.runner.launch(jobs, after=(flight.launch, sources)))
+
     def _retire(self, request: Request, error: Exception | None = None) -> None:
         self.scheduler.remove(request)
+        request.closed = True
         request.close(error)
-
-
-def _chunk(request: Request, count: int) -> Chunk:
-    start, stop = request.cached, request.cached + count
-    return Chunk(
-        request.tokens[start:stop], start, request.pages, max(stop - request.logits_from, 0)
-    )
 
 
 @atexit.register

@@ -1,76 +1,97 @@
 """A model, its cache, and the back end that runs a step over them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from moekit import console
-from moekit.config import ModelConfig
-from moekit.errors import MoekitError
+from moekit.engine.placement import Placement
+from moekit.engine.sampling import Draw
 from moekit.model.transformer import Transformer
+from moekit.ops import PAGE
 from moekit.ops.batch import Batch, Chunk
-from moekit.ops.cpu.layout import PAGE, head_bytes
 from moekit.ops.cpu.recording import Recording, empty_cache
 
-BATCH_TOKENS = 32768
-"""By default the cache holds at least this much, so that a short context still runs in batches."""
-
-MEMORY_SHARE = 0.75
-"""The most that the cache may take of the memory left beside the weights."""
+Copies = Sequence[tuple[int, int]]
 
 
-def page_bytes(config: ModelConfig, dtype: torch.dtype | None) -> int:
-    """The memory of one cache page: in the reference back end's `dtype`, else the kernels'."""
-    head = 2 * PAGE * config.head_size * dtype.itemsize if dtype else head_bytes(config.head_size)
-    return config.layers * config.kv_heads * head
+class Job(NamedTuple):
+    chunk: Chunk
+    draws: list[Draw]  # for a runner that samples: one for each wanted row, or none
+    wants_logits: bool
 
 
-def plan_cache(
-    config: ModelConfig, dtype: torch.dtype | None, context: int | None, spare_memory: int
-) -> tuple[int, int]:
-    """The longest sequence, and the pages in the cache."""
-    fitting = int(spare_memory * MEMORY_SHARE) // page_bytes(config, dtype)
-    if context is None:
-        pages = max(min(-(-max(config.context, BATCH_TOKENS) // PAGE), fitting), 1)
-        return min(config.context, pages * PAGE), pages
-    if context > config.context:
-        raise MoekitError(
-            f"A context of {context:,} tokens is more than the model's {config.context:,}. "
-            "Lower it."
-        )
-    pages = -(-context // PAGE)
-    if pages > fitting:
-        needed = console.size(pages * page_bytes(config, dtype))
-        raise MoekitError(
-            f"A context of {context:,} tokens needs {needed} beside the weights, "
-            f"and there is room for {fitting * PAGE:,} tokens. Lower it."
-        )
-    return context, pages
+class Prediction(NamedTuple):
+    """For one job's wanted rows."""
+
+    logits: np.ndarray  # which the next step may overwrite; no rows if they were not asked for
+    tokens: list[int]  # one for each draw
 
 
-class Runner:
+@dataclass
+class Launch:
+    """A step that may still be running."""
+
+    wait: Callable[[], list[Prediction | None]]  # None for a job that wanted no rows
+    tokens: Tensor | None = None  # those of all draws, on the device
+
+
+class Runner(Protocol):
+    placement: Placement
+    samples: bool  # it chooses tokens itself, so a step can follow without the host
+
+    def launch(
+        self,
+        jobs: Sequence[Job],
+        copies: Copies = (),
+        after: tuple[Launch, list[int]] | None = None,
+    ) -> Launch:
+        """Copy these pages, then run. `after` replaces the ids with those of earlier draws."""
+
+
+class CpuRunner:
     """Packed weights run as a recording of CPU kernels, and tensors run eagerly."""
 
-    def __init__(self, model: Transformer, pages: int, step_tokens: int, threads: int) -> None:
-        config = model.config
-        self.pages, self.page_size, self.step_tokens = pages, PAGE, step_tokens
-        self._step: Callable[[Batch], Tensor]
-        if isinstance(model.embedding, Tensor):
-            shape = (pages, config.layers, PAGE, 2 * config.kv_heads, config.head_size)
-            self._cache = torch.empty(shape, dtype=model.embedding.dtype)
-            self._step = torch.no_grad()(lambda batch: _on_threads(model, batch, threads))
-        else:
-            self._cache = empty_cache(pages, config.layers, config.kv_heads, config.head_size)
-            self._step = Recording(model, self._cache, step_tokens, threads)
+    samples = False
 
-    def run(self, chunks: Sequence[Chunk], copies: Sequence[tuple[int, int]] = ()) -> Tensor:
-        """Float32 logits of the wanted rows, which the next step may overwrite."""
+    def __init__(self, model: Transformer, placement: Placement) -> None:
+        self.placement, config, threads = placement, model.config, placement.threads
+        self._step: Callable[[Batch], Tensor]
+        if placement.uses_cpu_kernels:
+            self._cache = empty_cache(
+                placement.pages, config.layers, config.kv_heads, config.head_size
+            )
+            self._step = Recording(model, self._cache, placement.step_tokens, threads)
+        else:
+            shape = (placement.pages, config.layers, PAGE, 2 * config.kv_heads, config.head_size)
+            self._cache = torch.empty(shape, dtype=placement.dtype)
+            self._step = torch.no_grad()(lambda batch: _on_threads(model, batch, threads))
+
+    def launch(
+        self,
+        jobs: Sequence[Job],
+        copies: Copies = (),
+        after: tuple[Launch, list[int]] | None = None,
+    ) -> Launch:
         for source, target in copies:
             # In NumPy, because torch would wake its own threads to spin against the kernels'.
             pages = self._cache.view(torch.uint8).numpy()
             pages[target] = pages[source]
-        return self._step(Batch.of_chunks(chunks, self._cache))
+        logits = self._step(Batch.of_chunks([job.chunk for job in jobs], self._cache)).numpy()
+        predictions = [
+            Prediction(logits[rows], []) if rows.stop > rows.start else None
+            for rows in spans([job.chunk.wanted for job in jobs])
+        ]
+        return Launch(lambda: predictions)
+
+
+def spans(lengths: Sequence[int]) -> list[slice]:
+    """Where runs of these lengths lie when they are put end to end."""
+    return [slice(end - n, end) for n, end in zip(lengths, accumulate(lengths), strict=True)]
 
 
 def _on_threads(model: Transformer, batch: Batch, threads: int) -> Tensor:

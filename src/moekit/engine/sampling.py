@@ -1,7 +1,7 @@
 """From logits to a token. NumPy does this, as torch's threads would fight the kernels'."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
@@ -25,6 +25,10 @@ RANGES: dict[str, tuple[Any, float, float]] = {
     "seed": (Integral, -math.inf, math.inf),
     "logprobs": (Integral, 0, 100),
 }
+NOT_FINITE = -1
+"""Chosen in place of a token when the logits are broken."""
+
+NO_IDS = np.empty(0, np.intp)
 GENERATION_CONFIG = "generation_config.json"
 FROM_CHECKPOINT = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -66,6 +70,14 @@ class Sampling:
         if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
             raise MoekitError(f"stop_token_ids is {ids!r}. Give a list of token ids.")
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature <= 1e-5
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
     @classmethod
     def from_checkpoint(cls, folder: Path) -> "Sampling":
         given = read_json(folder / GENERATION_CONFIG)
@@ -95,58 +107,81 @@ class Logprob(NamedTuple):
     top: dict[int, float]  # the likeliest tokens, best first
 
 
+class Draw(NamedTuple):
+    """All that the choice of one token depends on, besides its logits."""
+
+    options: Sampling
+    uniform: float
+    repeated: np.ndarray  # ids that take the repetition penalty
+    shifted: np.ndarray  # ids whose logits then move
+    shifts: np.ndarray
+
+
 class Sampler:
-    """One request's state. It draws one number for each token, whatever else is running."""
+    """One request's state. Its n-th token takes its n-th random number, whatever else runs."""
 
     def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
         self._options = options
         self._random = np.random.default_rng(
             None if options.seed is None else int(options.seed) % 2**64
         )
+        self._uniforms: deque[float] = deque()
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
 
-    def choose(self, logits: np.ndarray) -> int:
-        logits = self._penalised(logits)
-        token = int(logits.argmax())
-        if not math.isfinite(logits[token]):
+    def draw(self, skipped: int = 0) -> Draw:
+        """For the next token, or for a later one if no penalty depends on those between."""
+        options, repeated, shifted, shifts = self._options, NO_IDS, NO_IDS, NO_IDS
+        while len(self._uniforms) <= skipped:
+            self._uniforms.append(self._random.random())
+        if options.repetition_penalty != 1:
+            repeated = np.fromiter(self._seen, np.intp)
+        if options.presence_penalty or options.frequency_penalty:
+            counts = np.fromiter(self._generated.values(), np.float32)
+            shifted = np.fromiter(self._generated, np.intp)
+            shifts = -options.presence_penalty - options.frequency_penalty * counts
+        return Draw(options, self._uniforms[skipped], repeated, shifted, shifts)
+
+    def accept(self, token: int) -> None:
+        if token == NOT_FINITE:
             raise MoekitError(
                 "The model's logits are not finite. Check that its weights are sound."
             )
-        if self._options.temperature > 1e-5:
-            token = _draw(self._weights(logits, logits[token]), self._random.random())
+        self._uniforms.popleft()
         self._seen.add(token)
         self._generated[token] += 1
+
+
+def choose(logits: np.ndarray, draw: Draw) -> int:
+    if len(draw.repeated) or len(draw.shifted):
+        logits, penalty = logits.copy(), np.float32(draw.options.repetition_penalty)
+        logits[draw.repeated] *= penalty ** -np.sign(logits[draw.repeated])
+        logits[draw.shifted] += draw.shifts
+    token = int(logits.argmax())
+    if not math.isfinite(logits[token]):
+        return NOT_FINITE
+    if draw.options.is_greedy:
         return token
+    return _invert(_weights(logits, logits[token], draw.options), draw.uniform)
 
-    def _penalised(self, logits: np.ndarray) -> np.ndarray:
-        options = self._options
-        if options.repetition_penalty != 1:
-            logits, seen = logits.copy(), np.fromiter(self._seen, np.intp)
-            logits[seen] *= np.float32(options.repetition_penalty) ** -np.sign(logits[seen])
-        if options.presence_penalty or options.frequency_penalty:
-            logits, counts = logits.copy(), np.fromiter(self._generated.values(), np.float32)
-            penalties = options.presence_penalty + options.frequency_penalty * counts
-            logits[np.fromiter(self._generated, np.intp)] -= penalties
-        return logits
 
-    def _weights(self, logits: np.ndarray, top: np.float32) -> np.ndarray:
-        """Each token's weight after temperature, top-k, top-p and min-p, in that order."""
-        options, weights = self._options, logits - top
-        weights *= np.float32(1 / options.temperature)
-        np.exp(weights, out=weights)
-        if options.top_k > 0:
-            _keep(weights, likeliest(logits, options.top_k))
-        if options.top_p < 1:
-            # Weights below this add up to less than top-p leaves out, so they need no sorting.
-            total = float(weights.sum())
-            kept = np.flatnonzero(weights >= min((1 - options.top_p) * total / len(weights), 1))
-            kept = kept[np.argsort(-weights[kept], kind="stable")]
-            last = weights[kept].cumsum(dtype=np.float64).searchsorted(options.top_p * total)
-            _keep(weights, kept[: last + 1])
-        if options.min_p:
-            weights *= weights >= options.min_p
-        return weights
+def _weights(logits: np.ndarray, top: np.float32, options: Sampling) -> np.ndarray:
+    """Each token's weight after temperature, top-k, top-p and min-p, in that order."""
+    weights = logits - top
+    weights *= np.float32(1 / options.temperature)
+    np.exp(weights, out=weights)
+    if options.top_k > 0:
+        _keep(weights, likeliest(logits, options.top_k))
+    if options.top_p < 1:
+        # Weights below this add up to less than top-p leaves out, so they need no sorting.
+        total = float(weights.sum())
+        kept = np.flatnonzero(weights >= min((1 - options.top_p) * total / len(weights), 1))
+        kept = kept[np.argsort(-weights[kept], kind="stable")]
+        last = weights[kept].cumsum(dtype=np.float64).searchsorted(options.top_p * total)
+        _keep(weights, kept[: last + 1])
+    if options.min_p:
+        weights *= weights >= options.min_p
+    return weights
 
 
 def _keep(weights: np.ndarray, ids: np.ndarray) -> None:
@@ -155,7 +190,7 @@ def _keep(weights: np.ndarray, ids: np.ndarray) -> None:
     weights[ids] = kept
 
 
-def _draw(weights: np.ndarray, uniform: float, stretch: int = 256) -> int:
+def _invert(weights: np.ndarray, uniform: float, stretch: int = 256) -> int:
     """Invert the cumulative sum, which is serial, over stretches first and then within one."""
     index = 0
     if len(weights) > stretch:

@@ -62,6 +62,21 @@ class Scheduler(Generic[S]):
             budget, index = budget - count, index + 1
         return step
 
+    def schedule_ahead(self, running: Step[S]) -> Step[S] | None:
+        """The step after one that is still running, if it is just the next token of everyone."""
+        reached = {sequence: sequence.cached + count for sequence, count in running.work}
+        short = [s for s in self.running if len(s.pages) < self.pool.pages_for(len(s.tokens) + 1)]
+        if (
+            not self.running
+            or (self.waiting and len(self.running) < self.most_running)
+            or any(reached.get(sequence) != len(sequence.tokens) for sequence in self.running)
+            or len(short) > self.pool.available
+        ):
+            return None
+        for sequence in short:
+            sequence.pages.append(self.pool.allocate())
+        return Step([(sequence, 1) for sequence in self.running])
+
     def advance(self, sequence: S, count: int) -> None:
         """Record that `count` more tokens are in the cache."""
         size = self.pool.page_size

@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 from torch import Tensor
 
+from moekit.ops import PAGE
 from moekit.ops.batch import Batch
 from moekit.ops.cpu.arguments import Rows
 from moekit.ops.cpu.buffers import Deferred, allocate
-from moekit.ops.cpu.layout import PAGE
 
 
 class Inputs:

@@ -1,5 +1,6 @@
 """The sizes that the tiles, the kernels and the recorder agree on."""
 
+from moekit.ops import PAGE
 from moekit.weights import BLOCK
 
 CACHE_LINE = 64
@@ -24,9 +25,6 @@ ACTIVATION_BYTES = BLOCK + 4 + 8
 
 GROUP_ROWS = 192
 """The most rows that one task multiplies by a panel, so that they stay in the L2 cache."""
-
-PAGE = 64
-"""Tokens in a page of the key-value cache."""
 
 SPAN = 4 * PAGE
 """Attention takes a softmax over each span of keys, then folds the spans in order."""

@@ -9,6 +9,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from moekit.ops.cpu.layout import PANEL, PLANES, SCALE_BYTES, padded, plane_bytes
 from moekit.weights import BLOCK, Shape
@@ -63,6 +65,17 @@ def pack_rows(
     for index, plane in enumerate(planes):
         pieces.append((codes + (index * _blocks(shape) + before) * plane_bytes(bits), plane.copy()))
     return pieces
+
+
+def unpack_matrix(data: Tensor, shape: Shape, bits: int) -> tuple[Tensor, Tensor]:
+    """One packed matrix's int8 levels and their scales, by rows, on the device of its bytes."""
+    rows, panels, split = shape[-2], padded(shape[-2]) // PANEL, _blocks(shape) * SCALE_BYTES
+    scales = data[:split].view(torch.float16).view(panels, -1, PANEL).mT.flatten(0, 1)
+    steps = data[split:].view(PLANES, panels, -1, bits // PLANES, PANEL, 1, 4)
+    if bits == 4:
+        steps = torch.cat([steps & 15, steps >> 4], -2)
+    codes = steps.permute(1, 4, 2, 3, 0, 5, 6).reshape(len(scales), -1)
+    return (codes - 2 ** (bits - 1)).view(torch.int8)[:rows], scales[:rows]
 
 
 def _blocks(shape: Shape) -> int:

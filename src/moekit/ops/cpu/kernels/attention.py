@@ -7,6 +7,7 @@ they go; a small step makes each span a task and `merge` folds them, to the same
 
 import numpy as np
 
+from moekit.ops import PAGE
 from moekit.ops.cpu.arguments import Attend, Floats, Halves, Heads, Ints, Merge, Rows, Work
 from moekit.ops.cpu.kernels.cache import TINY, keys_in, page_of, scales_in, values_in
 from moekit.ops.cpu.kernels.pointers import address, call, prefetch, view
@@ -27,7 +28,6 @@ from moekit.ops.cpu.kernels.vectors import (
     store,
 )
 from moekit.ops.cpu.layout import (
-    PAGE,
     PANEL,
     PARTIAL_HEADER,
     PARTIAL_ROWS,

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from moekit.ops import PAGE
 from moekit.ops.cpu.arguments import Bytes, Floats, Halves, Heads, WriteCache
 from moekit.ops.cpu.kernels.pointers import view
 from moekit.ops.cpu.kernels.registry import compiled, plan, work
@@ -23,7 +24,7 @@ from moekit.ops.cpu.kernels.vectors import (
     splat,
     store,
 )
-from moekit.ops.cpu.layout import PAGE, PANEL
+from moekit.ops.cpu.layout import PANEL
 
 TINY = np.float32(2.0**-100)
 KEY_NORM = np.float32(32000)

@@ -1,0 +1,158 @@
+"""The GPU back end beside torch's `grouped_mm`, transformers and the card's limits, as Markdown.
+
+Weights are random, at the true shapes. Mixtral has half of its layers wherever bf16 is involved,
+since all of them do not fit in 80 GB.
+"""
+
+import argparse
+import gc
+import time
+from collections.abc import Callable
+from statistics import median
+
+import torch
+from gpu_peers import Transformers, grouped_experts
+from shapes import SHAPES
+from tables import header, row
+
+from moekit.bench import gpu_limits
+from moekit.bench.cases import Case, limit, tokens_per_second
+from moekit.bench.limits import Limits
+from moekit.bench.random_model import first_layers, random_llm, randomise
+from moekit.config import ModelConfig
+from moekit.engine.placement import Wishes
+from moekit.ops.cuda.gpu import Gpu, find_gpu
+from moekit.ops.cuda.kernels import Kernels
+from moekit.ops.cuda.matrices import Matrices
+from moekit.ops.interface import ExpertWeights
+
+TOKENS = (1, 2, 4, 16, 64, 256, 1024, 4096, 16384)
+PREFILL, DECODE, STREAMS = Case(4096, 0), Case(decoded=256), Case(decoded=128, streams=64)
+CASES = (PREFILL, DECODE, Case(3584, 256), STREAMS)
+ROUTINGS = 8
+"""Inputs in one timed graph. They choose different experts, so L2 cannot hold the weights."""
+
+
+def formats(gpu: Gpu) -> list[str]:
+    return ["bf16", "q8", "q4"] + ["fp8"] * gpu.has_fp8
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def microseconds(
+    gpu: Gpu, layer: Callable[[torch.Tensor], torch.Tensor], xs: torch.Tensor
+) -> float:
+    def each() -> torch.Tensor:
+        for x in xs:
+            y = layer(x)
+        return y
+
+    return 1e6 * gpu_limits.seconds(gpu, gpu.record(each), repeats=3) / len(xs)
+
+
+def our_experts(gpu: Gpu, c: ModelConfig, kind: str, router: torch.Tensor) -> Callable:
+    ops = Kernels(gpu, torch.bfloat16)
+    gate_up = Matrices.empty(kind, (c.experts, c.expert_width, c.width), gpu.device, True, False)
+    down = Matrices.empty(kind, (c.experts, c.width, c.expert_width), gpu.device, False, False)
+    for weight in (gate_up, down):
+        randomise("experts", weight)
+    weights = ExpertWeights(gate_up, gate_up, down)
+    return lambda x: ops.experts(x, weights, ops.route(x, router, c.chosen, "softmax", True))
+
+
+def expert_layer(gpu: Gpu, name: str, c: ModelConfig, limits: Limits) -> None:
+    header(
+        f"{name}: routed experts with routing, µs",
+        "Tokens",
+        "bf16 limit",
+        "`grouped_mm`",
+        *formats(gpu),
+    )
+    router, values = (
+        torch.randn(c.experts, c.width, device=gpu.device) / 50,
+        3 * c.width * c.expert_width,
+    )
+    layers = [
+        grouped_experts(c, router),
+        *(our_experts(gpu, c, kind, router) for kind in formats(gpu)),
+    ]
+    for tokens in TOKENS:
+        xs = torch.randn(ROUTINGS, tokens, c.width, dtype=torch.bfloat16, device=gpu.device)
+        woken = c.experts * (1 - (1 - c.chosen / c.experts) ** tokens)
+        floor = values * max(
+            2 * woken / limits.bytes_per_second, tokens * c.chosen / limits.products_per_second
+        )
+        peer, *ours = (microseconds(gpu, layer, xs) for layer in layers)
+        row(
+            tokens,
+            f"{1e6 * floor:,.0f}",
+            f"{peer:,.0f}",
+            *(f"{t:,.0f} ({peer / t:.2f}×)" for t in ours),
+        )
+
+
+def our_model(c: ModelConfig, weights: str, limits: Limits, peer: dict[Case, float]) -> None:
+    start = time.perf_counter()
+    llm = random_llm(c, Wishes(weights, "cuda"))
+    llm.generate([1] * 8, max_tokens=2)
+    ready, cells = time.perf_counter() - start, []
+    for case in CASES:
+        rate = median(tokens_per_second(llm, case, 4)[1:])  # the first run compiles
+        share = rate / limit(llm.engine.runner.placement, case, limits)
+        cells.append(
+            f"**{rate:,.0f}** ({share:.0%}"
+            + (f", {rate / peer[case]:.2f}×)" if case in peer else ")")
+        )
+    row(f"`{weights}`", *cells, f"{ready:.0f} s, context {llm.context:,}")
+
+
+def model(name: str, c: ModelConfig, weights: list[str], limits: Limits, with_peer: bool) -> None:
+    title = f"{name}, {c.layers} layers: tokens a second (of the limit, against transformers)"
+    header(title, "Weights", *(case.name for case in CASES), "Ready")
+    peer = {}
+    if with_peer:
+        theirs = Transformers(c, torch.device("cuda"))
+        peer = {
+            PREFILL: theirs.prefill(PREFILL.prompt),
+            DECODE: theirs.compiled_decode(DECODE.decoded),
+        }
+        row("transformers", *(f"{peer[case]:,.0f}" if case in peer else "" for case in CASES), "")
+        del theirs
+        torch.compiler.reset()
+    for kind in weights:
+        release()
+        our_model(c, kind, limits, peer)
+    release()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument(
+        "--parts", nargs="+", choices=("experts", "models"), default=["experts", "models"]
+    )
+    parser.add_argument(
+        "--no-peer", action="store_true", help="skip transformers, which starts slowly"
+    )
+    args = parser.parse_args()
+    if (gpu := find_gpu(None)) is None:
+        parser.error("torch finds no GPU")
+    limits = gpu_limits.measure(gpu)
+    terabytes, teraflops = limits.bytes_per_second / 1e12, 2 * limits.products_per_second / 1e12
+    print(f"{gpu.name}: {terabytes:.2f} TB/s, {teraflops:.0f} TFLOP/s")
+    for name in args.shapes if "experts" in args.parts else ():
+        expert_layer(gpu, name, SHAPES[name], limits)
+        release()
+    for name in args.shapes if "models" in args.parts else ():
+        config = SHAPES[name]
+        halved = first_layers(config, config.layers // 2) if name == "mixtral" else config
+        model(name, halved, formats(gpu), limits, not args.no_peer)
+        if halved != config:
+            model(name, config, formats(gpu)[1:], limits, with_peer=False)
+
+
+if __name__ == "__main__":
+    main()

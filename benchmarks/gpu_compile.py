@@ -1,0 +1,115 @@
+"""Compile the GPU kernels for a chip that need not be here, and list what each one uses.
+
+Steps of models at their true shapes run on tensors without memory, and each launch only compiles.
+The sizes reach every tile in the tables.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from shapes import SHAPES
+from triton.backends.compiler import GPUTarget
+
+from moekit.checkpoint.load import assemble
+from moekit.checkpoint.upload import empty_weights
+from moekit.config import ModelConfig
+from moekit.engine.gpu_sampling import choose_all
+from moekit.engine.sampling import Sampler, Sampling
+from moekit.ops.batch import Batch, Chunk
+from moekit.ops.cuda.cache import cache_shape
+from moekit.ops.cuda.gpu import Gpu
+from moekit.ops.cuda.kernels import Kernels
+
+META = torch.device("meta")
+MULTIPROCESSORS = {80: 108, 86: 84, 89: 128, 90: 132}
+
+
+class Absent(Gpu):
+    def upload(self, values: torch.Tensor) -> torch.Tensor:
+        return values.to(META)
+
+
+def compile_only(architecture: int) -> tuple[Gpu, dict[str, object]]:
+    """From now on a launch compiles its kernel into the returned dict, and does not run it."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, run = {}, triton.JITFunction.run
+
+    def warm_up(self: triton.JITFunction, *arguments: object, **options: object) -> None:
+        kernel = run(self, *arguments, **options | {"warmup": True})
+        shown = {
+            k: v for k, v in options.items() if k in ("ROWS", "BITS", "M", "N", "K", "QUERIES")
+        }
+        kernel.label = f"{self.__module__.rpartition('.')[2]}.{kernel.name}", shown
+        compiled.setdefault(kernel.hash, kernel)
+
+    triton.JITFunction.run = warm_up
+    capability = divmod(architecture, 10)
+    return Absent(META, "absent", capability, MULTIPROCESSORS[architecture]), compiled
+
+
+def step(gpu: Gpu, config: ModelConfig, weights: str, tokens: int, streams: int = 1) -> None:
+    config = replace(config, layers=1 + len(config.dense_layers))
+    model = assemble(config, empty_weights(config, weights, META))
+    dtype = torch.float32 if weights == "f32" else torch.bfloat16
+    shape = cache_shape(64, config.layers, config.kv_heads, config.head_size)
+    batch = Batch.of_chunks(
+        [Chunk([0] * tokens, 0, [0])] * streams, torch.empty(shape, dtype=dtype, device=META)
+    )
+    batch = Batch(**{name: v.to(META) for name, v in vars(batch).items()} | {"wanted": None})
+    with torch.no_grad():
+        logits = model(
+            batch, Kernels(gpu, dtype, tokens, batch.bounds[:1] if tokens == 1 else None)
+        )
+    for options in (Sampling(), Sampling(top_p=0.9)):
+        choose_all(gpu, logits[:1], [Sampler(options, []).draw()])
+
+
+def usage(kernel: object) -> dict[str, object]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
+    features = ("wgmma", "mma.sync", "dp4a", "cp.async.bulk.tensor", "cp.async.cg")
+    return {
+        "kernel": kernel.label[0],
+        "sizes": kernel.label[1],
+        "warps": kernel.metadata.num_warps,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": stack,
+        "uses": [feature for feature in features if feature in kernel.asm["ptx"]],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("architecture", type=int, choices=MULTIPROCESSORS)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--weights", nargs="+", default=["bf16", "q8", "q4", "fp8", "f32"])
+    args = parser.parse_args()
+    gpu, compiled = compile_only(args.architecture)
+    for shape in args.shapes:
+        for weights in args.weights:
+            if weights != "fp8" or gpu.has_fp8:
+                for tokens, streams in ((1, 1), (1, 16), (1, 64), (4096, 1)):
+                    step(gpu, SHAPES[shape], weights, tokens, streams)
+    for kernel in compiled.values():
+        print(json.dumps(usage(kernel)))
+
+
+if __name__ == "__main__":
+    main()

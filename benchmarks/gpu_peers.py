@@ -1,0 +1,91 @@
+"""What a user would run on a GPU without moekit."""
+
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from moekit.config import ModelConfig
+
+
+def grouped_experts(c: ModelConfig, router: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Routing, a sort and two `grouped_mm` calls, with no wait for the host."""
+    gate_up, down = (
+        torch.empty(c.experts, *shape, dtype=torch.bfloat16, device=router.device).normal_(0, 0.02)
+        for shape in ((2 * c.expert_width, c.width), (c.width, c.expert_width))
+    )
+    experts = torch.arange(c.experts, device=router.device)
+
+    def layer(x: torch.Tensor) -> torch.Tensor:
+        logits, ids = F.linear(x.float(), router).topk(c.chosen)
+        ids, order = ids.flatten().sort()
+        ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
+        gate, up = F.grouped_mm(x[order // c.chosen], gate_up.mT, offs=ends).chunk(2, -1)
+        y = F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends)
+        y = torch.empty_like(y).index_copy_(0, order, y).view(len(x), c.chosen, -1)
+        return (y * logits.softmax(-1).to(y.dtype)[..., None]).sum(1)
+
+    return layer
+
+
+class Transformers:
+    """In bf16. It has no DeepSeekMoE, so that shape runs as Qwen2-MoE."""
+
+    def __init__(self, c: ModelConfig, device: torch.device) -> None:
+        fields = {
+            "vocab_size": c.vocab_size,
+            "hidden_size": c.width,
+            "num_hidden_layers": c.layers,
+            "num_attention_heads": c.heads,
+            "num_key_value_heads": c.kv_heads,
+            "num_experts_per_tok": c.chosen,
+            "tie_word_embeddings": c.tied,
+        }
+        if c.shared_width:
+            config = transformers.Qwen2MoeConfig(
+                num_experts=c.experts,
+                moe_intermediate_size=c.expert_width,
+                shared_expert_intermediate_size=c.shared_width,
+                intermediate_size=c.dense_width,
+                mlp_only_layers=list(c.dense_layers),
+                **fields,
+            )
+        else:
+            fields |= {"num_local_experts": c.experts, "intermediate_size": c.expert_width}
+            config = transformers.AutoConfig.for_model(c.family, **fields)
+        with device:
+            self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        self.model.eval().get_input_embeddings().weight.data.normal_(0, 50)  # as in moekit's
+
+    @torch.no_grad()
+    def prefill(self, tokens: int) -> float:
+        ids = self._prompt(tokens)
+        return tokens / _seconds(lambda: self.model(ids, logits_to_keep=1).logits)
+
+    def compiled_decode(self, tokens: int) -> float:
+        """A static cache makes `generate` compile its step into CUDA graphs."""
+        ids = self._prompt(8)
+        options = {
+            "min_new_tokens": tokens,
+            "max_new_tokens": tokens,
+            "do_sample": True,
+            "top_k": 0,
+        }
+        return tokens / _seconds(
+            lambda: self.model.generate(ids, cache_implementation="static", **options)
+        )
+
+    def _prompt(self, tokens: int) -> torch.Tensor:
+        return torch.randint(3, self.model.config.vocab_size, (1, tokens), device=self.model.device)
+
+
+def _seconds(call: Callable[[], torch.Tensor]) -> float:
+    """The best of four, of which the first two may compile."""
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        call().cpu()
+        times.append(time.perf_counter() - start)
+    return min(times)

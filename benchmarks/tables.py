@@ -1,0 +1,11 @@
+"""Markdown tables, printed a row at a time."""
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(title: str, *cells: str) -> None:
+    print(f"\n### {title}\n")
+    row(*cells)
+    print("|---" * len(cells) + "|")

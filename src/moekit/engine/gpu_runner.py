@@ -1,0 +1,68 @@
+"""Steps on a GPU. A launch only queues work, so the host prepares one while the last is running."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moekit.engine.gpu_sampling import choose_all
+from moekit.engine.placement import Placement
+from moekit.engine.runner import Copies, Job, Launch, Prediction, spans
+from moekit.model.transformer import Transformer
+from moekit.ops.cuda.cache import cache_shape
+from moekit.ops.cuda.steps import Steps
+
+
+class GpuRunner:
+    samples = True
+
+    def __init__(self, model: Transformer, placement: Placement) -> None:
+        assert placement.gpu is not None
+        self.placement, self._gpu, config = placement, placement.gpu, model.config
+        shape = cache_shape(placement.pages, config.layers, config.kv_heads, config.head_size)
+        self._cache = torch.empty(shape, dtype=placement.dtype, device=self._gpu.device)
+        model.frequencies = model.frequencies.to(self._gpu.device)
+        self._steps = Steps(model, self._gpu, self._cache)
+
+    def launch(
+        self,
+        jobs: Sequence[Job],
+        copies: Copies = (),
+        after: tuple[Launch, list[int]] | None = None,
+    ) -> Launch:
+        with self._gpu.current(), self.placement.explaining_memory(), torch.no_grad():
+            for source, target in copies:
+                self._cache[target] = self._cache[source]
+            ids = None
+            if after and (earlier := after[0].tokens) is not None:
+                ids = self._rows(earlier, after[1])
+            return self._predict(jobs, self._steps([job.chunk for job in jobs], ids))
+
+    def _predict(self, jobs: Sequence[Job], logits: Tensor) -> Launch:
+        """Choose tokens, and send the host only the logits that it needs."""
+        wanted = [range(len(logits))[rows] for rows in spans([job.chunk.wanted for job in jobs])]
+        drawn = [rows[: len(job.draws)] for job, rows in zip(jobs, wanted, strict=True)]
+        sent = [
+            rows if job.wants_logits or not job.draws else range(0)
+            for job, rows in zip(jobs, wanted, strict=True)
+        ]
+        sent_logits = self._gpu.download(self._rows(logits, [r for rows in sent for r in rows]))
+        draws = [draw for job in jobs for draw in job.draws]
+        tokens = choose_all(
+            self._gpu, self._rows(logits, [r for rows in drawn for r in rows]), draws
+        )
+        sent_tokens = self._gpu.download(tokens)
+
+        def wait() -> list[Prediction | None]:
+            chosen: list[int] = sent_tokens().tolist()
+            values: np.ndarray = sent_logits().numpy()
+            places = zip(wanted, spans([*map(len, sent)]), spans([*map(len, drawn)]), strict=True)
+            return [Prediction(values[s], chosen[d]) if rows else None for rows, s, d in places]
+
+        return Launch(wait, tokens)
+
+    def _rows(self, values: Tensor, rows: list[int]) -> Tensor:
+        if rows == list(range(len(rows))):
+            return values[: len(rows)]
+        return values.index_select(0, self._gpu.upload(torch.tensor(rows)))

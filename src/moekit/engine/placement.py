@@ -1,0 +1,223 @@
+"""Where a model runs, in which format, and how large a cache there is room for."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+
+import torch
+
+from moekit import console, hardware
+from moekit.checkpoint import formats
+from moekit.checkpoint.upload import gpu_sizes
+from moekit.config import ModelConfig
+from moekit.errors import MoekitError
+from moekit.ops import PAGE
+from moekit.ops.cpu import libraries
+from moekit.ops.cpu.layout import head_bytes
+from moekit.ops.cuda.gpu import Gpu, NoGpu, find_gpu
+
+STEP_TOKENS = {"cpu": 512, "gpu": 4096}
+CACHE_TOKENS = {"cpu": 32768, "gpu": 131072}
+"""By default the cache holds at least this much, so that a short context still runs in batches."""
+
+MEMORY_SHARE = 0.75
+"""The most that the cache may take of the memory left beside the weights."""
+
+LONG_CONTEXT, SHORT_CONTEXT = 32768, 4096
+"""`auto` gives up bf16 to hold the first, and the GPU to hold the second."""
+
+GPU_RESERVE = 2**30
+"""For graphs, their logits, and the allocator's slack."""
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user asked for."""
+
+    weights: str = "auto"
+    device: str = "auto"
+    context: int | None = None
+    threads: int | None = None
+    step_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, most in (("context", sys.maxsize), ("threads", 1024), ("step_tokens", 8192)):
+            if (value := getattr(self, name)) is None:
+                continue
+            if not isinstance(value, Integral) or not 1 <= int(value) <= most:
+                limit = f"from 1 to {most:,}" if most < sys.maxsize else "of 1 or more"
+                raise MoekitError(f"{name} is {value!r}. Give a whole number {limit}.")
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(self.device)):
+            raise MoekitError(f"Unknown device {self.device!r}. Use auto, cpu, cuda or cuda:N.")
+        if self.weights not in ("auto", *formats.GPU_FORMATS):
+            known = ", ".join(formats.GPU_FORMATS)
+            raise MoekitError(f"Unknown weights {self.weights!r}. Use auto, {known}.")
+
+
+@dataclass(frozen=True)
+class Placement:
+    config: ModelConfig
+    wishes: Wishes
+    weights: str
+    gpu: Gpu | None
+    memory: int  # that was available there before loading
+    why_cpu: str = ""  # if there is a GPU that goes unused
+
+    def __str__(self) -> str:
+        if self.gpu:
+            how = self.gpu.name
+        else:
+            back_end = libraries.chosen_form().name if self.uses_cpu_kernels else "torch"
+            how = f"{back_end}, {self.threads} thread{'s' * (self.threads > 1)}"
+        reason = f"; {self.why_cpu}" * bool(self.why_cpu)
+        return f"{self.weights} on {self.device} ({how}), context {self.context:,}{reason}"
+
+    @property
+    def device(self) -> str:
+        return str(self.gpu.device) if self.gpu else "cpu"
+
+    @property
+    def uses_cpu_kernels(self) -> bool:
+        return not self.gpu and self.weights not in formats.FLOAT_TYPES
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of activations and the cache, except in the CPU kernels."""
+        return formats.FLOAT_TYPES.get(self.weights, torch.bfloat16)
+
+    @cached_property
+    def threads(self) -> int:
+        return int(self.wishes.threads or hardware.usable_cores())
+
+    @property
+    def step_tokens(self) -> int:
+        return int(self.wishes.step_tokens or STEP_TOKENS["gpu" if self.gpu else "cpu"])
+
+    @cached_property
+    def parameter_bytes(self) -> dict[str, int]:
+        return (gpu_sizes if self.gpu else formats.cpu_sizes)(self.config, self.weights)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.parameter_bytes.values())
+
+    @property
+    def fixed_bytes(self) -> int:
+        """All but the cache. On a GPU, that includes a whole step's expert rows and logits."""
+        if not self.gpu:
+            return self.weight_bytes
+        c = self.config
+        hidden = max(c.chosen * c.expert_width, c.shared_width, c.dense_width)
+        activations = 2 * (hidden + (2 * c.chosen + 6) * c.width) * self.dtype.itemsize
+        return self.weight_bytes + GPU_RESERVE + self.step_tokens * (activations + 4 * c.vocab_size)
+
+    @property
+    def page_bytes(self) -> int:
+        size = self.config.head_size
+        head = head_bytes(size) if self.uses_cpu_kernels else 2 * PAGE * size * self.dtype.itemsize
+        return self.config.layers * self.config.kv_heads * head
+
+    @property
+    def fitting_pages(self) -> int:
+        return int((self.memory - self.fixed_bytes) * MEMORY_SHARE) // self.page_bytes
+
+    @property
+    def pages(self) -> int:
+        usual = max(self.config.context, CACHE_TOKENS["gpu" if self.gpu else "cpu"])
+        return max(min(-(-int(self.wishes.context or usual) // PAGE), self.fitting_pages), 1)
+
+    @property
+    def context(self) -> int:
+        """The longest sequence."""
+        return int(self.wishes.context or min(self.config.context, self.pages * PAGE))
+
+    def holds(self, tokens: int) -> bool:
+        """The weights, and the context that was asked for, or else this many tokens."""
+        return self.fitting_pages * PAGE >= (
+            self.wishes.context or min(tokens, self.config.context)
+        )
+
+    def in_each_format(self) -> list["Placement"]:
+        names = formats.GPU_FORMATS if self.gpu and self.gpu.has_fp8 else formats.FORMATS
+        return [replace(self, weights=name) for name in names]
+
+    def require_room(self, name: str) -> None:
+        context = self.wishes.context
+        if context and context > self.config.context:
+            raise MoekitError(
+                f"A context of {context:,} tokens is more than the model's "
+                f"{self.config.context:,}. Lower it."
+            )
+        if self.fitting_pages < 1:
+            raise MoekitError(
+                f"{name} needs {console.size(self.fixed_bytes)} of {'GPU ' * bool(self.gpu)}memory "
+                f"in {self.weights}, and {console.size(self.memory)} is available. "
+                f"{self._remedy()}, or free some memory."
+            )
+        if context and not self.holds(context):
+            needed = console.size(-(-context // PAGE) * self.page_bytes)
+            raise MoekitError(
+                f"A context of {context:,} tokens needs {needed} beside the weights, "
+                f"and there is room for {self.fitting_pages * PAGE:,} tokens. Lower it."
+            )
+
+    @contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        """For when another program has taken the memory that was free."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            smaller = [p for p in self.in_each_format() if p.weight_bytes < self.weight_bytes]
+            sizes = "".join(
+                f", --weights {p.weights} ({console.size(p.fixed_bytes)})" for p in smaller
+            )
+            raise MoekitError(
+                f"{self.device} ran out of memory: {self.weights} needs "
+                f"{console.size(self.fixed_bytes)}, and the cache "
+                f"{console.size(self.pages * self.page_bytes)}. Stop other programs on it, "
+                f"or use a shorter --context{sizes}."
+            ) from error
+
+    def _remedy(self) -> str:
+        for other in formats.FORMATS:
+            if place(self.config, replace(self.wishes, weights=other)).holds(1):
+                return f"Use --weights {other}"
+        on_cpu = replace(self.wishes, weights="auto", device="cpu")
+        return "Use --device cpu" if place(self.config, on_cpu).holds(1) else "Use a smaller model"
+
+
+def place(config: ModelConfig, wishes: Wishes) -> Placement:
+    """The best choice that the wishes leave open. If none fits, the one to complain about."""
+    gpu, why_cpu = _gpu_for(wishes)
+    weights = "q8" if wishes.weights == "auto" else wishes.weights
+    on_cpu = Placement(config, wishes, weights, None, hardware.available_memory(), why_cpu)
+    if gpu is None:
+        return on_cpu
+    on_gpu = Placement(config, wishes, weights, gpu, gpu.free_memory())
+    if wishes.weights == "auto" and (whole := replace(on_gpu, weights="bf16")).holds(LONG_CONTEXT):
+        return whole
+    may_leave = wishes.device == "auto" and weights != "fp8"
+    if may_leave and not on_gpu.holds(SHORT_CONTEXT) and on_cpu.holds(SHORT_CONTEXT):
+        return replace(on_cpu, why_cpu=f"the GPU has only {console.size(on_gpu.memory)} free")
+    return on_gpu
+
+
+def _gpu_for(wishes: Wishes) -> tuple[Gpu | None, str]:
+    """The GPU to consider, or the reason why one that is there cannot be used."""
+    (kind, _, index), gpu, obstacle = str(wishes.device).partition(":"), None, ""
+    try:
+        if kind == "mps":
+            raise NoGpu("Triton does not run on Apple's GPUs")
+        gpu = None if kind == "cpu" else find_gpu(int(index) if index else None)
+    except NoGpu as error:
+        obstacle = str(error)
+    if kind == "cuda" and gpu is None:
+        cause = obstacle or "torch finds no GPU"
+        raise MoekitError(f"Cannot run on {wishes.device}: {cause}. Use --device auto.")
+    if wishes.weights == "fp8" and not (gpu and gpu.has_fp8):
+        raise MoekitError("fp8 needs a GPU of the Ada or Hopper generation, or later. Use q8.")
+    return gpu, obstacle

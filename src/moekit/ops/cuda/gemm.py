@@ -1,0 +1,162 @@
+"""Products with many rows, on the matrix units. Each tile of rows may have its own matrix."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moekit.ops.cuda.codes import BLOCK, expand
+from moekit.ops.cuda.epilogue import finish
+from moekit.ops.cuda.gpu import HOPPER, Gpu
+from moekit.ops.cuda.matrices import FP8_MAX, Matrices
+from moekit.ops.cuda.sorting import Groups
+from moekit.ops.cuda.tiles import Tile, narrowed
+
+BAND = tl.constexpr(8)
+"""Tiles of rows that run side by side, and share their weights through the L2 cache."""
+
+
+def multiply_tiles(
+    gpu: Gpu,
+    tile: Tile,
+    x: Tensor,
+    weight: Matrices,
+    out_dtype: torch.dtype,
+    groups: Groups | None = None,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    out = x.new_empty(len(x), weight.shape[-2], dtype=out_dtype)
+    x, x_scales = _as_fp8(x) if weight.kind == "fp8" else (x, None)
+    row_tiles, depth = triton.cdiv(len(x), tile.rows), tile.depth * (weight.bits or 32) // 32
+    tile = narrowed(tile, gpu, row_tiles, weight.rows)
+    programs = row_tiles * triton.cdiv(weight.rows, tile.columns)
+    # These tiles fill a multiprocessor, whose next loads can then overlap its last stores.
+    persistent = gpu.capability == HOPPER and weight.kind in ("bf16", "fp8") and not weight.precise
+
+    def tiled(matrix: Tensor, *shape: int) -> Tensor | TensorDescriptor:
+        aligned = matrix.stride(0) * matrix.itemsize % 16 == 0
+        fast = gpu.capability == HOPPER and aligned and matrix.dtype != torch.float32
+        return TensorDescriptor.from_tensor(matrix, list(shape)) if fast else matrix
+
+    _multiply[(min(programs, gpu.multiprocessors) if persistent else programs,)](
+        tiled(x, tile.rows, tile.depth), x_scales,
+        tiled(weight.values, tile.columns, depth), weight.scales, bias, scale,
+        tiled(out, tile.rows, tile.columns // (1 + weight.swiglu)),
+        groups and groups.owners, groups and groups.tiles, len(x),
+        ROWS=weight.rows, WIDTH=x.shape[1], STORED=weight.values.shape[1], BITS=weight.bits,
+        SWIGLU=weight.swiglu, PERSISTENT=persistent, M=tile.rows, N=tile.columns, K=tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+def _as_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    values = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales, span = x.new_empty(len(x), dtype=torch.float32), triton.next_power_of_2(x.shape[1])
+    _round_rows[(len(x),)](
+        x, values, scales, x.shape[1], span, FP8_MAX, num_warps=4 if span <= 4096 else 8
+    )
+    return values, scales
+
+
+@triton.jit
+def _round_rows(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, LARGEST: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN)
+    values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-20) / LARGEST
+    tl.store(out + row * WIDTH + columns, (values / scale).to(tl.float8e4nv), columns < WIDTH)
+    tl.store(scales + row, scale)
+
+
+@triton.jit(do_not_specialize=["length"])
+def _multiply(
+    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, bias: tl.tensor,
+    scale: tl.tensor, out: tl.tensor, owners: tl.tensor, live_tiles: tl.tensor, length: tl.tensor,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, STORED: tl.constexpr, BITS: tl.constexpr,
+    SWIGLU: tl.constexpr, PERSISTENT: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
+    """`x` is `[length, WIDTH]`, and each matrix is `[ROWS, STORED]`."""
+    ACROSS: tl.constexpr = (ROWS + N - 1) // N
+    STEPS: tl.constexpr = (WIDTH + K - 1) // K
+    down = tl.cdiv(length, M) if owners is None else tl.load(live_tiles)
+    # Unless it is persistent a program has one tile, whose result reuses its loads' shared memory.
+    STAGES: tl.constexpr = None if PERSISTENT else 1
+    first_tile, programs = tl.program_id(0), tl.num_programs(0)
+    for tile in tl.range(
+        first_tile, down * ACROSS, programs, num_stages=STAGES, flatten=PERSISTENT
+    ):
+        band, within = tile // (BAND * ACROSS) * BAND, tl.cast(tile, tl.int32) % (BAND * ACROSS)
+        height = tl.minimum(down - band, BAND)
+        row, column = (band + within % height) * M, within // height * N
+        matrix = 0 if owners is None else tl.load(owners + row // M) * ROWS
+        first, last = matrix + column, matrix + ROWS
+        outputs = tl.minimum(column + tl.arange(0, N), ROWS - 1)
+
+        if BITS:
+            # The weights are the left operand, which can go from registers to the matrix unit.
+            turned = tl.zeros((N, M), tl.float32)
+            for step in range(STEPS):
+                words = _load(weights, first, step, last, STORED, N, K * BITS // 32)
+                w = expand(
+                    words, _load(scales, first, step, last, STORED // BITS, N, K // BLOCK), BITS
+                )
+                turned = tl.dot(w, _load(x, row, step, length, WIDTH, M, K).T, turned)
+            sums = turned.T
+        else:
+            sums = tl.zeros((M, N), tl.float32)
+            for step in range(STEPS):
+                w = _load(weights, first, step, last, STORED, N, K)
+                a = _load(x, row, step, length, WIDTH, M, K).to(w.dtype)
+                # Three products keep float32's precision. Other types ignore this.
+                sums = tl.dot(a, w.T, sums, input_precision="tf32x3")
+            if scales is not None:
+                rows = tl.minimum(row + tl.arange(0, M), length - 1)
+                sums *= (
+                    tl.load(x_scales + rows)[:, None] * tl.load(scales + matrix + outputs)[None, :]
+                )
+
+        result = finish(sums, bias, outputs, scale, SWIGLU)
+        _store(out, result, row, column // (1 + SWIGLU), length, ROWS // (1 + SWIGLU))
+
+
+@triton.jit
+def _load(
+    matrix: tl.tensor, row: tl.tensor, step: tl.tensor, length: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile, with zeros outside the matrix: by Hopper's copy engine, or by plain loads."""
+    column = step * COLUMNS
+    if isinstance(matrix, tl.tensor_descriptor):
+        tile = matrix.load([row, column])
+    else:
+        pointers, inside = _locate(matrix, row, column, length, WIDTH, ROWS, COLUMNS)
+        tile = tl.load(pointers, inside, 0.0)
+    return tile
+
+
+@triton.jit
+def _store(
+    matrix: tl.tensor, tile: tl.tensor, row: tl.tensor, column: tl.tensor, length: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    if isinstance(matrix, tl.tensor_descriptor):
+        matrix.store([row, column], tile.to(matrix.dtype))
+    else:
+        pointers, inside = _locate(matrix, row, column, length, WIDTH, tile.shape[0], tile.shape[1])
+        tl.store(pointers, tile, inside)
+
+
+@triton.jit
+def _locate(
+    matrix: tl.tensor, row: tl.tensor, column: tl.tensor, length: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    corner = matrix + tl.cast(row, tl.int64) * WIDTH + column
+    return corner + (rows * WIDTH + columns), (row + rows < length) & (column + columns < WIDTH)

@@ -1,0 +1,33 @@
+"""The kernels compile for each generation of chips, and fit in their shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moekit.ops.cuda import tiles
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu_compile.py"
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_mixtral_in_every_format(architecture):
+    environment = {name: v for name, v in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, SCRIPT, str(architecture), "--shapes", "mixtral"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert not [k for k in kernels if k["shared"] > SHARED_MEMORY[architecture]]
+
+    products = [k for k in kernels if k["kernel"] == "gemm._multiply"]
+    table = tiles.ON_HOPPER if architecture == 90 else tiles.ELSEWHERE
+    kinds = table.keys() - ({"fp8"} if architecture == 80 else set())
+    reached = {(k["sizes"]["M"], k["sizes"]["N"], k["sizes"]["K"]) for k in products}
+    assert reached >= {tile[:3] for kind in kinds for tile in table[kind].values()}
+    fast_load = "cp.async.bulk.tensor" if architecture == 90 else "cp.async.cg"
+    assert all({fast_load, "cp.async.cg"} & set(k["uses"]) for k in products)
+    assert any(fast_load in k["uses"] for k in products)

@@ -1,0 +1,256 @@
+"""Each Triton operation against the reference."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import error_of
+from packing import pack, unpack
+
+from moekit.ops import PAGE
+from moekit.ops.batch import Batch, Chunk
+from moekit.ops.cpu.panels import unpack_matrix
+from moekit.ops.cuda import gemm, sorting, tiles
+from moekit.ops.cuda.cache import cache_shape
+from moekit.ops.cuda.gemv import multiply_vectors
+from moekit.ops.cuda.kernels import Kernels
+from moekit.ops.cuda.matrices import BITS, Matrices
+from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing
+from moekit.ops.reference import REFERENCE
+
+TOLERANCE = {"f32": 2e-6, "bf16": 0.006, "q8": 0.012, "q4": 0.012, "fp8": 0.05}
+KINDS = list(TOLERANCE)
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def kernels(gpu, kind, **options):
+    if kind == "fp8" and not gpu.has_fp8:
+        pytest.skip("this GPU has no fp8")
+    return Kernels(gpu, torch.float32 if kind == "f32" else torch.bfloat16, **options)
+
+
+def weight(gpu, kind, *shape, swiglu=False, precise=False):
+    """Packed for the GPU, and then the values of each half as the CPU's unpacking gives them."""
+    packed, halves = Matrices.empty(kind, shape, gpu.device, swiglu, precise), []
+    for is_up in range(1 + swiglu):
+        values = normal(*shape, seed=1 + is_up) / shape[-1] ** 0.5
+        bits = packed.bits
+        for index, matrix in enumerate(values.view(-1, *shape[-2:])):
+            rows = packed.span(index, 0, shape[-2], is_up)
+            if kind in BITS:
+                panels = pack(matrix.numpy(), bits)
+                data = torch.from_numpy(panels.data).to(gpu.device)
+                packed.write_blocks(rows, *unpack_matrix(data, shape, bits))
+                matrix.copy_(torch.from_numpy(unpack(panels)))
+            else:
+                packed.write_floats(rows, matrix.to(gpu.device))
+        halves.append(values)
+    return packed, *halves
+
+
+def moved(ops, *values):
+    """On the GPU. Matrices of floats become activations."""
+    return [v if v is None else v.to(ops.gpu.device, ops.dtype) for v in values]
+
+
+def close(ours, expected, tolerance):
+    return error_of(ours.float().cpu(), expected) < tolerance
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("rows", "width", "outputs"), [(1, 2500, 7), (2, 35, 10), (3, 96, 211), (70, 300, 136)]
+)
+def test_linear(each_gpu, kind, rows, width, outputs):
+    ops, x, bias = kernels(each_gpu, kind), normal(rows, width), normal(outputs)
+    packed, w = weight(each_gpu, kind, outputs, width, precise=outputs == 211)
+    ours = ops.linear(*moved(ops, x), packed, bias.to(each_gpu.device), 0.5)
+    assert ours.dtype == (torch.float32 if packed.precise else ops.dtype)
+    assert close(ours, REFERENCE.linear(x, w, bias, 0.5), TOLERANCE[kind])
+
+
+def experts_agree(gpu, kind, ids, matrices, slots=None, width=72, hidden=40, shared=True):
+    ops, tokens = kernels(gpu, kind), len(ids)
+    x, onto = normal(tokens, width), normal(tokens, width, seed=5) / 8 if shared else None
+    gate_up, gate, up = weight(gpu, kind, matrices, hidden, width, swiglu=True)
+    packed_down, down = weight(gpu, kind, matrices, width, hidden)
+    gates = normal(*ids.shape, seed=4).sigmoid().masked_fill(ids < 0, torch.nan)
+    expected = REFERENCE.experts(
+        x, ExpertWeights(gate, up, down, slots), Routing(ids, gates, None), onto
+    )
+
+    table = slots if slots is None else slots.to(gpu.device)
+    weights = ExpertWeights(gate_up, gate_up, packed_down, table)
+    routing = Routing(ids.to(gpu.device), gates.to(gpu.device), None)
+    (x, onto) = moved(ops, x, onto)
+    return close(ops.experts(x, weights, routing, onto), expected, 2 * TOLERANCE[kind])
+
+
+def random_ids(tokens, experts, chosen):
+    return normal(tokens, experts, seed=3).topk(chosen).indices
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tokens", [2, 13])
+def test_experts(each_gpu, kind, tokens):
+    assert experts_agree(each_gpu, kind, random_ids(tokens, 5, 2), 5, width=40, hidden=24)
+
+
+@pytest.mark.parametrize(
+    ("table", "kind", "tile"),
+    [
+        (table, kind, tile)
+        for table, kinds in enumerate((tiles.ON_HOPPER, tiles.ELSEWHERE))
+        for kind in KINDS
+        for tile in kinds["blocks" if kind in BITS else kind].values()
+    ],
+)
+def test_every_tile(gpu, chips, table, kind, tile, monkeypatch):
+    monkeypatch.setattr("moekit.ops.cuda.kernels.product_tile", lambda *_: tile)
+    monkeypatch.setattr(gemm, "narrowed", lambda tile, *_: tile)
+    if table == 0 and gpu.capability != (9, 0):
+        pytest.skip("these tiles are for Hopper")
+    assert experts_agree(chips[table], kind, random_ids(5, 2, 1), 2, width=272, hidden=144)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        torch.full((40, 1), 58),
+        torch.tensor([[0, 59]] * 3),
+        random_ids(9, 60, 4),
+        torch.tensor([[3, -1], [-1, -1], [-1, 7], [7, 3]]),
+        torch.tensor([[-1, 7]]),
+        torch.full((3, 2), -1),
+    ],
+    ids=["one takes all", "most are empty", "spread", "skips", "one token skips", "nobody"],
+)
+def test_uneven_routing_over_60_experts(gpu, ids, monkeypatch):
+    monkeypatch.setattr(sorting, "RANKED", 32)
+    assert experts_agree(gpu, "f32", ids, 60, width=24, hidden=8)
+
+
+def test_more_tiles_than_a_band(gpu):
+    assert experts_agree(gpu, "bf16", random_ids(12, 11, 4), 11, width=136, hidden=72, shared=False)
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_table_of_slots(gpu, tokens):
+    assert experts_agree(
+        gpu, "f32", random_ids(tokens, 4, 3), 3, torch.tensor([2, -1, 0, 1]), 24, 8
+    )
+
+
+@pytest.mark.parametrize("kind", ["q8", "bf16"])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_weights_past_two_to_the_31(chips, gpu, kind, tokens):
+    """Only the last expert is written, so the rest of the stack takes no memory on a CPU."""
+    torch.use_deterministic_algorithms(False)
+    ops, count, x = kernels(chips[1], kind), 2**31 // (16 * 128) + 2, normal(tokens, 128)
+    small, w = weight(gpu, kind, 16, 128)
+    stack = Matrices.empty(kind, (count, 16, 128), gpu.device, False, False)
+    stack.values[-16:] = small.values
+    if kind in BITS:
+        stack.scales[-16:] = small.scales
+    last = torch.full((tokens, 1), count - 1, device=gpu.device)
+    if tokens == 1:
+        ours = multiply_vectors(
+            *moved(ops, x), stack, ops.dtype, sorting.Choices(last, None, count)
+        )
+    else:
+        groups = sorting.Groups(None, last[0].int(), torch.ones_like(last[0]).int())
+        tile = tiles.product_tile(ops.gpu, kind, tokens)
+        ours = gemm.multiply_tiles(ops.gpu, tile, *moved(ops, x), stack, ops.dtype, groups)
+    assert close(ours, x @ w.T, TOLERANCE[kind])
+
+
+def test_rows_past_two_to_the_31(chips, gpu):
+    """Two experts' tiles lie so far apart that the second's rows start past 2^31 values."""
+    torch.use_deterministic_algorithms(False)
+    x, ids = normal(3, 128), torch.tensor([[0], [1], [1]], device=gpu.device)
+    choices, (rows,) = sorting.Choices(ids, None, 2), moved(kernels(gpu, "bf16"), x)
+    copies, groups = sorting.spread(rows, choices, 2, tile_rows=2**24)
+    assert groups.places.tolist() == [0, 2**24, 2**24 + 1]
+    gates = torch.ones(3, 1, device=gpu.device)
+    assert torch.equal(sorting.combine(copies, choices, 2, groups, gates, None), rows)
+
+
+@pytest.mark.parametrize(("tokens", "experts", "chosen"), [(1, 8, 2), (9, 60, 4), (3, 1, 1)])
+@pytest.mark.parametrize(("scoring", "renormalise"), [("softmax", True), ("sigmoid", False)])
+def test_route(gpu, tokens, experts, chosen, scoring, renormalise):
+    ops, x, w = kernels(gpu, "bf16"), normal(tokens, 50).bfloat16(), normal(experts, 50, seed=1) / 5
+    w[experts // 2 :] = w[: experts - experts // 2].clone()  # every expert ties with another
+    ours = ops.route(*moved(ops, x), w.to(gpu.device), chosen, scoring, renormalise)
+    expected = REFERENCE.route(x, w, chosen, scoring, renormalise)
+    assert torch.equal(ours.ids.cpu(), expected.ids)
+    for values, others in zip(ours[1:], expected[1:], strict=True):
+        assert torch.allclose(values.cpu(), others, atol=3e-6)
+
+
+def test_padding_wakes_no_expert(gpu):
+    ops = kernels(gpu, "f32", live=torch.tensor([3], device=gpu.device))
+    x, w = moved(ops, normal(6, 20), normal(8, 20, seed=1))
+    x[4] = torch.nan
+    ids = ops.route(x, w, 2, "softmax", True).ids
+    assert torch.equal(ids[:3], REFERENCE.route(x[:3], w, 2, "softmax", True).ids)
+    assert (ids[3:] == -1).all()
+
+
+@pytest.mark.parametrize("kind", ["f32", "bf16", "q8"])
+def test_embed_and_add_norm(gpu, kind):
+    ops, ids, gain, branch = kernels(gpu, kind), torch.tensor([69, 0, 5]), normal(50), normal(3, 50)
+    packed, table = weight(gpu, kind, 70, 50)
+    stream, expected = ops.embed(ids.to(gpu.device), packed, 3.0), REFERENCE.embed(ids, table, 3.0)
+    for added in (None, branch):
+        ours = ops.add_norm(stream, *moved(ops, added), 0.5, gain.to(gpu.device), 0.1)
+        theirs = REFERENCE.add_norm(expected, added, 0.5, gain, 0.1)
+        assert all(close(a, b, TOLERANCE[kind]) for a, b in zip(ours, theirs, strict=True))
+    assert not ops.embed(torch.tensor([-1, 70], device=gpu.device), packed, 1.0).any()
+
+
+SPEC = AttentionSpec(layer=1, heads=6, kv_heads=2, head_size=24, scale=0.3, norm_eps=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "norm", "multiprocessors", "longest"),
+    [
+        ("f32", {}, None, 1, 1),
+        ("f32", {"clip": 0.8}, "projection", 12, 100),
+        ("f32", {"window": 65, "kv_heads": 6}, "head", 12, 1),
+        ("f32", {"window": 3, "heads": 20, "kv_heads": 1, "head_size": 2}, None, 1, 100),
+        ("bf16", {"heads": 8, "head_size": 64}, None, 12, 100),
+    ],
+)
+def test_attention(gpu, kind, changes, norm, multiprocessors, longest):
+    """Chunks of prefill and decode share steps, over scattered pages with a history."""
+    spec, gpu = SPEC._replace(**changes), dataclasses.replace(gpu, multiprocessors=multiprocessors)
+    ops, size = kernels(gpu, kind, longest=longest), spec.head_size
+    lengths = [(h * size if norm == "projection" else size) for h in (spec.heads, spec.kv_heads)]
+    norms = norm and tuple(normal(length, seed=length) for length in lengths)
+    frequencies, pages = 0.7 ** torch.arange(size // 2), [[7, 2, 5], [0, 6], [3], [1, 4]]
+
+    reference_cache = normal(8, 2, PAGE, 2 * spec.kv_heads, size, seed=9).to(ops.dtype).float()
+    cache = reference_cache.transpose(2, 3).to(gpu.device, ops.dtype).contiguous()
+    assert cache.shape == cache_shape(8, 2, spec.kv_heads, size)
+    starts = [150, 55, 0, 63]
+    for start, owned in zip(starts, pages, strict=True):
+        for position in range(start, PAGE * len(owned)):
+            cache[owned[position // PAGE], :, :, position % PAGE] = torch.nan
+
+    for counts in ([1, 23, 3, 1], [2, 1, 1, 1]):
+        chunks = [Chunk([0] * n, s, p) for n, s, p in zip(counts, starts, pages, strict=True)]
+        batch, starts = Batch.of_chunks(chunks, reference_cache), np.add(starts, counts).tolist()
+        qkv = normal(sum(counts), (spec.heads + 2 * spec.kv_heads) * size, seed=sum(counts))
+        angles = REFERENCE.rotations(batch.positions, frequencies)
+        expected = REFERENCE.attention(qkv, angles, batch, spec, norms)
+
+        there = Batch(
+            **{name: v.to(gpu.device) for name, v in vars(batch).items()} | {"cache": cache}
+        )
+        gains = norms and tuple(gain.to(gpu.device) for gain in norms)
+        ours = ops.attention(*moved(ops, qkv), angles.to(gpu.device), there, spec, gains)
+        assert close(ours, expected, 2 * TOLERANCE[kind])

@@ -1,0 +1,112 @@
+"""The engine's GPU path on tiny models: loading, buckets, padding, sampling and running ahead."""
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import FAMILIES, edit_tensors, error_of, tokens
+
+import moekit
+from moekit.engine.gpu_sampling import choose_all
+from moekit.engine.sampling import NOT_FINITE, Sampler, Sampling, choose
+from moekit.ops.cuda import steps
+
+VOCABULARY = 23
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 8}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+WIDTHS = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 16}
+
+
+@pytest.fixture
+def tiny(small):
+    def make(family="mixtral", **config):
+        narrow = {name: size for name, size in WIDTHS.items() if name in FAMILIES[family]}
+        return small(family, **SIZES | narrow | config)
+
+    return make
+
+
+def prompt(length, seed=0):
+    return tokens(length, seed, VOCABULARY)
+
+
+@pytest.mark.parametrize("family", ["deepseek", "granitemoe", "olmoe", "qwen2_moe", "qwen3_moe"])
+def test_families_match_transformers(gpu, tiny, family):
+    model, ids = tiny(family), prompt(3)
+    assert error_of(moekit.load(model.folder, "f32").logits(ids), model.logits(ids)) < 1e-5
+
+
+@pytest.mark.parametrize(("weights", "tolerance"), [("auto", 0.02), ("q4", 0.02), ("fp8", 0.1)])
+def test_formats(gpu, tiny, weights, tolerance, capsys):
+    """Blocks are compared with the CPU's, whose values they share."""
+    if weights == "fp8" and not gpu.has_fp8:
+        pytest.skip("this GPU has no fp8")
+    model, ids = tiny(num_local_experts=2, num_hidden_layers=1), prompt(3)
+    llm = moekit.load(model.folder, weights)
+    assert (
+        f"{'bf16' if weights == 'auto' else weights} on {gpu.device} ({gpu.name})"
+        in capsys.readouterr().err
+    )
+    expected = moekit.load(model.folder, "q4" if weights == "q4" else "f32", "cpu").logits(ids)
+    first = llm.logits(ids)
+    assert error_of(first, expected) < tolerance
+    assert torch.equal(llm.logits(ids), first)
+
+
+def test_chunks_batches_and_prefixes_match_the_cpu(gpu, tiny, monkeypatch):
+    """Eager chunks, one without logits, then graphs with padding, and a copied page."""
+    monkeypatch.setattr(steps, "LONGEST_CHUNK", 4)
+    folder = tiny(num_hidden_layers=1, sliding_window=40).folder
+    options = {"temperature": 1, "seed": 5, "top_k": 9, "logprobs": 2, "ignore_eos": True}
+    results = {}
+    for device in ("cuda", "cpu"):
+        llm = moekit.load(folder, "f32", device, step_tokens=40, context=256)
+        first = llm.generate([prompt(62), prompt(2, 1), prompt(3, 2)], max_tokens=4, **options)
+        again = llm.generate([*prompt(30), 0, 1], max_tokens=2, presence_penalty=1, **options)
+        assert (again.cached_tokens, llm.engine.scheduler.pool.available) == (30, 4)
+        results[device] = [entry for done in (*first, again) for entry in done.logprobs]
+    for ours, expected in zip(*results.values(), strict=True):
+        assert (ours.token_id, list(ours.top)) == (expected.token_id, list(expected.top))
+        assert ours.logprob == pytest.approx(expected.logprob, abs=1e-4)
+
+
+def test_broken_logits_are_an_error(gpu, tiny, tmp_path):
+    folder = tiny(num_hidden_layers=1).copy(tmp_path)
+    edit_tensors(folder, lambda t: t | {"model.norm.weight": torch.full((16,), torch.nan)})
+    with pytest.raises(moekit.MoekitError, match="not finite"):
+        moekit.load(folder, "q8").generate([1], max_tokens=3)
+
+
+def test_running_out_of_memory_is_one_line(gpu, tiny, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate\n...")
+
+    llm = moekit.load(tiny().folder, "f32")
+    monkeypatch.setattr(steps.Steps, "__call__", exhausted)
+    with pytest.raises(moekit.MoekitError, match=r"^\S+ ran out of memory: .*--weights bf16 .*\.$"):
+        llm.generate([1], max_tokens=1)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 20000])
+def test_sampling_matches_the_hosts(gpu, vocabulary):
+    choices = [
+        {"temperature": 0},
+        {"temperature": 0, "repetition_penalty": 3.0, "frequency_penalty": 1.5},
+        {"temperature": 1.5},
+        {"temperature": 0.5, "top_k": 3},
+        {"top_p": 0.7, "repetition_penalty": 1.4},
+        {"top_p": 0.0},
+        {"temperature": 2.0, "top_k": 400, "top_p": 0.8, "min_p": 0.1},
+    ]
+    random = np.random.default_rng(0)
+    # Rounded, so that many tie at each cut.
+    logits = random.normal(0, 3, (3 * len(choices), vocabulary)).round().astype(np.float32)
+    logits[-1, 1], logits[-2, 2], logits[-3, :3] = np.nan, np.inf, -np.inf
+    draws = []
+    for seed, row in enumerate(logits):
+        sampler = Sampler(Sampling(seed=seed, **choices[seed % len(choices)]), [0, 4])
+        sampler.draw()
+        sampler.accept(int(row.argmax()))
+        draws.append(sampler.draw())
+    expected = [choose(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    assert choose_all(gpu, torch.tensor(logits, device=gpu.device), draws).tolist() == expected
+    assert expected[-2:] == [NOT_FINITE] * 2

@@ -1,0 +1,80 @@
+"""Which device and format are chosen, for GPUs of several sizes that are only described."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from moekit import MoekitError, hardware
+from moekit.config import ModelConfig
+from moekit.engine.placement import Wishes, place
+from moekit.ops.cuda import gpu as gpus
+
+MIXTRAL = ModelConfig(
+    family="mixtral", vocab_size=32000, width=4096, layers=32, context=32768,
+    heads=32, kv_heads=8, head_size=128, experts=8, chosen=2, expert_width=14336,
+)  # fmt: skip
+
+
+@pytest.fixture
+def placed(monkeypatch):
+    def placed(gpu_gib, host_gib=16, capability=gpus.HOPPER, **wishes):
+        @dataclass(frozen=True)
+        class Described(gpus.Gpu):
+            def free_memory(self):
+                return gpu_gib * 2**30
+
+        gpu = Described(torch.device("cuda:0"), "a card", capability, 100)
+        monkeypatch.setattr("moekit.engine.placement.find_gpu", lambda index: gpu)
+        monkeypatch.setattr(hardware, "available_memory", lambda: host_gib * 2**30)
+        placement = place(MIXTRAL, Wishes(**wishes))
+        placement.require_room("Mixtral")
+        return placement
+
+    return placed
+
+
+def test_mixtral_fits_one_80_gb_card_at_full_context(placed):
+    placement = placed(78)
+    assert str(placement) == "q8 on cuda:0 (a card), context 32,768"
+    assert placement.fixed_bytes + placement.pages * placement.page_bytes < 72 * 2**30
+    assert placement.weight_bytes == pytest.approx(46.7e9 * 8.5 / 8, rel=0.001)
+
+
+def test_auto_prefers_bf16_while_a_long_context_fits(placed):
+    assert (placed(139).weights, placed(91).weights) == ("bf16", "q8")
+    assert placed(91, context=1024).weights == "bf16"
+
+
+def test_a_small_gpu_leaves_the_model_on_the_cpu_and_says_so(placed):
+    assert str(placed(24, 128)).endswith("; the GPU has only 25.77 GB free")
+    assert placed(24, 128).device == placed(78, 128, device="cpu").device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "wishes", "message"),
+    [
+        ((40,), {}, "of GPU memory in q8, and 42.95 GB is available. Use --weights q4"),
+        ((78,), {"weights": "bf16"}, "Use --weights q8"),
+        ((16, 128), {"device": "cuda"}, "Use --device cpu"),
+        ((16,), {}, "Use a smaller model"),
+        ((52,), {"context": 32768}, "there is room for"),
+        ((78, 16, gpus.AMPERE), {"weights": "fp8"}, "fp8 needs a GPU of the Ada"),
+        ((78,), {"weights": "fp8", "device": "cpu"}, "fp8 needs a GPU"),
+    ],
+)
+def test_refusals_say_what_would_fit(placed, sizes, wishes, message):
+    with pytest.raises(MoekitError, match=message):
+        placed(*sizes, **wishes)
+
+
+def test_apples_gpu_gives_way_to_the_cpu_kernels(monkeypatch):
+    monkeypatch.setattr("moekit.engine.placement.find_gpu", gpus.find_gpu)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(MoekitError, match="Cannot run on cuda:1: torch finds no GPU"):
+        place(MIXTRAL, Wishes(device="cuda:1"))
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    for device in ("auto", "mps"):
+        placement = place(MIXTRAL, Wishes(device=device))
+        assert placement.uses_cpu_kernels
+        assert str(placement).endswith("; Triton does not run on Apple's GPUs")
