@@ -20,8 +20,8 @@ from moekit.bench.cases import Case, limit, tokens_per_second
 from moekit.bench.limits import Limits
 from moekit.bench.random_model import first_layers, random_llm, randomise
 from moekit.config import ModelConfig
-from moekit.engine.placement import Wishes
-from moekit.ops.cuda.gpu import Gpu, find_gpu
+from moekit.engine.placement import Wishes, place
+from moekit.ops.cuda.gpu import HOPPER, Gpu, find_gpu
 from moekit.ops.cuda.kernels import Kernels
 from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.interface import ExpertWeights
@@ -37,6 +37,10 @@ def formats(gpu: Gpu) -> list[str]:
     return ["bf16", "q8", "q4"] + ["fp8"] * gpu.has_fp8
 
 
+def fits(c: ModelConfig, weights: str) -> bool:
+    return place(c, Wishes(weights, "cuda")).holds(PREFILL.prompt)
+
+
 def release() -> None:
     gc.collect()
     torch.cuda.empty_cache()
@@ -45,12 +49,14 @@ def release() -> None:
 def microseconds(
     gpu: Gpu, layer: Callable[[torch.Tensor], torch.Tensor], xs: torch.Tensor
 ) -> float:
-    def each() -> torch.Tensor:
+    def each() -> tuple[torch.Tensor]:
         for x in xs:
             y = layer(x)
-        return y
+        return (y,)
 
-    return 1e6 * gpu_limits.seconds(gpu, gpu.record(each), repeats=3) / len(xs)
+    # On other chips `grouped_mm` waits for the host, which a graph cannot hold.
+    run = gpu.record(each) if gpu.capability == HOPPER else each
+    return 1e6 * gpu_limits.seconds(gpu, lambda: run()[0], repeats=3) / len(xs)
 
 
 def our_experts(gpu: Gpu, c: ModelConfig, kind: str, router: torch.Tensor) -> Callable:
@@ -113,7 +119,7 @@ def model(name: str, c: ModelConfig, weights: list[str], limits: Limits, with_pe
     title = f"{name}, {c.layers} layers: tokens a second (of the limit, against transformers)"
     header(title, "Weights", *(case.name for case in CASES), "Ready")
     peer = {}
-    if with_peer:
+    if with_peer and fits(c, "bf16"):
         theirs = Transformers(c, torch.device("cuda"))
         peer = {
             PREFILL: theirs.prefill(PREFILL.prompt),
@@ -124,7 +130,8 @@ def model(name: str, c: ModelConfig, weights: list[str], limits: Limits, with_pe
         torch.compiler.reset()
     for kind in weights:
         release()
-        our_model(c, kind, limits, peer)
+        if fits(c, kind):
+            our_model(c, kind, limits, peer)
     release()
 
 

@@ -107,6 +107,7 @@ def _multiply(
                     words, _load(scales, first, step, last, STORED // BITS, N, K // BLOCK), BITS
                 )
                 turned = tl.dot(w, _load(x, row, step, length, WIDTH, M, K).T, turned)
+                turned = _settled(turned)
             sums = turned.T
         else:
             sums = tl.zeros((M, N), tl.float32)
@@ -123,6 +124,15 @@ def _multiply(
 
         result = finish(sums, bias, outputs, scale, SWIGLU)
         _store(out, result, row, column // (1 + SWIGLU), length, ROWS // (1 + SWIGLU))
+
+
+@triton.jit
+def _settled(sums: tl.tensor) -> tl.tensor:
+    """Makes Hopper finish a product, whose registers the next expansion would otherwise overwrite.
+
+    This is triton-lang/triton#9433. Another warp group keeps the matrix unit busy meanwhile.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
 
 
 @triton.jit

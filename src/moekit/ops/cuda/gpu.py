@@ -1,13 +1,17 @@
 """A GPU: what it can do, and every call into CUDA other than a kernel's launch."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+Results = TypeVar("Results")
 
 AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
 
@@ -29,6 +33,8 @@ class Gpu:
 
     def free_memory(self) -> int:
         """Includes what torch holds in reserve, such as the memory of a model that was dropped."""
+        if torch.cuda.memory_allocated(self.device):
+            gc.collect()
         reserve = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + reserve
 
@@ -51,16 +57,19 @@ class Gpu:
 
         return wait
 
-    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, step: Callable[[], Results]) -> Callable[[], Results]:
         """`step` as a CUDA graph. Replaying any of this GPU's graphs may overwrite its result."""
         graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()  # compiles and loads its kernels, which a capture cannot do
-        with torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
+        with (
+            _no_collection(),
+            torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"),
+        ):
             result = step()
 
-        def replay() -> Tensor:
+        def replay() -> Results:
             graph.replay()
             return result
 
@@ -73,6 +82,18 @@ class Gpu:
     @cached_property
     def _graph_pool(self) -> "torch.cuda._POOL_HANDLE":
         return torch.cuda.graph_pool_handle()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing another model's graph in the middle of a capture would invalidate it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def find_gpu(index: int | None) -> Gpu | None:
