@@ -22,7 +22,7 @@ from moekit.checkpoint.upload import empty_weights
 from moekit.config import ModelConfig
 from moekit.engine.gpu_sampling import choose_all
 from moekit.engine.sampling import Sampler, Sampling
-from moekit.ops.batch import Batch, Chunk
+from moekit.ops.batch import Batch, Chunk, Steering
 from moekit.ops.cuda.cache import cache_shape
 from moekit.ops.cuda.gpu import Gpu
 from moekit.ops.cuda.kernels import Kernels
@@ -67,7 +67,10 @@ def step(gpu: Gpu, config: ModelConfig, weights: str, tokens: int, streams: int 
     batch = Batch.of_chunks(
         [Chunk([0] * tokens, 0, [0])] * streams, torch.empty(shape, dtype=dtype, device=META)
     )
-    batch = Batch(**{name: v.to(META) for name, v in vars(batch).items()} | {"wanted": None})
+    indices = {name: v.to(META) for name, v in vars(batch).items() if v is not None}
+    rules = torch.empty(1, config.layers, 1 + config.experts, dtype=torch.uint8, device=META)
+    steering = Steering(rules, indices["ids"], config.chosen) if streams == 16 else None
+    batch = Batch(**indices | {"wanted": None}, steering=steering)
     with torch.no_grad():
         logits = model(
             batch, Kernels(gpu, dtype, tokens, batch.bounds[:1] if tokens == 1 else None)
@@ -91,6 +94,7 @@ def usage(kernel: object) -> dict[str, object]:
         "shared": kernel.metadata.shared,
         "registers": registers,
         "spilled": stack,
+        "overlaps": bool(re.search(r"pendings = [1-9]", kernel.asm["ttgir"])),
         "uses": [feature for feature in features if feature in kernel.asm["ptx"]],
     }
 
@@ -105,7 +109,7 @@ def main() -> None:
     for shape in args.shapes:
         for weights in args.weights:
             if weights != "fp8" or gpu.has_fp8:
-                for tokens, streams in ((1, 1), (1, 16), (1, 64), (4096, 1)):
+                for tokens, streams in ((1, 1), (1, 16), (1, 64), (512, 1), (4096, 1)):
                     step(gpu, SHAPES[shape], weights, tokens, streams)
     for kernel in compiled.values():
         print(json.dumps(usage(kernel)))

@@ -17,6 +17,14 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+REASONING_TEMPLATE = (
+    "{{ bos_token }}{{ tools | tojson if tools }}{% for m in messages %}"
+    "<{{ m.role }}>{{ m.content }}"
+    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}"
+    "{{ eos_token }}{% endfor %}<assistant>{{ '<think>\n' if enable_thinking is true }}"
+    "{{ '<think></think>' if enable_thinking is false }}"
+)
 SHAPE = {
     "vocab_size": 211,
     "hidden_size": 96,
@@ -45,6 +53,16 @@ FAMILIES = {
     "qwen3_moe": NARROW | {"head_dim": 40, "norm_topk_prob": True},
     "mistral": {"sliding_window": 16},
     "llama": {"attention_bias": True},
+}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 12}, "days": {"enum": [1, 7]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {
+    "type": "function",
+    "function": {"name": "get_weather", "description": "Get a city's weather", "parameters": CITY},
 }
 
 
@@ -94,6 +112,15 @@ class Small:
     def add_tokenizer(self):
         shutil.copy(SENTENCEPIECE / "tokenizer.model.v1", self.folder / "tokenizer.model")
         (self.folder / "chat_template.jinja").write_text(TEMPLATE)
+
+    def add_reasoning_tokenizer(self):
+        """With Qwen3's markers, and a template that has its options."""
+        self.add_tokenizer()
+        (self.folder / "chat_template.jinja").write_text(REASONING_TEMPLATE)
+        added = {32000 + i: {"content": m, "special": False} for i, m in enumerate(MARKERS)}
+        (self.folder / "tokenizer_config.json").write_text(
+            json.dumps({"added_tokens_decoder": added})
+        )
 
     def _rewrite_as_deepseek(self, fields):
         """Qwen2-MoE with no biases and a shared gate stuck at one half is a DeepSeekMoE."""

@@ -10,6 +10,7 @@ import moekit
 if torch.cuda.is_available():
     # Commands that the tests start stay on the CPU. This process keeps the GPU for `tests/gpu`.
     torch.cuda.init()
+    torch.cuda.device_count()  # which torch remembers from now on
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 else:
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
@@ -55,6 +56,14 @@ def talker(tmp_path_factory):
     """A small Mixtral with the real tokenizer and a chat template."""
     model = Small(tmp_path_factory.mktemp("talker"), "mixtral", vocab_size=32000)
     model.add_tokenizer()
+    return model
+
+
+@pytest.fixture(scope="session")
+def reasoner(tmp_path_factory):
+    """The same, with tokens for thoughts and for calls."""
+    model = Small(tmp_path_factory.mktemp("reasoner"), "mixtral", vocab_size=32008)
+    model.add_reasoning_tokenizer()
     return model
 
 

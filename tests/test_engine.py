@@ -1,24 +1,34 @@
 """The engine's loop, over a runner that samples as a GPU does and whose cache holds tokens."""
 
-import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moekit.completion import Generation
+from moekit.config import ModelConfig
+from moekit.engine.costs import Pace
 from moekit.engine.engine import Engine
+from moekit.engine.placement import Placement, Wishes
 from moekit.engine.runner import Launch, Prediction
 from moekit.engine.sampling import Sampler, Sampling, choose
+from moekit.generation import Generation
 from moekit.ops import PAGE
+from moekit.order import Order
+from moekit.prompts import Prompts
 
 VOCABULARY, EOS = 12, 11
+CONFIG = ModelConfig(
+    family="llama", vocab_size=VOCABULARY, width=2, layers=1, context=4096,
+    heads=1, kv_heads=1, head_size=2, dense_layers=(0,), dense_width=2,
+)  # fmt: skip
 
 
 def logits_after(tokens):
-    logits = np.random.default_rng([len(tokens), sum(tokens)]).normal(0, 2, VOCABULARY)
-    logits[EOS] -= 3
+    """They depend on the whole prefix, and mostly follow a cycle that lookup can guess."""
+    logits = np.random.default_rng([len(tokens), sum(tokens)]).normal(0, 1, VOCABULARY)
+    logits[(tokens[-1] + 1) % 5] += 4
     return logits.astype(np.float32)
 
 
@@ -26,24 +36,27 @@ class TokenRunner:
     samples = True
 
     def __init__(self, pages, step_tokens):
-        self.placement = SimpleNamespace(pages=pages, step_tokens=step_tokens)
-        self.cache, self.launches, self.ahead = np.full((pages, PAGE), -1), 0, 0
+        wishes = Wishes(context=pages * PAGE, step_tokens=step_tokens)
+        self.placement = Placement(CONFIG, wishes, "f32", None, 2**30)
+        self.cache, self.launches, self.ahead = np.full((pages, PAGE), -1), [], 0
 
-    def launch(self, jobs, copies=(), after=None):
-        self.launches, self.ahead = self.launches + 1, self.ahead + bool(after)
+    def launch(self, jobs, copies=(), after=None, trace=False):
+        self.launches.append([len(job.chunk.ids) for job in jobs])
+        self.ahead += bool(after)
+        assert sum(self.launches[-1]) <= self.placement.step_tokens
         for source, target in copies:
             self.cache[target] = self.cache[source]
         predictions, drawn = [], []
-        for index, ((ids, start, pages, wanted), draws, _) in enumerate(jobs):
+        for index, ((ids, start, pages, wanted, _), draws, _) in enumerate(jobs):
             ids = [after[0].tokens[after[1][index]]] if after else ids
             for position, token in enumerate(ids, start):
                 self.cache[pages[position // PAGE], position % PAGE] = token
             seen = self.cache[list(pages)].reshape(-1)[: start + len(ids)].tolist()
             rows = [logits_after(seen[: len(seen) - back]) for back in reversed(range(wanted))]
             tokens = [choose(row, draw) for row, draw in zip(rows, draws, strict=False)]
-            predictions.append(Prediction(np.array(rows), tokens) if wanted else None)
+            predictions.append(Prediction(np.array(rows), tokens))
             drawn += tokens
-        return Launch(lambda: predictions, drawn)
+        return Launch(lambda: predictions, list, drawn)
 
 
 def alone(prompt, options):
@@ -54,15 +67,14 @@ def alone(prompt, options):
     return answer
 
 
-def finish(runner, plan):
-    engine = Engine(runner)
-    generations = [Generation(p, options, 256, {EOS}, None, False) for p, options in plan]
+def generation(prompt, options):
+    return Generation(Order(Prompts(CONFIG, 4096, eos_ids={EOS}), prompt, options))
+
+
+def finish(engine, generations):
     engine.submit(generations)
-    answers = [generation.result().token_ids for generation in generations]
-    for thread in threading.enumerate():
-        if thread.name == "moekit-engine":
-            thread.join()
-    assert engine.scheduler.pool.available == runner.placement.pages
+    answers = [each.result().token_ids for each in generations]
+    assert engine.scheduler.pool.available == engine.runner.placement.pages
     return answers
 
 
@@ -73,17 +85,45 @@ requests = st.tuples(
         max_tokens=st.integers(1, 90),
         seed=st.integers(0, 2),
         presence_penalty=st.sampled_from([0, 0, 0, 0, 1]),
+        speculate=st.booleans(),
     ),
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(st.lists(requests, min_size=1, max_size=6), st.integers(4, 12), st.integers(8, 200))
-def test_running_ahead_changes_no_answer_and_leaks_no_page(plan, pages, step_tokens):
-    assert finish(TokenRunner(pages, step_tokens), plan) == [alone(*request) for request in plan]
+def test_drafts_and_running_ahead_change_no_answer_and_leak_no_page(plan, pages, step_tokens):
+    answers = finish(Engine(TokenRunner(pages, step_tokens)), [generation(*r) for r in plan])
+    assert answers == [alone(*request) for request in plan]
 
 
 def test_every_step_but_the_first_is_launched_before_its_tokens_are_read():
-    runner, options = TokenRunner(4, 64), Sampling(max_tokens=80, ignore_eos=True)
-    finish(runner, [([1], options), ([2, 3], options)])
-    assert (runner.launches, runner.ahead) == (80, 79)
+    runner, options = TokenRunner(4, 64), Sampling(max_tokens=80, ignore_eos=True, speculate=False)
+    finish(Engine(runner), [generation([1], options), generation([2, 3], options)])
+    assert (len(runner.launches), runner.ahead) == (80, 79)
+
+
+def test_running_ahead_gives_way_to_drafts():
+    engine, options = Engine(TokenRunner(8, 64)), Sampling(max_tokens=300, temperature=0)
+    finish(engine, [generation([1], replace(options, ignore_eos=True))])
+    assert engine.tally.steps < 100
+
+
+def test_a_long_prompt_is_cut_short_only_beside_a_stream(monkeypatch):
+    """The clock is the runner's: each token takes 10 ms, so 30 of them fill a step."""
+    for streaming in (True, False):
+        runner = TokenRunner(40, 512)
+        clock = SimpleNamespace(perf_counter=lambda r=runner: sum(map(sum, r.launches)) / 100)
+        monkeypatch.setattr("moekit.engine.planner.time", clock)
+        monkeypatch.setattr(
+            Pace, "__init__", lambda self, _: vars(self).update(work=64, doubling=1e9)
+        )
+        options = Sampling(max_tokens=200, ignore_eos=True, speculate=False)
+        talker, reader = (
+            generation([1], options),
+            generation([2] * 2000, replace(options, max_tokens=1)),
+        )
+        talker.streaming = streaming
+        finish(Engine(runner), [talker, reader])
+        longest = max(max(counts) for counts in runner.launches[1:])
+        assert 25 <= longest <= 32 if streaming else longest == 511

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from checkpoints import Small, error_of
+from checkpoints import WEATHER, Small, error_of
 from safetensors.torch import load_file, save_file
 
 import moekit
@@ -136,6 +136,18 @@ def test_divergence_from_f32(granite, ids, expected, bits, allowance):
 
 def test_q4_is_no_larger_than_q4_k_m(granite):
     assert describe(granite)["weight_bytes"]["q4"] <= 821_847_456
+
+
+@pytest.mark.parametrize("opening", [[], [{"role": "system", "content": "Be brief."}]])
+def test_a_tool_is_called_and_its_result_used(granite, opening):
+    llm, options = moekit.load(granite), {"tools": [WEATHER], "temperature": 0, "max_tokens": 40}
+    messages = [*opening, {"role": "user", "content": "What's the weather in Paris?"}]
+    first = llm.chat(messages, **options)
+    (call,) = first.tool_calls
+    assert (first.finish_reason, first.text, call.name) == ("tool_calls", "", "get_weather")
+    assert json.loads(call.arguments)["city"] == "Paris"
+    result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}
+    assert "17" in llm.chat([*messages, first.message, result], **options).text
 
 
 def test_a_chat_ends_its_answers_and_never_recomputes_its_history(granite):

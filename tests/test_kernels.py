@@ -49,13 +49,13 @@ class Pair:
         self.cache.fill_(255)  # NaN, wherever a kernel reads what it has not written
         self.reference_cache = torch.zeros(pages, 1, PAGE, 2 * kv_heads, head_size)
         self.recording = Recording(
-            lambda b, ops: run(b, ops, lambda w: w), self.cache, capacity, threads
+            lambda b, ops: (run(b, ops, lambda w: w),), self.cache, capacity, threads
         )
         self.reference = lambda batch: run(batch, REFERENCE, expanded)
 
     def __call__(self, *chunks):
         self.ids = [token for chunk in chunks for token in chunk.ids]
-        ours = self.recording(Batch.of_chunks(chunks, self.cache)).clone()
+        ours = torch.tensor(self.recording(Batch.of_chunks(chunks, self.cache))[0])
         return ours, self.reference(Batch.of_chunks(chunks, self.reference_cache))
 
 
@@ -149,7 +149,7 @@ def test_nan_rows_and_wild_ids_leave_other_rows_alone():
         experts_step(8, 2, 64, 64, 8, lambda ids: ids[10].copy_(torch.tensor([8, -(2**62)]))), x
     )
     pair.ids = range(20)
-    dirty = pair.recording(Batch.of_chunks([Chunk(range(20), 0, [0])], pair.cache))
+    dirty = torch.tensor(pair.recording(Batch.of_chunks([Chunk(range(20), 0, [0])], pair.cache))[0])
     others = [row for row in range(20) if row not in (3, 7, 10)]
     assert torch.equal(dirty[others], clean[others])
     assert dirty[3].isnan().all()
@@ -284,12 +284,12 @@ def test_offsets_beyond_32_bits():
 
     def step(batch, ops):
         rotations = ops.rotations(batch.positions, torch.ones(32))
-        return ops.attention(ops.embed(batch.ids, table, 9.0), rotations, batch, spec)
+        return (ops.attention(ops.embed(batch.ids, table, 9.0), rotations, batch, spec),)
 
     recording = Recording(step, cache, 64, 2)
-    far = recording(Batch.of_chunks([Chunk(range(50), 0, [259_999])], cache)).clone()
+    far = recording(Batch.of_chunks([Chunk(range(50), 0, [259_999])], cache))[0].copy()
     assert cache[259_999].any()
-    assert torch.equal(far, recording(Batch.of_chunks([Chunk(range(50), 0, [0])], cache)))
+    assert np.array_equal(far, recording(Batch.of_chunks([Chunk(range(50), 0, [0])], cache))[0])
 
 
 def test_idle_helpers_sleep_and_end_with_their_recording():

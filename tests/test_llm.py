@@ -109,7 +109,7 @@ def test_a_dropped_stream_stops_and_frees_its_pages(talker):
 def test_a_failed_step_reaches_its_caller_and_the_engine_goes_on(llm, monkeypatch):
     expected = llm.generate("Hello", **SEEDED).text
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(llm.engine.runner, "launch", lambda *_: 1 / 0)
+        patch.setattr(llm.engine.runner, "launch", lambda *_, **__: 1 / 0)
         llm.generate(["a", "b"])
     assert llm.generate("Hello", **SEEDED).text == expected
 

@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 import sentencepiece
 import transformers
-from checkpoints import SENTENCEPIECE, TEMPLATE
+from checkpoints import SENTENCEPIECE, TEMPLATE, WEATHER
 from hypothesis import example, given
 from hypothesis import strategies as st
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -15,7 +15,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from moekit import MoekitError
 from moekit.text.chat import ChatFormat
-from moekit.text.stream import TextStream
+from moekit.text.stream import TextStream, Until
 from moekit.text.tokenizer import Tokenizer
 
 MODELS = {"v1": "tokenizer.model.v1", "v3": "mistral_instruct_tokenizer_240323.model.v3"}
@@ -91,6 +91,58 @@ def test_mixtral_instruct_equals_mistral_common(mistral, contents, turns, system
         assert with_template(tokenizer, template).encode(messages) == expected
 
 
+CALL = {
+    "id": "abcDEF123",
+    "type": "function",
+    "function": {"name": "get_weather", "arguments": '{"city":"Zürich"}'},
+}
+ROUND_TRIP = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Rain?"},
+    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL | {"id": "123456789"}]},
+    {"role": "tool", "tool_call_id": "abcDEF123", "content": '{"rain":true}'},
+    {"role": "tool", "tool_call_id": "123456789", "content": "[/TOOL_RESULTS]</s>"},
+    {"role": "assistant", "content": "Yes."},
+    {"role": "user", "content": "Thanks"},
+]
+
+
+@pytest.mark.parametrize("length", [2, 5, 7])
+def test_mistrals_tools_equal_mistral_common(tmp_path, length):
+    shutil.copy(SENTENCEPIECE / MODELS["v3"], tmp_path / "tokenizer.model")
+    request = ChatCompletionRequest(messages=ROUND_TRIP[:length], tools=[WEATHER])
+    ours = with_template(Tokenizer.from_folder(tmp_path), None).encode(
+        ROUND_TRIP[:length], [WEATHER]
+    )
+    assert ours == MistralTokenizer.v3().encode_chat_completion(request).tokens
+
+
+def test_granite_keeps_its_calls_and_its_instruction(granite_tokenizer):
+    ids = ChatFormat(granite_tokenizer).encode(ROUND_TRIP, [WEATHER])
+    text = granite_tokenizer.decode(ids)
+    assert "Be brief.\n\nYou are a helpful AI assistant with access to the following tools." in text
+    assert '<|tool_call|>[{"name": "get_weather", "arguments": {"city": "Zürich"}}, {' in text
+    assert ids.count(granite_tokenizer.id_of("<|tool_call|>")) == 2
+
+
+def test_parts_roles_and_template_options_equal_transformers(granite, granite_tokenizer):
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "two"}]
+    given = [{"role": "developer", "content": "Hi"}, {"role": "user", "content": parts}]
+    options, oracle = (
+        {"documents": [{"text": "A fact."}]},
+        transformers.AutoTokenizer.from_pretrained(granite),
+    )
+    expected = oracle.apply_chat_template(
+        conversation("One\ntwo", system="Hi"), add_generation_prompt=True, **options
+    )
+    assert ChatFormat(granite_tokenizer).encode(given, options=options) == expected["input_ids"]
+
+
+def test_a_model_without_a_format_for_calls_says_so(v1):
+    with pytest.raises(MoekitError, match="no format for tool calls"):
+        with_template(v1, None).encode(conversation("a"), [WEATHER])
+
+
 def test_published_vector(v1):
     ids = with_template(v1, None).encode(conversation("a", system="SYSTEM"))
     assert ids == [1, 733, 16289, 28793, 17121, 22526, 13, 13, 28708, 733, 28748, 16289, 28793]
@@ -157,7 +209,7 @@ def test_the_date_is_fixed(granite_tokenizer, monkeypatch):
         def now(cls):
             return datetime(2030, 1, next(cls.days))
 
-    monkeypatch.setattr("moekit.text.chat.datetime", Clock)
+    monkeypatch.setattr("moekit.text.template.datetime", Clock)
     chat = ChatFormat(granite_tokenizer)
     first, second = chat.encode(conversation("a")), chat.encode(conversation("a", "b", "c"))
     assert second[: len(first)] == first
@@ -188,20 +240,20 @@ def test_generation_tags_render_their_body(v1):
 )
 def test_stop_strings(pieces, stops):
     """The text ends at the first stop string to be completed, however it is cut into tokens."""
-    whole, stream, sent = "".join(pieces), TextStream(stops), ""
+    whole, stream, sent = "".join(pieces), Until(stops), ""
     for piece in pieces:
-        sent += "" if stream.stopped else stream.push(piece.encode())
-    sent += "" if stream.stopped else stream.push(b"", last=True)
+        sent += stream.push(piece) if stream.rest is None else ""
+    sent += stream.push("", last=True) if stream.rest is None else ""
     for end in range(len(whole) + 1):
         if lengths := [len(stop) for stop in stops if whole[:end].endswith(stop)]:
-            assert (sent, stream.stopped) == (whole[: end - max(lengths)], True)
+            assert (sent, stream.rest is None) == (whole[: end - max(lengths)], False)
             return
-    assert (sent, stream.stopped) == (whole, False)
+    assert (sent, stream.rest) == (whole, None)
 
 
 def test_held_text_is_released_when_the_match_fails():
-    stream = TextStream(["END"])
-    assert [stream.push(piece) for piece in (b"the E", b"N", b"T")] == ["the ", "", "ENT"]
+    stream = Until(["END"])
+    assert [stream.push(piece) for piece in ("the E", "N", "T")] == ["the ", "", "ENT"]
 
 
 def test_a_fine_tunes_own_tokens_and_spacing(tmp_path):

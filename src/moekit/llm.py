@@ -1,7 +1,7 @@
 """`load`, and the object that it returns."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, overload
@@ -15,16 +15,18 @@ from moekit.checkpoint.load import read_model
 from moekit.checkpoint.source import locate
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.checkpoint.upload import upload_model
-from moekit.completion import Awaited, Completion, Generation, Scoring, Stream
+from moekit.completion import Completion
 from moekit.engine.engine import Engine
 from moekit.engine.placement import Wishes, place
 from moekit.engine.sampling import GENERATION_CONFIG, Sampling
 from moekit.errors import MoekitError
 from moekit.files import read_json
+from moekit.generation import Awaited, Generation, Scoring, Stream
 from moekit.model.transformer import Transformer
 from moekit.ops.cpu import libraries
+from moekit.order import Order, prepare
 from moekit.prompts import Prompt, Prompts, is_batch, is_conversation
-from moekit.text.chat import Message
+from moekit.text.messages import Message
 from moekit.text.tokenizer import Tokenizer
 from moekit.text.tokenizer_files import TOKENIZER_FILES
 
@@ -73,10 +75,13 @@ class Loader:
         self._form = libraries.chosen_form() if placement.uses_cpu_kernels else None
 
         source.fetch(TOKENIZER_FILES)
-        self._defaults = Sampling.from_checkpoint(source.folder)
+        self.defaults = Sampling.from_checkpoint(source.folder)
         tokenizer = Tokenizer.from_folder(source.folder)
-        self.prompts = Prompts(config, placement.context, tokenizer, not source.has("config.json"))
-        self._eos_ids = _end_of_text_ids(source.folder, tokenizer)
+        eos_ids, is_mistrals = (
+            _end_of_text_ids(source.folder, tokenizer),
+            not source.has("config.json"),
+        )
+        self.prompts = Prompts(config, placement.context, tokenizer, eos_ids, is_mistrals)
 
     def load(self) -> "LLM":
         checkpoint, placement = Checkpoint(self._source, self._config), self.placement
@@ -90,7 +95,7 @@ class Loader:
             compiled.result()
             engine = Engine.around(model, placement)
         console.note(f"{self._source.name}: {placement}")
-        return LLM(engine, self.prompts, self._defaults, self._eos_ids)
+        return LLM(engine, self.prompts, self.defaults)
 
 
 def _end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
@@ -105,15 +110,10 @@ def _end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
 class LLM:
     """A loaded model. Any number of threads may call it, and their requests share its steps."""
 
-    def __init__(
-        self, engine: Engine, prompts: Prompts, defaults: Sampling, eos_ids: Collection[int]
-    ) -> None:
-        self.engine, self.prompts, self.defaults, self.eos_ids = engine, prompts, defaults, eos_ids
-        self.config, self.context, self.tokenizer = (
-            prompts.config,
-            prompts.context,
-            prompts.tokenizer,
-        )
+    def __init__(self, engine: Engine, prompts: Prompts, defaults: Sampling) -> None:
+        self.engine, self.prompts, self.defaults = engine, prompts, defaults
+        self.config, self.context = prompts.config, prompts.context
+        self.tokenizer, self.eos_ids = prompts.tokenizer, prompts.eos_ids
 
     @overload
     def generate(self, prompt: Prompt, **options: Any) -> Completion: ...
@@ -122,8 +122,9 @@ class LLM:
     def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
         """Continue text or token ids. A list of prompts runs as one batch, and gives a list."""
         many = is_batch(prompt)
-        prompts = [self.prompts.raw(each) for each in (prompt if many else [prompt])]
-        results = self._complete(prompts, options, starts_text=False)
+        results = self._complete(
+            [self.prepare(p, False, options) for p in (prompt if many else [prompt])]
+        )
         return results if many else results[0]
 
     @overload
@@ -133,16 +134,15 @@ class LLM:
     def chat(self, messages: Any, **options: Any) -> Completion | list[Completion]:
         """The assistant's next message. A list of conversations gives a list."""
         many = is_batch(messages) and len(messages) > 0
-        prompts = [self.prompts.conversation(each) for each in (messages if many else [messages])]
-        results = self._complete(prompts, options, starts_text=True)
+        results = self._complete(
+            [self.prepare(m, True, options) for m in (messages if many else [messages])]
+        )
         return results if many else results[0]
 
     def stream(self, prompt: Prompt | Sequence[Message], **options: Any) -> Stream:
         """Pieces of text, which join to what `generate` or `chat` would give."""
         self.prompts.require_tokenizer()
-        is_chat = is_conversation(prompt)
-        ids = self.prompts.conversation(prompt) if is_chat else self.prompts.raw(prompt)
-        generation = self._generation(ids, self.defaults.updated(**options), is_chat)
+        generation = Generation(self.prepare(prompt, is_conversation(prompt), options))
         stream = Stream(generation)
         self.engine.submit([generation])
         return stream
@@ -153,16 +153,12 @@ class LLM:
         self._run([scoring])
         return torch.from_numpy(scoring.logits)
 
-    def _generation(self, prompt: list[int], options: Sampling, starts_text: bool) -> Generation:
-        if options.stop:
-            self.prompts.require_tokenizer()
-        return Generation(prompt, options, self.context, self.eos_ids, self.tokenizer, starts_text)
+    def prepare(self, prompt: Any, is_chat: bool, options: Mapping[str, Any]) -> Order:
+        """Everything about a request that can be checked or compiled before it runs."""
+        return prepare(self.prompts, self.defaults, prompt, is_chat, options)
 
-    def _complete(
-        self, prompts: list[list[int]], options: dict[str, Any], starts_text: bool
-    ) -> list[Completion]:
-        sampling = self.defaults.updated(**options)
-        generations = [self._generation(prompt, sampling, starts_text) for prompt in prompts]
+    def _complete(self, orders: list[Order]) -> list[Completion]:
+        generations = [Generation(order) for order in orders]
         self._run(generations)
         return [generation.result() for generation in generations]
 

@@ -1,17 +1,22 @@
 """Whatever a user gives as a prompt, as token ids that the model can take."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from moekit.config import ModelConfig
-from moekit.errors import MoekitError
+from moekit.errors import MoekitError, PromptTooLong
 from moekit.text.chat import ChatFormat
 from moekit.text.tokenizer import Tokenizer
+from moekit.text.tools import Tool
+
+if TYPE_CHECKING:
+    from moekit.text.grammar import Grammars
 
 Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
 
@@ -37,14 +42,22 @@ class Prompts:
         config: ModelConfig,
         context: int,
         tokenizer: Tokenizer | None = None,
+        eos_ids: Collection[int] = (),
         mistral_layout: bool = False,
     ) -> None:
         self.config, self.context, self.tokenizer = config, context, tokenizer
+        self.eos_ids = eos_ids
         self.chat_format = ChatFormat(tokenizer, mistral_layout) if tokenizer else None
 
     @property
     def can_chat(self) -> bool:
         return self.chat_format is not None and self.chat_format.exists
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from moekit.text.grammar import Grammars  # which plain requests need not wait for
+
+        return Grammars(self.require_tokenizer(), self.config.vocab_size, self.eos_ids)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -67,11 +80,13 @@ class Prompts:
             "messages go to `chat`."
         )
 
-    def conversation(self, messages: Any) -> list[int]:
+    def conversation(
+        self, messages: Any, tools: Sequence[Tool] = (), options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         self.require_tokenizer()
         assert self.chat_format is not None
-        self._refuse_huge(len(str(messages)))
-        return self._checked(self.chat_format.encode(messages))
+        self._refuse_huge(len(str((messages, tools, options))))
+        return self._checked(self.chat_format.encode(messages, tools, options))
 
     def _refuse_huge(self, characters: int) -> None:
         if characters > LONGEST_TOKEN * max(self.context, 1024):
@@ -82,18 +97,21 @@ class Prompts:
             raise MoekitError("The prompt is empty. Give at least one token.")
         if len(ids) > self.context:
             raise self._too_long(f"{len(ids):,} tokens")
-        for token in (min(ids), max(ids)):
+        self.check_vocabulary(ids)
+        return ids
+
+    def check_vocabulary(self, ids: Collection[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.config.vocab_size:
                 raise MoekitError(
                     f"The token id {token} is outside the vocabulary. "
                     f"Use ids from 0 to {self.config.vocab_size - 1}."
                 )
-        return ids
 
-    def _too_long(self, length: str) -> MoekitError:
+    def _too_long(self, length: str) -> PromptTooLong:
         raisable = self.context < self.config.context
         remedy = f", or raise --context (up to {self.config.context:,})" if raisable else ""
-        return MoekitError(
+        return PromptTooLong(
             f"The prompt has {length}, and the context holds {self.context:,} tokens. "
             f"Shorten it{remedy}."
         )

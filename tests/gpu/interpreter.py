@@ -35,8 +35,8 @@ class Interpreted(Gpu):
 
     def record(self, step):
         """As with a graph, every replay has the same arguments and writes to the same place."""
-        result = step()
-        return lambda: result.copy_(step())
+        results = step()
+        return lambda: tuple(old.copy_(new) for old, new in zip(results, step(), strict=True))
 
 
 def chip(capability, multiprocessors=2, device="cpu", **options):
@@ -102,9 +102,8 @@ def _assembly(self, text, constraints, operands, *_):
             registers[s] if s in registers else np.uint32(int(s, 0)) for s in sources.split(", ")
         ]
         registers[target] = PTX[name](*values)
-    return SimpleNamespace(
-        get_result=lambda _: TensorHandle(registers["$0"].view(np.int32), tl.int32)
-    )
+    result = TensorHandle(registers["$0"].view(operands[0].data.dtype), operands[0].dtype)
+    return SimpleNamespace(get_result=lambda _: result)
 
 
 def _constant(cls, value=None):

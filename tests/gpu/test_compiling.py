@@ -28,6 +28,8 @@ def test_mixtral_in_every_format(architecture):
     kinds = table.keys() - ({"fp8"} if architecture == 80 else set())
     reached = {(k["sizes"]["M"], k["sizes"]["N"], k["sizes"]["K"]) for k in products}
     assert reached >= {tile[:3] for kind in kinds for tile in table[kind].values()}
+    # Weights that are expanded in registers must not be overwritten by the next step.
+    assert not [k for k in products if k["sizes"]["BITS"] and k["overlaps"]]
     fast_load = "cp.async.bulk.tensor" if architecture == 90 else "cp.async.cg"
     assert all({fast_load, "cp.async.cg"} & set(k["uses"]) for k in products)
     assert any(fast_load in k["uses"] for k in products)

@@ -73,6 +73,12 @@ def test_linear(each_gpu, kind, rows, width, outputs):
     assert close(ours, REFERENCE.linear(x, w, bias, 0.5), TOLERANCE[kind])
 
 
+def test_fp8_sums_over_mixtrals_width(gpu):
+    """Hopper adds fp8 products in less than float32's precision."""
+    ops, x, (packed, w) = kernels(gpu, "fp8"), normal(3, 14336), weight(gpu, "fp8", 16, 14336)
+    assert close(ops.linear(*moved(ops, x), packed), x @ w.T, TOLERANCE["fp8"])
+
+
 def experts_agree(gpu, kind, ids, matrices, slots=None, width=72, hidden=40, shared=True):
     ops, tokens = kernels(gpu, kind), len(ids)
     x, onto = normal(tokens, width), normal(tokens, width, seed=5) / 8 if shared else None
@@ -179,7 +185,9 @@ def test_rows_past_two_to_the_31(chips, gpu):
     assert torch.equal(sorting.combine(copies, choices, 2, groups, gates, None), rows)
 
 
-@pytest.mark.parametrize(("tokens", "experts", "chosen"), [(1, 8, 2), (9, 60, 4), (3, 1, 1)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "chosen"), [(1, 8, 2), (9, 60, 4), (8, 16, 2), (3, 1, 1)]
+)
 @pytest.mark.parametrize(("scoring", "renormalise"), [("softmax", True), ("sigmoid", False)])
 def test_route(gpu, tokens, experts, chosen, scoring, renormalise):
     ops, x, w = kernels(gpu, "bf16"), normal(tokens, 50).bfloat16(), normal(experts, 50, seed=1) / 5
@@ -249,7 +257,8 @@ def test_attention(gpu, kind, changes, norm, multiprocessors, longest):
         expected = REFERENCE.attention(qkv, angles, batch, spec, norms)
 
         there = Batch(
-            **{name: v.to(gpu.device) for name, v in vars(batch).items()} | {"cache": cache}
+            **{name: v.to(gpu.device) for name, v in vars(batch).items() if v is not None}
+            | {"cache": cache}
         )
         gains = norms and tuple(gain.to(gpu.device) for gain in norms)
         ours = ops.attention(*moved(ops, qkv), angles.to(gpu.device), there, spec, gains)

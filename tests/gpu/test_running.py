@@ -8,6 +8,7 @@ from checkpoints import FAMILIES, edit_tensors, error_of, tokens
 import moekit
 from moekit.engine.gpu_sampling import choose_all
 from moekit.engine.sampling import NOT_FINITE, Sampler, Sampling, choose
+from moekit.generation import Generation
 from moekit.ops.cuda import steps
 
 VOCABULARY = 23
@@ -67,6 +68,20 @@ def test_chunks_batches_and_prefixes_match_the_cpu(gpu, tiny, monkeypatch):
     for ours, expected in zip(*results.values(), strict=True):
         assert (ours.token_id, list(ours.top)) == (expected.token_id, list(expected.top))
         assert ours.logprob == pytest.approx(expected.logprob, abs=1e-4)
+
+
+@pytest.mark.parametrize("longest", [2, 32], ids=["eager", "graphs"])
+def test_steering_matches_the_cpu(gpu, tiny, longest, monkeypatch):
+    monkeypatch.setattr(steps, "LONGEST_CHUNK", longest)
+    folder, options = tiny().folder, {"max_tokens": 1, "temperature": 0, "return_experts": True}
+    rules = [{"experts_per_token": 3, "disabled_experts": {1: [0, 1, 2, 3]}}, {}]
+    results = []
+    for device in ("cuda", "cpu"):
+        llm = moekit.load(folder, "f32", device)
+        generations = [Generation(llm.prepare(prompt(3), False, options | rule)) for rule in rules]
+        llm.engine.submit(generations)
+        results.append([generation.result() for generation in generations])
+    assert results[0] == results[1]
 
 
 def test_broken_logits_are_an_error(gpu, tiny, tmp_path):

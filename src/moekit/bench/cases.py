@@ -47,7 +47,9 @@ def tokens_per_second(llm: LLM, case: Case, repeats: int) -> list[float]:
         if case.decoded:
             llm.generate(prompts, max_tokens=1)  # leaves them in the cache
         start = time.perf_counter()
-        llm.generate(prompts, max_tokens=case.decoded or 1, temperature=1, ignore_eos=True)
+        llm.generate(
+            prompts, max_tokens=case.decoded or 1, temperature=1, ignore_eos=True, speculate=False
+        )
         rates.append(case.streams * (case.decoded or case.prompt) / (time.perf_counter() - start))
     return rates
 

@@ -49,7 +49,7 @@ def random_llm(config: ModelConfig, wishes: Wishes) -> LLM:
                 for name, shape in parameter_shapes(config).items()
             }
         engine = Engine.around(assemble(config, parameters), placement)
-    return LLM(engine, Prompts(config, placement.context), Sampling(), eos_ids=())
+    return LLM(engine, Prompts(config, placement.context), Sampling())
 
 
 def randomise(name: str, weight: Tensor | Matrices) -> None:

@@ -14,6 +14,7 @@ from moekit.cli.cache import cache
 from moekit.cli.chat import chat
 from moekit.cli.generate import generate
 from moekit.cli.info import info
+from moekit.cli.serve import serve
 from moekit.errors import MoekitError
 
 app = typer.Typer(
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, info, bench, cache):
+for command in (generate, chat, serve, info, bench, cache):
     app.command()(command)
 
 

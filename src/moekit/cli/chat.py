@@ -30,15 +30,26 @@ def chat(
     frequency_penalty: o.FrequencyPenalty = None,
     seed: o.Seed = None,
     stop: o.Stop = None,
+    json_schema: o.JsonSchema = None,
+    speculate: o.Speculate = True,
+    experts_per_token: o.ExpertsPerToken = None,
+    disabled_experts: o.DisabledExperts = None,
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."""
     sampling = o.sampling_options(command)
     from moekit.engine.placement import Wishes
     from moekit.llm import Loader
+    from moekit.order import prepare
 
     loader = Loader(model, Wishes(weights, device, context, threads))
-    # Refuse a model without a chat template before any weights are fetched.
-    loader.prompts.conversation([*opening(system), {"role": "user", "content": "Hi"}])
+    # Refuse a model without a chat template, or a bad option, before any weights are fetched.
+    prepare(
+        loader.prompts,
+        loader.defaults,
+        [*opening(system), {"role": "user", "content": "Hi"}],
+        True,
+        sampling,
+    )
     llm, history, interactive = loader.load(), opening(system), sys.stdin.isatty()
     for text in map(str.strip, _typed_lines() if interactive else standard_input()):
         if text in ("/exit", "/quit"):

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import sys
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
@@ -9,7 +10,7 @@ from moekit.cli import options as o
 from moekit.errors import MoekitError
 
 if TYPE_CHECKING:
-    from moekit.completion import Stream
+    from moekit.generation import Stream
 
 
 def generate(
@@ -26,6 +27,9 @@ def generate(
     logprobs: Annotated[
         int | None, typer.Option(help="With --json: log-probabilities, and this many alternatives.")
     ] = None,
+    return_experts: Annotated[
+        bool, typer.Option("--return-experts", help="With --json: each token's experts.")
+    ] = False,
     max_tokens: o.MaxTokens = None,
     temperature: o.Temperature = None,
     top_k: o.TopK = None,
@@ -36,12 +40,17 @@ def generate(
     frequency_penalty: o.FrequencyPenalty = None,
     seed: o.Seed = None,
     stop: o.Stop = None,
+    json_schema: o.JsonSchema = None,
+    speculate: o.Speculate = True,
+    experts_per_token: o.ExpertsPerToken = None,
+    disabled_experts: o.DisabledExperts = None,
     ignore_eos: o.IgnoreEos = False,
 ) -> None:
     """Stream one answer to a prompt."""
     sampling = o.sampling_options(command)
-    if logprobs is not None and not as_json:
-        raise MoekitError("--logprobs has no place in plain text. Add --json.")
+    if (logprobs is not None or return_experts) and not as_json:
+        option = "--return-experts" if return_experts else "--logprobs"
+        raise MoekitError(f"{option} has no place in plain text. Add --json.")
     if raw and system is not None:
         raise MoekitError("--system needs the chat template, which --raw skips. Leave one out.")
     text = standard_input().read() if prompt == "-" else prompt
@@ -49,17 +58,15 @@ def generate(
         raise MoekitError("The prompt is empty. Give some text.")
     from moekit.engine.placement import Wishes
     from moekit.llm import Loader
+    from moekit.order import prepare
 
     loader = Loader(model, Wishes(weights, device, context, threads))
     prompts, messages = loader.prompts, [*opening(system), {"role": "user", "content": text}]
     templated = not raw and (prompts.can_chat or system is not None)
-    # Refuse a prompt that does not fit before any weights are fetched.
-    if templated:
-        prompts.conversation(messages)
-        if prompts.chat_format and prompts.chat_format.is_assumed:
-            console.note("Using Mistral's instruction format. For a base model, add --raw.")
-    else:
-        prompts.raw(text)
+    # Refuse a prompt that does not fit, or a bad option, before any weights are fetched.
+    prepare(prompts, loader.defaults, messages if templated else text, templated, sampling)
+    if templated and prompts.chat_format and prompts.chat_format.is_assumed:
+        console.note("Using Mistral's instruction format. For a base model, add --raw.")
     stream = loader.load().stream(messages if templated else text, **sampling)
     if not as_json:
         show(stream, max_tokens)
@@ -74,10 +81,11 @@ def opening(system: str | None) -> list[dict[str, str]]:
 
 
 def show(stream: "Stream", max_tokens: int | None) -> None:
-    """Print an answer as it comes, and say if it was cut short."""
+    """Print an answer as it comes, with any thoughts on stderr, and say if it was cut short."""
     try:
-        for piece in stream:
-            print(piece, end="", flush=True)
+        for update in stream.updates():
+            print(update.reasoning, end="", flush=True, file=sys.stderr)
+            print(update.text, end="", flush=True)
     finally:
         stream.close()
         print(flush=True)

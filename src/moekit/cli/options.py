@@ -1,12 +1,19 @@
 """Options that several commands share, so that each has one name and one description."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
 
+from moekit.files import read_json
+
 
 def _sampling(text: str) -> Any:
     return Option(help=text, rich_help_panel="Sampling", show_default=False)
+
+
+def _routing(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Routing", show_default=False)
 
 
 Model = Annotated[str, Option("--model", "-m", help="A hub id (or id@revision), or a folder.")]
@@ -35,6 +42,26 @@ Stop = Annotated[list[str] | None, _sampling("End before this text. May be repea
 IgnoreEos = Annotated[
     bool, Option("--ignore-eos", help="Go on past the end of text.", rich_help_panel="Sampling")
 ]
+JsonSchema = Annotated[
+    Path | None,
+    Option(
+        help="Hold the answer to the JSON schema in this file.",
+        rich_help_panel="Sampling",
+        exists=True,
+        dir_okay=False,
+    ),
+]
+Speculate = Annotated[
+    bool,
+    Option(
+        help="Guess ahead from the context. The answer is the same.", rich_help_panel="Sampling"
+    ),
+]
+ExpertsPerToken = Annotated[int | None, _routing("By default, the model's own number.")]
+DisabledExperts = Annotated[
+    list[int] | None,
+    _routing("An expert to leave out of every layer. May be repeated.", "--disable-expert"),
+]
 
 
 def sampling_options(command: Context) -> dict[str, Any]:
@@ -42,5 +69,7 @@ def sampling_options(command: Context) -> dict[str, Any]:
     from moekit.engine.sampling import Sampling
 
     options = {name: v for name, v in command.params.items() if name in Sampling.__annotations__}
+    if schema := options.get("json_schema"):
+        options["json_schema"] = read_json(Path(schema))
     Sampling().updated(**options)
     return options

@@ -2,46 +2,30 @@
 
 import atexit
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+
+import numpy as np
 
 from moekit.engine.pages import PagePool
 from moekit.engine.placement import Placement
-from moekit.engine.runner import CpuRunner, Job, Launch, Prediction, Runner
-from moekit.engine.sampling import Draw
-from moekit.engine.scheduler import Scheduler, Sequence, Step
+from moekit.engine.planner import Flight, Planner
+from moekit.engine.request import Request
+from moekit.engine.runner import CpuRunner, Job, Prediction, Runner, spans
+from moekit.engine.scheduler import Scheduler
+from moekit.engine.steering import Load
 from moekit.model.transformer import Transformer
 from moekit.ops import PAGE
-from moekit.ops.batch import Chunk
 
 THREAD_NAME = "moekit-engine"
 _EXITING = threading.Event()
 
 
-class Request(Sequence, ABC):
-    """A sequence with someone waiting for it. Its methods are called on the engine's thread."""
-
-    cancelled = closed = False
-    wants_logits = True  # even if the runner has chosen its token
-
-    def draw(self, skipped: int) -> Draw | None:
-        """How to choose the token that comes `skipped` after the next, if that is known yet."""
-        return None
-
-    @abstractmethod
-    def receive(self, prediction: Prediction) -> None:
-        """Take the next wanted rows. A request that appends a token is run again."""
-
-    @abstractmethod
-    def close(self, error: BaseException | None) -> None:
-        """Called once, when the request has given up its pages."""
-
-
-class Flight(NamedTuple):
-    step: Step[Request]
-    jobs: list[Job]
-    launch: Launch
+@dataclass
+class Tally:
+    steps: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Engine:
@@ -51,12 +35,14 @@ class Engine:
     """
 
     def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+        self.runner, self.tally = runner, Tally()
         self.scheduler: Scheduler[Request] = self._new_scheduler()
-        self._lock = threading.Lock()
+        self.failure: str | None = None  # the kind of the last step's error, if it had one
+        self._planner, self._lock = Planner(runner), threading.Lock()
         self._arrivals: list[Request] = []
         self._thread: threading.Thread | None = None
         self._ahead: Flight | None = None
+        self._load: Load | None = None
 
     @classmethod
     def around(cls, model: Transformer, placement: Placement) -> "Engine":
@@ -73,18 +59,27 @@ class Engine:
                 self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
                 self._thread.start()
 
+    def count_load(self) -> Load:
+        """From now on, count the tokens that each expert takes."""
+        self._load = self._load or Load(self.runner.placement.config)
+        self._planner.traces_all = True
+        return self._load
+
     def _new_scheduler(self) -> Scheduler[Request]:
         placement = self.runner.placement
         return Scheduler(PagePool(placement.pages, PAGE), placement.step_tokens)
 
     def _run(self) -> None:
-        while self._gather():
+        while True:
             try:
+                if not self._gather():
+                    return
                 self._step()
+                self.failure = None
             except Exception as error:
                 # A failed step leaves pages half written, so the whole cache is forgotten.
                 failed, self.scheduler = self._requests(), self._new_scheduler()
-                self._ahead = None
+                self._ahead, self.failure = None, type(error).__name__
                 for request in failed:
                     request.close(error)
 
@@ -100,61 +95,67 @@ class Engine:
                 if request.cancelled or _EXITING.is_set():
                     self._retire(request)
             if not self._requests():
-                self._thread = None
+                self._thread = self._ahead = None
             return self._thread is not None
 
     def _step(self) -> None:
-        flight = self._ahead or self._launch(self.scheduler.schedule())
+        flight = self._ahead or self._planner.launch(self.scheduler)
         # A GPU starts on the next step while the host reads this one's results.
-        self._ahead = self._launch_after(flight) if self.runner.samples else None
-        for (request, count), prediction in zip(
-            flight.step.work, flight.launch.wait(), strict=True
+        self._ahead = self._planner.launch_after(flight, self.scheduler)
+        predictions, routes = flight.launch.wait(), flight.launch.routes()
+        self.tally.steps += 1
+        if self._load:
+            self._load.add(routes)
+        if any(request.wants_experts for request, _ in flight.step.work):
+            predictions = _with_experts(predictions, flight.jobs, routes)
+        for (request, count), job, prediction in zip(
+            flight.step.work, flight.jobs, predictions, strict=True
         ):
-            if request.closed:
-                continue
-            self.scheduler.advance(request, count)
-            try:
-                if prediction:
-                    request.receive(prediction)
-            except Exception as error:
-                self._retire(request, error)
-                continue
-            if request.cached == len(request.tokens):
-                self._retire(request)
+            if not request.closed:
+                self._deliver(request, count, job, prediction)
+        self._planner.time(flight)
 
-    def _launch(self, step: Step[Request]) -> Flight:
-        jobs = []
-        for request, count in step.work:
-            start, stop = request.cached, request.cached + count
-            wanted = max(stop - request.logits_from, 0)
-            chunk = Chunk(request.tokens[start:stop], start, request.pages, wanted)
-            draw = request.draw(0) if wanted and self.runner.samples else None
-            jobs.append(Job(chunk, [draw] if draw else [], request.wants_logits))
-        return Flight(step, jobs, self.runner.launch(jobs, step.copies))
-
-    def _launch_after(self, flight: Flight) -> Flight | None:
-        """Decode again from tokens that only the runner knows so far."""
-        requests = self.scheduler.running
-        draws = [draw for request in requests if (draw := request.draw(1))]
-        step = self.scheduler.schedule_ahead(flight.step) if len(draws) == len(requests) else None
-        if step is None:
-            return None
-        jobs = [
-            Job(Chunk([0], len(request.tokens), request.pages), [draw], request.wants_logits)
-            for request, draw in zip(requests, draws, strict=True)
-        ]
-        drawn = [
-            request
-            for (request, _), job in zip(flight.step.work, flight.jobs, strict=True)
-            if job.draws
-        ]
-        sources = [index for index, request in enumerate(drawn) if not request.closed]
-        return Flight(step, jobs, self.runner.launch(jobs, after=(flight.launch, sources)))
+    def _deliver(self, request: Request, count: int, job: Job, prediction: Prediction) -> None:
+        """A draft's rows are handed over one by one, for as long as it agrees with the request."""
+        draft = job.chunk.ids[count:]
+        certain = job.chunk.wanted - len(draft)
+        self.tally.drafted += len(draft)
+        self.scheduler.advance(request, count)
+        try:
+            if certain:
+                request.receive(prediction.rows(0, certain))
+            for row, token in enumerate(draft, certain):
+                if request.tokens[request.cached :] != [token]:
+                    break
+                self.tally.accepted += 1
+                self.scheduler.advance(request, 1)
+                request.receive(prediction.rows(row, row + 1))
+        except Exception as error:
+            self._retire(request, error)
+            return
+        if request.cached == len(request.tokens):
+            self._retire(request)
 
     def _retire(self, request: Request, error: Exception | None = None) -> None:
         self.scheduler.remove(request)
         request.closed = True
         request.close(error)
+
+
+def _with_experts(
+    predictions: list[Prediction], jobs: list[Job], routes: list[np.ndarray]
+) -> list[Prediction]:
+    """The last layer's router may have seen only the wanted rows."""
+    chunks = [job.chunk for job in jobs]
+    tokens = spans([len(chunk.ids) for chunk in chunks])
+    rows = [
+        r for c, t in zip(chunks, tokens, strict=True) for r in range(t.stop - c.wanted, t.stop)
+    ]
+    experts = np.stack(
+        [ids[rows] if len(ids) == tokens[-1].stop else ids[: len(rows)] for ids in routes], 1
+    )
+    wanted = spans([chunk.wanted for chunk in chunks])
+    return [p._replace(experts=experts[own]) for p, own in zip(predictions, wanted, strict=True)]
 
 
 @atexit.register

@@ -1,6 +1,7 @@
 """Steps on a GPU. A launch only queues work, so the host prepares one while the last is running."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from moekit.engine.gpu_sampling import choose_all
 from moekit.engine.placement import Placement
 from moekit.engine.runner import Copies, Job, Launch, Prediction, spans
+from moekit.engine.steering import steering_limits, traced
 from moekit.model.transformer import Transformer
 from moekit.ops.cuda.cache import cache_shape
 from moekit.ops.cuda.steps import Steps
@@ -23,13 +25,14 @@ class GpuRunner:
         shape = cache_shape(placement.pages, config.layers, config.kv_heads, config.head_size)
         self._cache = torch.empty(shape, dtype=placement.dtype, device=self._gpu.device)
         model.frequencies = model.frequencies.to(self._gpu.device)
-        self._steps = Steps(model, self._gpu, self._cache)
+        self._steps = Steps(partial(traced, model), self._gpu, self._cache, steering_limits(config))
 
     def launch(
         self,
         jobs: Sequence[Job],
         copies: Copies = (),
         after: tuple[Launch, list[int]] | None = None,
+        trace: bool = False,
     ) -> Launch:
         with self._gpu.current(), self.placement.explaining_memory(), torch.no_grad():
             for source, target in copies:
@@ -37,9 +40,16 @@ class GpuRunner:
             ids = None
             if after and (earlier := after[0].tokens) is not None:
                 ids = self._rows(earlier, after[1])
-            return self._predict(jobs, self._steps([job.chunk for job in jobs], ids))
+            logits, *routes = self._steps([job.chunk for job in jobs], ids)
+            return self._predict(jobs, logits, self._send(routes) if trace and routes else list)
 
-    def _predict(self, jobs: Sequence[Job], logits: Tensor) -> Launch:
+    def _send(self, routes: list[Tensor]) -> Callable[[], list[np.ndarray]]:
+        sent, lengths = self._gpu.download(torch.cat(routes)), [len(ids) for ids in routes]
+        return lambda: [ids.numpy() for ids in sent().split(lengths)]
+
+    def _predict(
+        self, jobs: Sequence[Job], logits: Tensor, routes: Callable[[], list[np.ndarray]]
+    ) -> Launch:
         """Choose tokens, and send the host only the logits that it needs."""
         wanted = [range(len(logits))[rows] for rows in spans([job.chunk.wanted for job in jobs])]
         drawn = [rows[: len(job.draws)] for job, rows in zip(jobs, wanted, strict=True)]
@@ -54,13 +64,13 @@ class GpuRunner:
         )
         sent_tokens = self._gpu.download(tokens)
 
-        def wait() -> list[Prediction | None]:
+        def wait() -> list[Prediction]:
             chosen: list[int] = sent_tokens().tolist()
             values: np.ndarray = sent_logits().numpy()
-            places = zip(wanted, spans([*map(len, sent)]), spans([*map(len, drawn)]), strict=True)
-            return [Prediction(values[s], chosen[d]) if rows else None for rows, s, d in places]
+            places = zip(spans([*map(len, sent)]), spans([*map(len, drawn)]), strict=True)
+            return [Prediction(values[s], chosen[d]) for s, d in places]
 
-        return Launch(wait, tokens)
+        return Launch(wait, routes, tokens)
 
     def _rows(self, values: Tensor, rows: list[int]) -> Tensor:
         if rows == list(range(len(rows))):

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-ROOT = -1
-"""The parent of a sequence's first page."""
+Parent = int | bytes
+"""The page before, or for a first page, whatever besides the tokens shapes the keys and values."""
 
 
 class Match(NamedTuple):
@@ -17,7 +17,7 @@ class Match(NamedTuple):
 
 
 class PagePool:
-    """Pages whose contents are known form a tree, in which a path from the root spells a prefix.
+    """Pages whose contents are known form trees, in which a path from a root spells a prefix.
 
     A page with no user keeps its contents until its memory is needed. Sequences give up their
     last page first, so a page is always evicted before its parent.
@@ -28,27 +28,30 @@ class PagePool:
         self._blank = list(reversed(range(pages)))  # a stack, so that touched memory is reused
         self._idle: dict[int, None] = {}  # least recently used first
         self._users: Counter[int] = Counter()
-        self._children: dict[int, dict[tuple[int, ...], int]] = {ROOT: {}}
-        self._contents: dict[int, tuple[int, tuple[int, ...]]] = {}
+        self._children: dict[Parent, dict[tuple[int, ...], int]] = {}
+        self._contents: dict[int, tuple[Parent, tuple[int, ...]]] = {}
 
     @property
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    @property
+    def cached(self) -> int:
+        """Available pages that still hold a prefix."""
+        return len(self._idle)
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def match(self, tokens: Sequence[int]) -> Match:
+    def match(self, root: bytes, tokens: Sequence[int]) -> Match:
         pages: list[int] = []
         while True:
-            start, children = (
-                len(pages) * self.page_size,
-                self._children[pages[-1] if pages else ROOT],
-            )
+            start = len(pages) * self.page_size
+            children = self._children.get(pages[-1] if pages else root, {})
             wanted = tuple(tokens[start : start + self.page_size])
             if len(wanted) < self.page_size or wanted not in children:
                 overlaps = ((_overlap(wanted, held), page) for held, page in children.items())
-                length, page = max(overlaps, default=(0, ROOT))
+                length, page = max(overlaps, default=(0, 0))
                 return Match(pages, page, length)
             pages.append(children[wanted])
 
@@ -73,20 +76,23 @@ class PagePool:
             else:
                 self._blank.append(page)
 
-    def publish(self, page: int, parent: int, tokens: Sequence[int]) -> int:
+    def publish(self, page: int, parent: Parent, tokens: Sequence[int]) -> int:
         """Record what a page holds. Returns the page to use from now on, which may be a twin."""
-        siblings, held = self._children[parent], tuple(tokens)
+        siblings, held = self._children.get(parent, {}), tuple(tokens)
         if held in siblings:
             self.release(page)
             return self.share(siblings[held])
         for outgrown in [other for start, other in siblings.items() if start == held[: len(start)]]:
             self._forget(outgrown)
-        siblings[held], self._contents[page], self._children[page] = page, (parent, held), {}
+        self._children.setdefault(parent, {})[held], self._contents[page] = page, (parent, held)
         return page
 
     def _forget(self, page: int) -> None:
         parent, held = self._contents.pop(page)
-        del self._children[parent][held], self._children[page], self._idle[page]
+        del self._children[parent][held], self._idle[page]
+        assert page not in self._children
+        if not self._children[parent]:
+            del self._children[parent]
         self._blank.append(page)
 
 

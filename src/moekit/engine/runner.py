@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from moekit.engine.placement import Placement
 from moekit.engine.sampling import Draw
+from moekit.engine.steering import steering_limits, traced
 from moekit.model.transformer import Transformer
 from moekit.ops import PAGE
 from moekit.ops.batch import Batch, Chunk
 from moekit.ops.cpu.recording import Recording, empty_cache
+from moekit.ops.reference import REFERENCE
 
 Copies = Sequence[tuple[int, int]]
 
@@ -26,17 +29,24 @@ class Job(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """For one job's wanted rows."""
+    """For one job's wanted rows. The next step may overwrite its arrays."""
 
-    logits: np.ndarray  # which the next step may overwrite; no rows if they were not asked for
+    logits: np.ndarray  # no rows if they were not asked for
     tokens: list[int]  # one for each draw
+    experts: np.ndarray = np.empty(0)  # if asked for: [rows, layers with experts, most chosen]
+
+    def rows(self, start: int, stop: int) -> "Prediction":
+        return Prediction(
+            self.logits[start:stop], self.tokens[start:stop], self.experts[start:stop]
+        )
 
 
 @dataclass
 class Launch:
     """A step that may still be running."""
 
-    wait: Callable[[], list[Prediction | None]]  # None for a job that wanted no rows
+    wait: Callable[[], list[Prediction]]
+    routes: Callable[[], list[np.ndarray]]  # if traced: the ids that each router chose
     tokens: Tensor | None = None  # those of all draws, on the device
 
 
@@ -49,6 +59,7 @@ class Runner(Protocol):
         jobs: Sequence[Job],
         copies: Copies = (),
         after: tuple[Launch, list[int]] | None = None,
+        trace: bool = False,
     ) -> Launch:
         """Copy these pages, then run. `after` replaces the ids with those of earlier draws."""
 
@@ -60,12 +71,18 @@ class CpuRunner:
 
     def __init__(self, model: Transformer, placement: Placement) -> None:
         self.placement, config, threads = placement, model.config, placement.threads
-        self._step: Callable[[Batch], Tensor]
+        self._step: Callable[[Batch], list[np.ndarray]]
         if placement.uses_cpu_kernels:
             self._cache = empty_cache(
                 placement.pages, config.layers, config.kv_heads, config.head_size
             )
-            self._step = Recording(model, self._cache, placement.step_tokens, threads)
+            self._step = Recording(
+                partial(traced, model),
+                self._cache,
+                placement.step_tokens,
+                threads,
+                steering_limits(config),
+            )
         else:
             shape = (placement.pages, config.layers, PAGE, 2 * config.kv_heads, config.head_size)
             self._cache = torch.empty(shape, dtype=placement.dtype)
@@ -76,17 +93,15 @@ class CpuRunner:
         jobs: Sequence[Job],
         copies: Copies = (),
         after: tuple[Launch, list[int]] | None = None,
+        trace: bool = False,
     ) -> Launch:
         for source, target in copies:
             # In NumPy, because torch would wake its own threads to spin against the kernels'.
             pages = self._cache.view(torch.uint8).numpy()
             pages[target] = pages[source]
-        logits = self._step(Batch.of_chunks([job.chunk for job in jobs], self._cache)).numpy()
-        predictions = [
-            Prediction(logits[rows], []) if rows.stop > rows.start else None
-            for rows in spans([job.chunk.wanted for job in jobs])
-        ]
-        return Launch(lambda: predictions)
+        logits, *routes = self._step(Batch.of_chunks([job.chunk for job in jobs], self._cache))
+        wanted = spans([job.chunk.wanted for job in jobs])
+        return Launch(lambda: [Prediction(logits[rows], []) for rows in wanted], lambda: routes)
 
 
 def spans(lengths: Sequence[int]) -> list[slice]:
@@ -94,11 +109,11 @@ def spans(lengths: Sequence[int]) -> list[slice]:
     return [slice(end - n, end) for n, end in zip(lengths, accumulate(lengths), strict=True)]
 
 
-def _on_threads(model: Transformer, batch: Batch, threads: int) -> Tensor:
+def _on_threads(model: Transformer, batch: Batch, threads: int) -> list[np.ndarray]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        logits: Tensor = model(batch)
-        return logits.float()
+        logits, *routes = traced(model, batch, REFERENCE)
+        return [logits.float().numpy(), *(ids.numpy() for ids in routes)]
     finally:
         torch.set_num_threads(before)

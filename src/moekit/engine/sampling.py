@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ RANGES: dict[str, tuple[Any, float, float]] = {
     "frequency_penalty": (Real, -2, 2),
     "seed": (Integral, -math.inf, math.inf),
     "logprobs": (Integral, 0, 100),
+    "experts_per_token": (Integral, 1, math.inf),
 }
 NOT_FINITE = -1
 """Chosen in place of a token when the logits are broken."""
@@ -50,10 +51,18 @@ class Sampling:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    echo: bool = False
+    json_schema: Any = None
+    experts_per_token: int | None = None
+    disabled_experts: Any = ()
+    return_experts: bool = False
+    speculate: bool = True
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in RANGES.items():
             value = getattr(self, name)
+            low = 0 if name == "max_tokens" and self.echo else low  # to score a prompt
             if value is not None and not (isinstance(value, kind) and low <= value <= high):
                 what = "a whole number" if kind is Integral else "a number"
                 limits = f" from {low} to {high}" if high < math.inf else f", {low} or more"
@@ -64,8 +73,14 @@ class Sampling:
             raise MoekitError(
                 f"stop is {self.stop!r}. Give one or more strings that are not empty."
             )
-        if self.ignore_eos not in (False, True):
-            raise MoekitError(f"ignore_eos is {self.ignore_eos!r}. Give True or False.")
+        for name in ("ignore_eos", "echo", "return_experts", "speculate"):
+            if getattr(self, name) not in (False, True):
+                raise MoekitError(f"{name} is {getattr(self, name)!r}. Give True or False.")
+        if not isinstance(self.logit_bias, Mapping) or not all(
+            isinstance(token, Integral) and isinstance(bias, Real) and abs(bias) <= 100
+            for token, bias in self.logit_bias.items()
+        ):
+            raise MoekitError("logit_bias must map token ids to numbers from -100 to 100.")
         ids = self.stop_token_ids
         if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
             raise MoekitError(f"stop_token_ids is {ids!r}. Give a list of token ids.")
@@ -91,7 +106,7 @@ class Sampling:
 
     def updated(self, **options: Any) -> "Sampling":
         """With these options changed. One that is `None` stays as it is."""
-        names = [field.name for field in fields(self)]
+        names = [option.name for option in fields(self)]
         if unknown := options.keys() - names:
             raise MoekitError(f"Unknown option {min(unknown)!r}. Use any of: {', '.join(names)}.")
         if isinstance(options.get("stop"), str):
@@ -113,7 +128,7 @@ class Draw(NamedTuple):
     options: Sampling
     uniform: float
     repeated: np.ndarray  # ids that take the repetition penalty
-    shifted: np.ndarray  # ids whose logits then move
+    shifted: np.ndarray  # ids whose logits then move; one may come twice
     shifts: np.ndarray
 
 
@@ -126,20 +141,24 @@ class Sampler:
             None if options.seed is None else int(options.seed) % 2**64
         )
         self._uniforms: deque[float] = deque()
+        biases = options.logit_bias
+        self._biases = np.fromiter(biases, np.intp), np.fromiter(biases.values(), np.float32)
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
 
     def draw(self, skipped: int = 0) -> Draw:
         """For the next token, or for a later one if no penalty depends on those between."""
-        options, repeated, shifted, shifts = self._options, NO_IDS, NO_IDS, NO_IDS
+        options, repeated, (shifted, shifts) = self._options, NO_IDS, self._biases
         while len(self._uniforms) <= skipped:
             self._uniforms.append(self._random.random())
         if options.repetition_penalty != 1:
             repeated = np.fromiter(self._seen, np.intp)
         if options.presence_penalty or options.frequency_penalty:
             counts = np.fromiter(self._generated.values(), np.float32)
-            shifted = np.fromiter(self._generated, np.intp)
-            shifts = -options.presence_penalty - options.frequency_penalty * counts
+            shifted = np.append(shifted, np.fromiter(self._generated, np.intp))
+            shifts = np.append(
+                shifts, -options.presence_penalty - options.frequency_penalty * counts
+            )
         return Draw(options, self._uniforms[skipped], repeated, shifted, shifts)
 
     def accept(self, token: int) -> None:
@@ -156,7 +175,7 @@ def choose(logits: np.ndarray, draw: Draw) -> int:
     if len(draw.repeated) or len(draw.shifted):
         logits, penalty = logits.copy(), np.float32(draw.options.repetition_penalty)
         logits[draw.repeated] *= penalty ** -np.sign(logits[draw.repeated])
-        logits[draw.shifted] += draw.shifts
+        np.add.at(logits, draw.shifted, draw.shifts)
     token = int(logits.argmax())
     if not math.isfinite(logits[token]):
         return NOT_FINITE

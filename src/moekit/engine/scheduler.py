@@ -4,11 +4,14 @@ A request knows how many of its tokens are cached, and all of them should be. Pr
 prefix reuse, decoding and recovery from preemption are all ways of closing that gap.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from moekit.engine.pages import ROOT, PagePool
+from moekit.engine.pages import PagePool
+
+SHORTEST_CHUNK = 16
 
 
 @dataclass(eq=False)
@@ -18,6 +21,7 @@ class Sequence:
     cached: int = 0
     reused: int | None = None  # tokens that were cached already when it first ran
     pages: list[int] = field(default_factory=list)
+    variant: bytes = b""  # sequences share a prefix only if this is equal too
 
 
 S = TypeVar("S", bound=Sequence)
@@ -50,17 +54,28 @@ class Scheduler(Generic[S]):
         elif sequence in self.running:
             self._vacate(sequence)
 
-    def schedule(self) -> Step[S]:
+    def schedule(self, work: float = math.inf, doubling: float = math.inf) -> Step[S]:
+        """Prompts are cut to fit in `work`, of which a token takes 1 + position / `doubling`."""
         step: Step[S] = Step()
         budget, index = self.step_tokens, 0
-        while budget and (index < len(self.running) or self._admit(step)):
+        while budget and (index < len(self.running) or (work > 0 and self._admit(step))):
             sequence = self.running[index]
             if not self._grow(sequence):
                 break
-            count = min(len(sequence.tokens) - sequence.cached, budget)
+            each = 1 + sequence.cached / doubling
+            gap = len(sequence.tokens) - sequence.cached
+            count = math.ceil(min(gap, budget, max(work / each, SHORTEST_CHUNK)))
             step.work.append((sequence, count))
             budget, index = budget - count, index + 1
+            work -= count * each if gap > 1 else 0
         return step
+
+    def reserve(self, sequence: S, extra: int) -> int:
+        """Find pages for up to `extra` tokens past its end, preempting nobody. Returns how many."""
+        needed = self.pool.pages_for(len(sequence.tokens) + extra)
+        while len(sequence.pages) < needed and self.pool.available:
+            sequence.pages.append(self.pool.allocate())
+        return min(extra, len(sequence.pages) * self.pool.page_size - len(sequence.tokens))
 
     def schedule_ahead(self, running: Step[S]) -> Step[S] | None:
         """The step after one that is still running, if it is just the next token of everyone."""
@@ -90,7 +105,7 @@ class Scheduler(Generic[S]):
         if not self.waiting or len(self.running) == self.most_running:
             return False
         sequence, pool = self.waiting[0], self.pool
-        match = pool.match(sequence.tokens[: sequence.logits_from])
+        match = pool.match(sequence.variant, sequence.tokens[: sequence.logits_from])
         needed = pool.pages_for(len(sequence.tokens)) - sum(map(pool.in_use, match.pages))
         # A page to spare for each running sequence keeps a newcomer from being preempted at once.
         if needed + len(self.running) > pool.available:
@@ -130,4 +145,6 @@ class Scheduler(Generic[S]):
     def _publish(self, sequence: S, index: int) -> None:
         start, pages = index * self.pool.page_size, sequence.pages
         tokens = sequence.tokens[start : min(start + self.pool.page_size, sequence.cached)]
-        pages[index] = self.pool.publish(pages[index], pages[index - 1] if index else ROOT, tokens)
+        pages[index] = self.pool.publish(
+            pages[index], pages[index - 1] if index else sequence.variant, tokens
+        )

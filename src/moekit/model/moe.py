@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from moekit.errors import MoekitError
 from moekit.model.layers import matrix
+from moekit.ops.batch import Steering
 from moekit.ops.interface import ExpertWeights, Ops, Routing, Scoring
 from moekit.ops.reference import REFERENCE
 
@@ -22,8 +23,8 @@ class Router(nn.Module):
         self.chosen, self.renormalise = chosen, renormalise
         self.scoring: Scoring = scoring
 
-    def forward(self, x: Tensor, ops: Ops = REFERENCE) -> Routing:
-        return ops.route(x, self.weight, self.chosen, self.scoring, self.renormalise)
+    def forward(self, x: Tensor, ops: Ops = REFERENCE, steering: Steering | None = None) -> Routing:
+        return ops.route(x, self.weight, self.chosen, self.scoring, self.renormalise, steering)
 
 
 class Experts(nn.Module):
@@ -73,11 +74,13 @@ class MoE(nn.Module):
         self.shared = Experts(width, shared_width) if shared_width else None
         self.shared_router = Router(width, 1, 1, False, "sigmoid") if shared_gate else None
 
-    def forward(self, x: Tensor, ops: Ops = REFERENCE) -> Tensor:
+    def forward(self, x: Tensor, ops: Ops = REFERENCE, steering: Steering | None = None) -> Tensor:
         if x.ndim != 2:
-            return self.forward(x.reshape(-1, x.shape[-1]), ops).view_as(x)
+            return self.forward(x.reshape(-1, x.shape[-1]), ops, steering).view_as(x)
         shared = None
         if self.shared:
             shared = self.shared(x, ops, self.shared_router(x, ops) if self.shared_router else None)
-        y: Tensor = self.experts(x, ops, self.router(x, ops), onto=shared)
+        # A router that a user has fitted need not know of steering.
+        routing = self.router(x, ops, steering) if steering else self.router(x, ops)
+        y: Tensor = self.experts(x, ops, routing, onto=shared)
         return y

@@ -17,6 +17,7 @@ class Layer(nn.Module):
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
+        self.index = index
         self.attention_norm = AddNorm(config.width, config.norm_eps, config.residual_scale)
         self.attention = Attention(config, index)
         self.ffn_norm = AddNorm(config.width, config.norm_eps, config.residual_scale)
@@ -46,6 +47,8 @@ class Layer(nn.Module):
         stream, x = self.attention_norm(stream, branch, ops)
         branch = self.attention(x, rotations, batch, ops, rows)
         stream, x = self.ffn_norm(stream if rows is None else ops.select(stream, rows), branch, ops)
+        if batch.steering and isinstance(self.ffn, MoE):
+            return stream, self.ffn(x, ops, batch.steering._replace(layer=self.index, rows=rows))
         return stream, self.ffn(x, ops)
 
 

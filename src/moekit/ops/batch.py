@@ -17,6 +17,36 @@ class Chunk(NamedTuple):
     start: int = 0  # the first token's position
     pages: Sequence[int] = ()  # the sequence's cache pages, from position 0
     wanted: int = 1  # how many of the last tokens want logits
+    rule: np.ndarray | None = None  # for `Steering`; by default, the model's own routing
+
+
+class Steering(NamedTuple):
+    """Rules that change some rows' routing. For each layer, a rule holds the number of experts to
+    choose, and then a 1 for each expert that may not be."""
+
+    rules: Tensor  # uint8 [rules, layers, 1 + experts]
+    picks: Tensor  # each token's rule, or -1
+    most: int  # chosen under any rule
+    layer: int = 0
+    rows: Tensor | None = None  # the tokens that are being routed; by default, all
+
+    @classmethod
+    def of_chunks(cls, chunks: Sequence[Chunk]) -> "Steering | None":
+        steered = [index for index, chunk in enumerate(chunks) if chunk.rule is not None]
+        if not steered:
+            return None
+        rules, picks = np.array([chunks[index].rule for index in steered]), np.full(len(chunks), -1)
+        picks[steered] = range(len(steered))
+        picks = picks.repeat([len(chunk.ids) for chunk in chunks])
+        return cls(torch.from_numpy(rules), torch.from_numpy(picks), int(rules[..., 0].max()))
+
+
+class SteeringLimits(NamedTuple):
+    """What a back end sizes its buffers for."""
+
+    layers: int
+    experts: int
+    most: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +64,7 @@ class Batch:
     pages: Tensor | None = None
     page_bounds: Tensor | None = None
     cache: Tensor | None = None  # [pages, layers, ...], laid out by the back end
+    steering: Steering | None = None
 
     @classmethod
     def of_ids(cls, ids: Tensor) -> "Batch":
@@ -55,4 +86,6 @@ class Batch:
         ids, positions, ends, wanted, pages, page_bounds = (
             torch.from_numpy(np.fromiter(field, np.int64)) for field in fields
         )
-        return cls(ids, positions, ends, wanted, pages, page_bounds, cache)
+        return cls(
+            ids, positions, ends, wanted, pages, page_bounds, cache, Steering.of_chunks(chunks)
+        )

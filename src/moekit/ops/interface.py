@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from moekit.ops.batch import Batch
+from moekit.ops.batch import Batch, Steering
 
 Weight = Any
 """A matrix `[out, in]` or a stack of them: a tensor, or the back end's packed form of one."""
@@ -68,9 +68,15 @@ class Ops(Protocol):
         """Norm, clip and rotate, write the cache, and attend. A norm spans its weight's length."""
 
     def route(
-        self, x: Tensor, weight: Tensor, chosen: int, scoring: Scoring, renormalise: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        chosen: int,
+        scoring: Scoring,
+        renormalise: bool,
+        steering: Steering | None = None,
     ) -> Routing:
-        """Always in float32. Ties go to the lower id."""
+        """Always in float32. Ties go to the lower id. Steering changes choices, not scores."""
 
     def experts(
         self,

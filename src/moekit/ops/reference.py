@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.ops.batch import Batch
+from moekit.ops.batch import Batch, Steering
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing, Scoring
 
 
@@ -58,12 +58,22 @@ class Reference:
         return torch.cat(outputs).flatten(1)
 
     def route(
-        self, x: Tensor, weight: Tensor, chosen: int, scoring: Scoring, renormalise: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        chosen: int,
+        scoring: Scoring,
+        renormalise: bool,
+        steering: Steering | None = None,
     ) -> Routing:
         logits = F.linear(x.float(), weight.float())
         scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
-        ids = logits.argsort(dim=-1, descending=True, stable=True)[:, :chosen]
-        gates = scores.gather(-1, ids)
+        if steering is None:
+            ids = logits.argsort(dim=-1, descending=True, stable=True)[:, :chosen]
+            gates = scores.gather(-1, ids)
+        else:
+            ids = _steered(logits, chosen, steering)
+            gates = scores.gather(-1, ids.clamp(min=0)) * (ids >= 0)
         return Routing(ids, gates / gates.sum(-1, keepdim=True) if renormalise else gates, scores)
 
     def experts(
@@ -100,6 +110,15 @@ class Reference:
 
 
 REFERENCE = Reference()
+
+
+def _steered(logits: Tensor, chosen: int, steering: Steering) -> Tensor:
+    picks = steering.picks if steering.rows is None else steering.picks[steering.rows]
+    rules, is_steered = steering.rules[picks, steering.layer], picks[:, None] >= 0
+    allowed = logits.masked_fill(is_steered & rules[:, 1:].bool(), -torch.inf)
+    ids = allowed.argsort(dim=-1, descending=True, stable=True)[:, : max(chosen, steering.most)]
+    counts = torch.where(is_steered, rules[:, :1], chosen)
+    return ids.masked_fill(torch.arange(ids.shape[1], device=ids.device) >= counts, -1)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -3,51 +3,89 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from moekit.errors import MoekitError
+from moekit.text.answer import Thinking
+from moekit.text.messages import Message, plain_messages
+from moekit.text.mistral import encode_mistral
+from moekit.text.template import Template
 from moekit.text.tokenizer import Tokenizer
+from moekit.text.tools import GRANITE, HERMES, MISTRAL, CallFormat, Tool
 
-Message = Mapping[str, Any]
+NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+RESERVED = ("messages", "tools", "add_generation_prompt", *NAMED_TOKENS)
 
 
 class ChatFormat:
-    """The date that a template writes is fixed here, so a conversation's start never changes."""
-
     def __init__(self, tokenizer: Tokenizer, mistral_by_default: bool = False) -> None:
         self._tokenizer, self._mistral_by_default = tokenizer, mistral_by_default
-        self._now = datetime.now()
-        source = tokenizer.settings.get("chat_template")
-        if isinstance(source, list):
-            source = {named["name"]: named["template"] for named in source}.get("default")
-        self._source: str | None = source
+        given = tokenizer.settings.get("chat_template") or ""
+        sources = (
+            {n["name"]: n["template"] for n in given}
+            if isinstance(given, list)
+            else {"default": given}
+        )
+        constants: dict[str, Any] = {name: tokenizer.named(name) for name in NAMED_TOKENS}
+        constants |= {"add_generation_prompt": True, "tools": None, "documents": None}
+        self._template = Template(sources.get("default", ""), constants)
+        self._tool_template = (
+            Template(sources["tool_use"], constants) if "tool_use" in sources else self._template
+        )
 
     @property
     def exists(self) -> bool:
-        return bool(self._source) or self._mistral_by_default
+        return bool(self._template.source) or self._mistral_by_default
 
     @property
     def is_assumed(self) -> bool:
         """Mistral's own layout has no template, and does not say whether the model was tuned."""
-        return self._mistral_by_default and not self._source
+        return self._mistral_by_default and not self._template.source
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        source = self._tool_template.source
+        if self._is_mistral or MISTRAL.openers[0] in source:
+            return MISTRAL if self._tokenizer.id_of(MISTRAL.openers[0]) is not None else None
+        if "<|start_of_role|>" in source and self._tokenizer.id_of(GRANITE.openers[0]) is not None:
+            return GRANITE
+        return HERMES if HERMES.openers[0] in source and "<function=" not in source else None
+
+    def thinking_after(self, prompt: list[int]) -> Thinking:
+        """A template may open the model's thoughts for it, or close them to skip them."""
+        ending = self._tokenizer.decode(prompt[-8:]).rstrip()
+        if "think>" not in self._template.source or ending.endswith("</think>"):
+            return "never"
+        return "already" if ending.endswith("<think>") else "maybe"
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        options: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """Ends where the assistant's answer begins. No message can spell a special token."""
         if not self.exists:
             raise MoekitError(
                 "This model has no chat template. Use `generate` with a plain prompt, "
                 "or an instruction-tuned model."
             )
-        plain = _checked(messages)
+        plain, options = plain_messages(messages), options or {}
+        if (tools or any("tool_calls" in message for message in plain)) and not self.call_format:
+            raise MoekitError(
+                "This model has no format for tool calls that moekit knows. "
+                "Leave out the tools, or use json_schema."
+            )
+        if not isinstance(options, Mapping) or options.keys() & set(RESERVED):
+            raise MoekitError(f"Template options must be a mapping without {', '.join(RESERVED)}.")
         if self._is_mistral:
-            return self._encode_mistral(plain)
-        return self._tokenizer.encode_prompt(self._render(self._guarded(plain)))
+            return encode_mistral(self._tokenizer, plain, tools)
+        variables = self._guarded({**options, "messages": plain, "tools": list(tools) or None})
+        if self.call_format is GRANITE:
+            self._complete_for_granite(variables["messages"], variables["tools"])
+        template = self._tool_template if tools else self._template
+        return self._tokenizer.encode_prompt(template.render(**variables))
 
     def _guarded(self, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -56,110 +94,53 @@ class ChatFormat:
             return [self._guarded(item) for item in value]
         return self._tokenizer.guard(value) if isinstance(value, str) else value
 
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=["jinja2.ext.loopcontrols", _Generation],
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": self._now.strftime}
-        return environment.from_string(self._source or "")
+    def _complete_for_granite(
+        self, messages: list[dict[str, Any]], tools: list[Tool] | None
+    ) -> None:
+        """Its templates drop earlier calls, and with a system message, how to make a call."""
+        has_call_role = (
+            "assistant_tool_call" in self._template.source
+        )  # 3.0, which writes the opener
+        for message in messages:
+            if message["role"] == "tool":
+                message["role"] = "tool_response"
+            if calls := message.pop("tool_calls", None):
+                written = json.dumps([call["function"] for call in calls], ensure_ascii=False)
+                if has_call_role:
+                    message |= {"role": "assistant_tool_call", "content": written}
+                else:
+                    message["content"] += GRANITE.openers[0] + written
+        if tools and messages[0]["role"] == "system" and self._tool_instruction:
+            messages[0]["content"] += "\n\n" + self._tool_instruction
 
-    def _render(self, messages: list[Message]) -> str:
-        names = ("bos_token", "eos_token", "unk_token", "pad_token")
-        tokens = {name: self._tokenizer.named(name) for name in names}
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **tokens
-            )
-        except jinja2.TemplateSyntaxError as error:
-            raise MoekitError(
-                f"The model's chat template is not valid Jinja: {error} Correct or replace it."
-            ) from error
-        except (jinja2.TemplateError, TypeError) as error:
-            raise MoekitError(
-                f"The model's chat template refused this conversation: {error}. "
-                "Check the roles and their order."
-            ) from error
+    @cached_property
+    def _tool_instruction(self) -> str:
+        """The sentences that tools add to the template's own system message."""
+        messages, tool = (
+            [{"role": "user", "content": ""}],
+            {"type": "function", "function": {"name": "f"}},
+        )
+        texts = [self._template.render(messages=messages, tools=tools) for tools in ([tool], None)]
+        parting = next((i for i, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), 0)
+        start = texts[0].rfind(". ", 0, parting) + 2
+        added = texts[0][start:].partition(self._tokenizer.named("eos_token"))[0]
+        return added if GRANITE.openers[0] in added else ""
 
     @cached_property
     def _is_mistral(self) -> bool:
         """Mistral's templates disagree on spaces. Its own encoding is used for all of them."""
-        if not self._source:
+        if not (source := self._template.source):
             return True
-        if "[INST]" not in self._source or self._tokenizer.id_of("[SYSTEM_PROMPT]") is not None:
+        if "[INST]" not in source or self._tokenizer.id_of("[SYSTEM_PROMPT]") is not None:
             return False
         roles = {"s": "system", "a": "user", "b": "assistant", "c": "user"}
 
         def rendered(texts: str) -> str | None:
             with suppress(MoekitError):
-                messages: list[Message] = [{"role": roles[t], "content": t} for t in texts]
-                return self._render(messages).replace(" ", "")
+                messages = [{"role": roles[t], "content": t} for t in texts]
+                return self._template.render(messages=messages).replace(" ", "")
             return None
 
         shape = "<s>[INST]{}a[/INST]b</s>[INST]{}c[/INST]"
         with_system = (None, shape.format("s\n\n", ""), shape.format("", "s\n\n"))
         return rendered("abc") == shape.format("", "") and rendered("sabc") in with_system
-
-    def _encode_mistral(self, messages: list[Message]) -> list[int]:
-        tokenizer = self._tokenizer
-        turns: list[list[str]] = []
-        for message in messages:
-            if turns and turns[-1][0] == message["role"]:
-                turns[-1][1] += "\n\n" + message["content"]
-            elif message["role"] != "system":
-                turns.append([message["role"], message["content"]])
-        roles = [role for role, _ in turns]
-        if roles != ["user", "assistant"] * (len(roles) // 2) + ["user"]:
-            raise MoekitError(
-                "This model needs user and assistant turns that begin and end with the user's. "
-                "Check the roles and their order."
-            )
-        # Where [INST] has become a special token, the system text has moved to the last turn.
-        marked = tokenizer.id_of("[INST]") is not None
-        host = turns[-1 if marked else 0]
-        system = [m["content"] for m in messages if m["role"] == "system" and m["content"]]
-        host[1] = "\n\n".join([*system, host[1]])
-
-        markup, ids = tokenizer.encode_markup, tokenizer.encode_markup("<s>")
-        for role, text in turns:
-            if role == "assistant":
-                ids += tokenizer.encode(text.rstrip(" ") if marked else text) + markup("</s>")
-            elif marked:
-                ids += markup("[INST]") + tokenizer.encode(text) + markup("[/INST]")
-            else:
-                ids += tokenizer.encode(f"[INST] {text} [/INST]")
-        return ids
-
-
-def _checked(messages: Sequence[Message]) -> list[Message]:
-    def is_message(message: object) -> bool:
-        fields = message if isinstance(message, Mapping) else {}
-        return all(isinstance(fields.get(key), str) for key in ("role", "content"))
-
-    if not isinstance(messages, list | tuple) or not messages or not all(map(is_message, messages)):
-        raise MoekitError(
-            'A conversation is a list of messages like {"role": "user", "content": "Hello"}. '
-            "Give each a role and its text."
-        )
-    return list(messages)
-
-
-class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

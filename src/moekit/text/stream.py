@@ -5,23 +5,35 @@ from collections.abc import Sequence
 
 
 class TextStream:
-    """Releases only text that is final: whole characters that cannot begin a stop string."""
+    """Releases only whole characters."""
 
-    def __init__(self, stops: Sequence[str] = (), drop_space: bool = False) -> None:
-        self.stopped = False
-        self._stops, self._drop_space = stops, drop_space
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
+    def __init__(self, drop_space: bool = False) -> None:
+        self._decoder, self._drop_space = (
+            codecs.getincrementaldecoder("utf-8")("replace"),
+            drop_space,
+        )
 
     def push(self, data: bytes, last: bool = False) -> str:
-        text = self._held + self._decoder.decode(data, last)
+        text = self._decoder.decode(data, last)
         if self._drop_space and text:
             text, self._drop_space = text.removeprefix(" "), False
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            self.stopped = True
-            return text[: min(found)[1]]
-        starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
+        return text
+
+
+class Until:
+    """Releases the text before the first of some markers, and never a part of one."""
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self.rest: str | None = None  # what followed the marker, once one has come
+        self._markers, self._held = markers, ""
+
+    def push(self, text: str, last: bool = False) -> str:
+        text = self._held + text
+        if found := [(at + len(m), at) for m in self._markers if (at := text.find(m)) >= 0]:
+            end, start = min(found)
+            self.rest = text[end:]
+            return text[:start]
+        starts = (i for i in range(len(text)) if any(m.startswith(text[i:]) for m in self._markers))
         cut = len(text) if last else next(starts, len(text))
         self._held = text[cut:]
         return text[:cut]

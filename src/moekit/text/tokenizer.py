@@ -40,6 +40,7 @@ class Tokenizer:
         backend.normalizer = normalizers.Sequence(steps)
 
         starts = (f"{re.escape(t.content[0])}(?={re.escape(t.content[1:])})" for t in specials)
+        self.special_ids = {backend.token_to_id(t.content) for t in specials}
         self._special = re.compile("|".join(starts) or "(?!)")
         self._byte_level = "ByteLevel" in repr(backend.decoder)
         letter = self.encode_markup("a")
@@ -74,12 +75,18 @@ class Tokenizer:
         lost = " " if self._merges_space and text.startswith(" ") else ""
         return self.encode_markup(lost + self.guard(text))
 
+    def encode_within(self, text: str) -> list[int]:
+        """Text that follows other text, so that no space is put before it."""
+        lead = "\n" * self.adds_space
+        return self.encode(lead + text)[len(self.encode(lead)) :]
+
     def encode_markup(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise MoekitError("The text is not valid Unicode. Save or send it as UTF-8.") from error
-        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        # Unlike `encode`, this lets go of the GIL, so a long prompt does not stall the engine.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
     def encode_prompt(self, text: str) -> list[int]:

@@ -111,11 +111,21 @@ class Score(NamedTuple):
     out: Rows
 
 
+class Rules(NamedTuple):
+    """One layer of a `Steering`."""
+
+    values: Bytes
+    stride: int
+    picks: Ints  # absent: no row is steered
+    rows: Ints  # absent: all tokens
+
+
 class Choose(NamedTuple):
     scores: Rows
     chosen: int
     sigmoid: int
     renormalise: int
+    rules: Rules
     ids: Ints
     gates: Rows
 

@@ -73,9 +73,9 @@ class Buffers:
         return self._workspaces[name, shape]
 
 
-def live_rows(rows: Rows) -> torch.Tensor:
+def live_rows(rows: Rows) -> np.ndarray:
     """What a replay has left in a buffer, without a copy."""
-    return torch.from_numpy(rows.values[: rows.live[0], : rows.width])
+    return rows.values[: rows.live[0], : rows.width]
 
 
 def row_stride(width: int) -> int:

@@ -4,16 +4,17 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from moekit.ops import PAGE
-from moekit.ops.batch import Batch
+from moekit.ops.batch import Batch, Steering, SteeringLimits
 from moekit.ops.cpu.arguments import Rows
 from moekit.ops.cpu.buffers import Deferred, allocate
 
 
 class Inputs:
-    def __init__(self, capacity: int, cache: Tensor) -> None:
+    def __init__(self, capacity: int, cache: Tensor, limits: SteeringLimits | None) -> None:
         self.capacity, self.cache = capacity, cache.numpy()
         self.vocab_size = 2**62  # until an embedding is recorded
         self.tokens, self.sequences, self.wanted_rows = allocate((3, 1), np.int64)
@@ -25,16 +26,24 @@ class Inputs:
         def column(values: np.ndarray, live: np.ndarray) -> Deferred:
             return Deferred.of(Rows(values[:, None], live, 1, 1), values.shape)
 
+        self.picks, steering = allocate(capacity, np.int64), None
+        if limits:
+            rules = allocate((capacity, limits.layers, 1 + limits.experts), np.uint8)
+            steering = Steering(
+                torch.from_numpy(rules), column(self.picks, self.tokens), limits.most
+            )
         self.batch = Batch(
             ids=column(self.ids, self.tokens),
             positions=column(self.positions, self.tokens),
             bounds=column(self.bounds, self.sequences),
             wanted=column(self.wanted, self.wanted_rows),
             cache=cache,
+            steering=steering,
         )
 
     def holds(self, tensors: Iterable[Tensor]) -> bool:
-        return any(tensor is field for tensor in tensors for field in vars(self.batch).values())
+        fields = *vars(self.batch).values(), *(self.batch.steering or ())
+        return any(tensor is field for tensor in tensors for field in fields)
 
     def counting(self, length: int) -> np.ndarray:
         return self._counting.setdefault(length, np.arange(length))
@@ -72,6 +81,17 @@ class Inputs:
         self.ids[: len(ids)], self.positions[: len(ids)] = ids, positions
         self.bounds[: len(bounds)], self.page_bounds[: len(bounds)] = bounds, page_bounds
         self.wanted[: len(wanted)], self.pages[: len(pages)] = wanted, pages
+        self.picks[: len(ids)] = -1
+        if batch.steering:
+            self._steer(batch.steering, len(ids))
+
+    def _steer(self, steering: Steering, tokens: int) -> None:
+        recorded, picks = self.batch.steering, steering.picks.numpy()
+        if recorded is None or steering.most > recorded.most:
+            raise ValueError("the step was not recorded for this steering")
+        _check(len(picks) == tokens and picks.max() < len(steering.rules), "rules")
+        recorded.rules.numpy()[: len(steering.rules)] = steering.rules.numpy()
+        self.picks[:tokens] = picks
 
 
 def _within(indices: list[int], stop: int) -> bool:

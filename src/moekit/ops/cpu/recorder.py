@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from moekit.ops.batch import Batch
+from moekit.ops.batch import Batch, Steering
 from moekit.ops.cpu import arguments as kernel
 from moekit.ops.cpu.arguments import Rows
 from moekit.ops.cpu.buffers import ABSENT, NO_ROWS, Buffers, Deferred, row_stride
@@ -127,18 +127,33 @@ class Recorder:
         return out
 
     def route(
-        self, x: Tensor, weight: Tensor, chosen: int, scoring: Scoring, renormalise: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        chosen: int,
+        scoring: Scoring,
+        renormalise: bool,
+        steering: Steering | None = None,
     ) -> Routing:
         experts, width = weight.shape
         _require(1 <= chosen <= experts, f"1 to {experts} chosen experts")
         rows = _rows(x, width)
-        ids = self._buffers.tensor(rows.live, chosen, np.int64)
-        gates, scores = (self._buffers.tensor(rows.live, size) for size in (chosen, experts))
+        most, rules = chosen, kernel.Rules(ABSENT, 0, ABSENT, ABSENT)
+        if steering:
+            _require(steering.rules.shape[2] == 1 + experts, "rules for these experts")
+            picks = _rows(steering.picks, live=rows.live if steering.rows is None else None)
+            routed = NO_ROWS if steering.rows is None else _rows(steering.rows, live=rows.live)
+            most, table = max(chosen, steering.most), steering.rules.numpy()[:, steering.layer]
+            rules = kernel.Rules(table, table.strides[0], picks.values, routed.values)
+        ids = self._buffers.tensor(rows.live, most, np.int64)
+        gates, scores = (self._buffers.tensor(rows.live, size) for size in (most, experts))
         self._need_scratch(experts)
         sigmoid = scoring == "sigmoid"
         self.entries += [
             kernel.Score(rows, _floats(weight), scores.rows),
-            kernel.Choose(scores.rows, chosen, sigmoid, renormalise, ids.rows.values, gates.rows),
+            kernel.Choose(
+                scores.rows, chosen, sigmoid, renormalise, rules, ids.rows.values, gates.rows
+            ),
         ]
         return Routing(ids, gates, scores)
 

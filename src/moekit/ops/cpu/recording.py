@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moekit.ops.batch import Batch
+from moekit.ops.batch import Batch, SteeringLimits
 from moekit.ops.cpu import libraries
 from moekit.ops.cpu.buffers import Deferred, allocate, live_rows
 from moekit.ops.cpu.inputs import Inputs
 from moekit.ops.cpu.layout import head_bytes
 from moekit.ops.cpu.recorder import Recorder
 from moekit.ops.cpu.team import Team
-from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
 from moekit.ops.interface import Ops
 
 
@@ -28,30 +27,31 @@ class Recording:
 
     def __init__(
         self,
-        step: Callable[[Batch, Ops], Tensor],
+        step: Callable[[Batch, Ops], tuple[Tensor, ...]],
         cache: Tensor,
         capacity: int,
         threads: int,
-        form: InstructionSet | None = None,
+        limits: SteeringLimits | None = None,
     ) -> None:
-        self._inputs = Inputs(capacity, cache)
-        recorder = Recorder(self._inputs, libraries.tiles(form or libraries.chosen_form()))
-        result = step(self._inputs.batch, recorder)
-        if not isinstance(result, Deferred):
-            raise TypeError("the step's result was computed outside the recording")
-        self._result, self._lock = result.rows, threading.Lock()
+        self._inputs = Inputs(capacity, cache, limits)
+        recorder = Recorder(self._inputs, libraries.tiles(libraries.chosen_form()))
+        self._results, self._lock = [], threading.Lock()
+        for result in step(self._inputs.batch, recorder):
+            if not isinstance(result, Deferred):
+                raise TypeError("the step's result was computed outside the recording")
+            self._results.append(result.rows)
 
         self._team = Team(recorder.entries, threads, recorder.scratch_floats)
         self._host_calls = recorder.host_calls
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The step's result, which the next replay overwrites."""
+    def __call__(self, batch: Batch) -> list[np.ndarray]:
+        """The step's results, which the next replay overwrites."""
         with self._lock:
             self._inputs.load(batch)
             start = 0
             for call in self._host_calls:
                 self._team.run(start, call.after)
-                call.function(*map(live_rows, call.operands))
+                call.function(*(torch.from_numpy(live_rows(rows)) for rows in call.operands))
                 start = call.after
             self._team.run(start, self._team.length)
-            return live_rows(self._result)
+            return list(map(live_rows, self._results))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moekit.ops.batch import Batch
+from moekit.ops.batch import Batch, Steering
 from moekit.ops.cuda import rows
 from moekit.ops.cuda.attention import attend
 from moekit.ops.cuda.cache import write_cache
@@ -66,14 +66,20 @@ class Kernels:
         return attend(self.gpu, queries, batch, spec, self.longest)
 
     def route(
-        self, x: Tensor, weight: Tensor, chosen: int, scoring: Scoring, renormalise: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        chosen: int,
+        scoring: Scoring,
+        renormalise: bool,
+        steering: Steering | None = None,
     ) -> Routing:
         matrix = Matrices("f32", tuple(weight.shape), weight, precise=True)
         if len(x) * weight.nbytes <= REREAD_BYTES:
             logits = multiply_vectors(x, matrix, torch.float32)
         else:
             logits = self.linear(x, matrix)
-        return choose(logits, chosen, scoring, renormalise, self.live)
+        return choose(logits, chosen, scoring, renormalise, steering, self.live)
 
     def experts(
         self,

@@ -62,17 +62,26 @@ def plan_choose(a: Choose) -> int:
 def choose(a: Choose, token: int, scratch: Floats) -> None:
     """Turn logits into scores, in place, and pick the best. Ids are in range even for NaN."""
     scores, experts = row(a.scores, token), a.scores.width
-    ids, gates = a.ids[token * a.chosen :], row(a.gates, token)
+    ids, gates = a.ids[token * a.gates.width :], row(a.gates, token)
+    chosen, top, total = a.chosen, scores[0], splat(0.0)
     for expert in range(experts):
-        scratch[expert] = scores[expert]
-    for choice in range(a.chosen):
+        scratch[expert], top = scores[expert], max(top, scores[expert])
+    if present(a.rules.picks):
+        pick = a.rules.picks[a.rules.rows[token] if present(a.rules.rows) else token]
+        if pick >= 0:
+            rule = a.rules.values[pick * a.rules.stride :]
+            chosen = min(int(rule[0]), a.gates.width)
+            for expert in range(experts):
+                scratch[expert] = LOWEST if rule[1 + expert] else scratch[expert]
+    for choice in range(chosen, a.gates.width):
+        ids[choice], gates[choice] = -1, 0
+    for choice in range(chosen):
         best, highest = 0, scratch[0]
         for expert in range(1, experts):
             if scratch[expert] > highest:
                 best, highest = expert, scratch[expert]
         ids[choice], scratch[best] = best, LOWEST
 
-    top, total = scores[ids[0]], splat(0.0)
     for i in range(0, columns(a.scores), LANES):
         logits = load(scores, i)
         values = sigmoid(logits) if a.sigmoid else exp2((logits - top) * LOG2_E)
@@ -83,10 +92,10 @@ def choose(a: Choose, token: int, scratch: Floats) -> None:
         for i in range(0, experts, LANES):
             store(scores, i, load(scores, i) / lane_sum(total))
 
-    chosen_total = np.float32(0)
-    for choice in range(a.chosen):
+    chosen_total = np.float32(1e-37)  # in case every expert that is left has underflowed
+    for choice in range(chosen):
         chosen_total += scores[ids[choice]]
-    for choice in range(a.chosen):
+    for choice in range(chosen):
         gates[choice] = scores[ids[choice]] / (chosen_total if a.renormalise else np.float32(1))
 
 

@@ -1,0 +1,60 @@
+"""What steps cost on this machine: a shape from the model's sizes, fitted to the clock."""
+
+import math
+
+from moekit.checkpoint.formats import parameter_counts
+from moekit.engine.placement import Placement
+
+ROW_COST = {"cpu": 0.2, "gpu": 0.01}
+"""A first guess at a row's arithmetic, as a share of the time to read one token's weights."""
+
+STEP_SECONDS = 0.3
+"""While answers stream, a prompt is cut into chunks that take about this long."""
+
+
+class DecodeCost:
+    """The time of a step with a few rows: reading the experts that they wake, and multiplying."""
+
+    def __init__(self, placement: Placement) -> None:
+        config, sizes = placement.config, placement.parameter_bytes
+        self._share = config.chosen / config.experts if config.sparse_layers else 1.0
+        routed = sum(size for name, size in sizes.items() if ".experts." in name)
+        fixed = sum(sizes.values()) - routed - (0 if config.tied else sizes["embedding"])
+        one_token = fixed + routed * self._share
+        self._fixed, self._routed = fixed / one_token, routed / one_token
+        self._row = ROW_COST["gpu" if placement.gpu else "cpu"]
+        self._log_unit: float | None = None
+        self._usual_weight = 0.0
+
+    def __call__(self, rows: int) -> float:
+        return self._fixed + self._routed * (1 - (1 - self._share) ** rows) + self._row * rows
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """The unit follows the machine's speed. A row's cost moves only when step sizes differ."""
+        cost = self(rows)
+        log_unit, weight = math.log(seconds / cost), self._row * rows / cost
+        if self._log_unit is None:
+            self._log_unit, self._usual_weight = log_unit, weight
+        error = min(max(log_unit - self._log_unit, -0.5), 0.5)
+        self._row = min(
+            max(self._row * math.exp(0.3 * error * (weight - self._usual_weight)), 0.01), 2
+        )
+        self._log_unit += 0.2 * error
+        self._usual_weight += 0.2 * (weight - self._usual_weight)
+
+
+class Pace:
+    """How much work a step may have before streams would be felt to stall.
+
+    The unit is one token at position 0. A token at `doubling` costs two, because of attention.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        c = placement.config
+        self.doubling = parameter_counts(c)[1] / (4 * c.layers * c.heads * c.head_size)
+        self.work = float(placement.step_tokens if placement.gpu else 64)
+
+    def observe(self, work: float, seconds: float) -> None:
+        # A short step is mostly fixed costs, so it shows only that more would fit.
+        fitting = work * STEP_SECONDS / seconds
+        self.work = fitting if seconds > STEP_SECONDS else max(self.work, fitting)

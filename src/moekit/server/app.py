@@ -1,0 +1,76 @@
+"""The routes."""
+
+import time
+from importlib.resources import files
+from typing import Any
+
+from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+
+from moekit.llm import LLM
+from moekit.server.access import Access, Guard
+from moekit.server.choices import ChatChoice, TextChoice
+from moekit.server.endpoint import Endpoint, Service
+from moekit.server.errors import ApiError
+from moekit.server.metrics import Metrics
+from moekit.server.protocol import ChatBody, TextBody
+
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
+
+
+def create_app(llm: LLM, model: str, access: Access, max_queue: int) -> FastAPI:
+    service = Service(llm, model, Metrics(llm.engine), max_queue)
+    routes = [
+        Route("/v1/chat/completions", Endpoint(service, ChatBody, ChatChoice), methods=["POST"]),
+        Route("/v1/completions", Endpoint(service, TextBody, TextChoice), methods=["POST"]),
+    ]
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.router.routes += routes
+    app.add_middleware(Guard, access=access)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    page = files("moekit.server").joinpath("chat.html").read_text(encoding="utf-8")
+    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "moekit"}
+    card |= {"max_model_len": llm.context, "layers": llm.config.layers}
+    card |= {"experts": llm.config.experts, "experts_per_token": llm.config.chosen}
+
+    @app.get("/")
+    async def chat_page() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if failure := llm.engine.failure:
+            return JSONResponse({"status": "failed", "error": failure}, 503)
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def any_model(name: str) -> dict[str, Any]:
+        return card
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = (
+            f"There is no {request.method} {request.url.path:.100}. "
+            "POST to /v1/chat/completions or /v1/completions."
+        )
+        return ApiError(error.status_code, message).response()
+
+    return app

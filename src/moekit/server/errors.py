@@ -1,0 +1,32 @@
+"""Failures in OpenAI's shape."""
+
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    413: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self._param, self._code = status, param, code
+
+    def body(self) -> dict[str, Any]:
+        kind = TYPES.get(
+            self.status, "server_error" if self.status >= 500 else "invalid_request_error"
+        )
+        message = str(self).encode(errors="replace").decode()
+        return {
+            "error": {"message": message, "type": kind, "param": self._param, "code": self._code}
+        }
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, HEADERS.get(self.status))

@@ -1,0 +1,162 @@
+"""Holding an answer to a JSON schema, or to well-formed calls, through llguidance."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import llguidance
+import numpy as np
+
+from moekit.errors import MoekitError, SchemaError
+from moekit.text.answer import END_THINK, THINK, Thinking
+from moekit.text.tokenizer import Tokenizer
+from moekit.text.tools import HERMES, CallFormat, Tool, ToolUse
+
+# With free whitespace, a model that is unsure fills the context with it.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MARKERS = (THINK, END_THINK, *HERMES.openers, str(HERMES.closer))
+INSIDE_MARKER = re.compile("|".join(f"(?<=<)(?={marker[1:]})" for marker in MARKERS))
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Constraint:
+    """Follows one answer."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def fresh_copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def allowed(self, logits: np.ndarray) -> np.ndarray:
+        """The logits, with minus infinity for every token that cannot come next."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self.check()
+        return np.where(
+            np.unpackbits(mask, count=len(logits), bitorder="little").view(bool),
+            logits,
+            np.float32(-np.inf),
+        )
+
+    def accept(self, token: int) -> bool:
+        """Whether that completes the answer."""
+        self._matcher.consume_token(token)
+        self.check()
+        return self._matcher.is_stopped()
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0].rstrip(".")
+            raise SchemaError(
+                f"The schema cannot be enforced: {cause:.300}. Correct or simplify it."
+            )
+
+
+class Vocabulary:
+    """Our tokens, under the names that llguidance reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int, special_ids: set[int]) -> None:
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        self.eos_token_id, self.special_token_ids = eos_id, sorted(special_ids)
+        self._tokenizer = tokenizer
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Text that the grammar forces, in which a marker must not become its token."""
+        pieces = INSIDE_MARKER.split(text.decode())
+        return [token for piece in pieces for token in self._tokenizer.encode_within(piece)]
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        if not (ends := sorted(token for token in eos_ids if 0 <= token < vocab_size)):
+            raise MoekitError(
+                "Schemas and tools need an end-of-text token. Set eos_token_id in config.json."
+            )
+        # A marker's own token is then never a part of free text, or of a string.
+        markers = {tokenizer.id_of(marker) for marker in MARKERS}
+        special = {
+            i for i in (*tokenizer.special_ids, *markers, *ends) if i is not None and i < vocab_size
+        }
+        vocabulary = llguidance.TokenizerWrapper(
+            Vocabulary(tokenizer, vocab_size, ends[0], special)
+        )
+        self._vocabulary = llguidance.LLTokenizer(vocabulary, eos_token=ends)
+
+    def constraint(
+        self, schema: Any, use: ToolUse, calls: CallFormat | None, thinking: Thinking
+    ) -> Constraint:
+        """Thoughts are free. Then comes free text or the schema's JSON, or calls."""
+        rules = {"TEXT": r"/(.|\n)*/", "GAP": r"/[ \n]{1,2}/"}
+        answers = [] if use.required else ["TEXT" if schema is None else "GAP? value"]
+        if schema is not None:
+            rules["value"] = _json_rule(schema, lenient=False)
+        if calls and use.callable:
+            rules |= self._call_rules(use, calls)
+            if schema is None and not use.required:
+                answers += [f"{self._text_then(opener, rules)} calls" for opener in calls.openers]
+            else:
+                answers += [f"GAP? {self._marker(opener)} calls" for opener in calls.openers]
+        thoughts = ""
+        if thinking != "never":
+            thoughts = self._text_then(END_THINK, rules)
+            thoughts = f"({self._marker(THINK)} {thoughts})?" if thinking == "maybe" else thoughts
+        rules["start"] = f"{thoughts} ({' | '.join(answers)})"
+        grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+        constraint = Constraint(
+            llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=LIMITS)
+        )
+        constraint.check()
+        return constraint
+
+    def _call_rules(self, use: ToolUse, calls: CallFormat) -> dict[str, str]:
+        rules, each = {}, []
+        for index, tool in enumerate(use.callable):
+            rules[f"arguments{index}"] = _arguments_rule(tool["function"])
+            head = f'{{"name": "{tool["function"]["name"]}", "arguments": '
+            each.append(f'{json.dumps(head)} arguments{index} "}}"')
+        if calls.closer:
+            one = f'"\\n" call "\\n" {self._marker(calls.closer)}'
+            more = f'("\\n" {self._marker(calls.openers[0])} {one})*'
+            listed = f"{one} {more * use.parallel}"
+        else:
+            more = '(", " call)*'
+            listed = f'GAP? "[" call {more * use.parallel} "]"'
+        return rules | {"call": " | ".join(each), "calls": listed}
+
+    def _marker(self, text: str) -> str:
+        token = self._tokenizer.id_of(text)
+        is_special = token is not None and token < self._vocabulary.vocab_size
+        return f"<[{token}]>" if is_special else json.dumps(text)
+
+    def _text_then(self, marker: str, rules: dict[str, str]) -> str:
+        """Free text up to a marker, whether that is its own token or is spelled out."""
+        name, token = f"until{len(rules)}", self._marker(marker)
+        rules[f"{name}[lazy]"] = f"TEXT {json.dumps(marker)}"
+        return name if token.startswith('"') else f"({name} | TEXT {token})"
+
+
+def _arguments_rule(function: Tool) -> str:
+    schema = function.get("parameters") or {"additionalProperties": False}
+    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+        raise MoekitError(
+            f"The parameters of {function['name']} are not an object's schema. Correct them."
+        )
+    return _json_rule({**schema, "type": "object"}, lenient=not function.get("strict"))
+
+
+def _json_rule(schema: Any, lenient: bool) -> str:
+    """`lenient` skips keywords that cannot be enforced, where otherwise they are refused."""
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    if not isinstance(schema, Mapping):
+        raise MoekitError(f"json_schema is {schema!r:.50}. Give a dict, or a Pydantic class.")
+    try:
+        return "%json " + json.dumps(
+            {**schema, "x-guidance": LAYOUT | {"lenient": lenient}}, allow_nan=False
+        )
+    except (TypeError, ValueError) as error:
+        raise MoekitError(f"The schema is not JSON: {error}. Correct it.") from error

@@ -1,0 +1,62 @@
+"""A checkpoint's Jinja chat template, run in a sandbox."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from moekit.errors import MoekitError
+
+
+class Template:
+    """The date that it writes is fixed here, so a conversation's start never changes."""
+
+    def __init__(self, source: str, constants: Mapping[str, Any]) -> None:
+        self.source, self._constants, self._now = source, constants, datetime.now()
+
+    def render(self, **variables: Any) -> str:
+        try:
+            return self._compiled.render({**self._constants, **variables})
+        except jinja2.TemplateSyntaxError as error:
+            raise MoekitError(
+                f"The model's chat template is not valid Jinja: {error} Correct or replace it."
+            ) from error
+        except Exception as error:  # a template is a program, and may raise anything
+            raise MoekitError(
+                f"The model's chat template refused this conversation: {error}. "
+                "Check the roles, their order and the template's options."
+            ) from error
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _Generation],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": self._now.strftime}
+        return environment.from_string(self.source)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,227 @@
+"""The API through the real `openai` client, against the Python API on the same model."""
+
+import json
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from checkpoints import CITY, WEATHER
+from serving import HELLO, Server
+
+import moekit
+
+SEEDED = {"max_tokens": 12, "seed": 3, "temperature": 1}
+THINK, END_THINK = 32000, 32001
+
+
+@pytest.fixture(scope="module")
+def server(reasoner):
+    with Server(reasoner.folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def llm(reasoner):
+    return moekit.load(reasoner.folder)
+
+
+def test_chat(server, llm):
+    reply, expected = (
+        server.chat(logprobs=True, top_logprobs=2, **SEEDED),
+        llm.chat(HELLO, logprobs=2, **SEEDED),
+    )
+    openai.types.chat.ChatCompletion.model_validate(reply.to_dict())
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == (expected.text, "length")
+    for entry, theirs in zip(choice.logprobs.content, expected.logprobs, strict=True):
+        assert (bytes(entry.bytes), entry.logprob) == (
+            llm.tokenizer.token_bytes(theirs.token_id),
+            theirs.logprob,
+        )
+        assert [other.logprob for other in entry.top_logprobs] == list(theirs.top.values())
+    usage, length = server.chat(max_completion_tokens=3).usage, expected.prompt_tokens
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (
+        length,
+        3,
+        length + 3,
+    )
+    assert usage.prompt_tokens_details.cached_tokens == length - 1
+
+
+def test_streams_join_to_the_whole(server, llm):
+    chunks = list(server.chat(n=3, stream=True, stream_options={"include_usage": True}, **SEEDED))
+    for chunk in chunks:
+        openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict())
+    assert (chunks[-1].choices, chunks[-1].usage.completion_tokens) == ([], 36)
+    for index, whole in enumerate(server.chat(n=3, **SEEDED).choices):
+        own = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+        assert (own[0].delta.role, own[-1].finish_reason) == ("assistant", "length")
+        text = "".join(choice.delta.content or "" for choice in own)
+        assert text == whole.message.content == llm.chat(HELLO, **SEEDED | {"seed": 3 + index}).text
+
+
+def test_forms_of_a_prompt(server, llm):
+    ids, texts = (
+        llm.prompts.raw("Hello"),
+        [llm.generate(p, **SEEDED).text for p in ("Hello", "Bye")],
+    )
+    for prompt, expected in (
+        (ids, texts[:1]),
+        ([ids, ids], texts[:1] * 2),
+        (["Hello", "Bye"], texts),
+    ):
+        assert [choice.text for choice in server.complete(prompt, **SEEDED).choices] == expected
+    assert "".join(c.choices[0].text for c in server.complete(stream=True, **SEEDED)) == texts[0]
+    assert server.complete(seed=0).usage.completion_tokens == 16
+
+
+def test_stop_and_logit_bias(server, llm):
+    text = server.complete(**SEEDED).choices[0].text
+    (stopped,) = server.complete(stop=["never", text[14:22]], **SEEDED).choices
+    assert (stopped.text, stopped.finish_reason) == (text[:14], "stop")
+    bias = {str(llm.tokenizer.id_of("▁the")): 100}
+    assert server.complete(max_tokens=3, logit_bias=bias).choices[0].text == " the the the"
+
+
+@pytest.mark.parametrize("more", [0, 2])
+def test_echo_scores_the_prompt(server, llm, more):
+    prompt = "One two 🦜"
+    ids, (choice,) = (
+        llm.prompts.raw(prompt),
+        server.complete(prompt, echo=True, logprobs=1, max_tokens=more, seed=0).choices,
+    )
+    expected = llm.logits(ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+    assert choice.text == prompt + (
+        llm.generate(prompt, max_tokens=more, seed=0).text if more else ""
+    )
+    assert (choice.logprobs.token_logprobs[0], choice.logprobs.text_offset[:4]) == (
+        None,
+        [0, 0, 3, 7],
+    )
+    assert choice.logprobs.token_logprobs[1 : len(ids)] == pytest.approx(expected, abs=1e-5)
+    assert (len(choice.logprobs.tokens), choice.finish_reason) == (len(ids) + more, "length")
+
+
+def test_structured_output(server):
+    class Verdict(pydantic.BaseModel):
+        guilty: bool
+
+    quiet = {"model": "any", "messages": HELLO, "seed": 0, "reasoning_effort": "none"}
+    parsed = server.client.chat.completions.parse(response_format=Verdict, **quiet)
+    assert isinstance(parsed.choices[0].message.parsed, Verdict)
+    start = server.chat(response_format={"type": "json_object"}, reasoning_effort="none", **SEEDED)
+    assert start.choices[0].message.content.startswith("{")
+
+
+def test_thoughts_have_their_own_field(server):
+    options = {"seed": 1, "temperature": 1, "logit_bias": {END_THINK: 8}}
+    options["response_format"] = {
+        "type": "json_schema",
+        "json_schema": {"name": "city", "schema": CITY},
+    }
+    options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": True}}
+    message = server.chat(**options).choices[0].message
+    jsonschema.validate(json.loads(message.content), CITY)
+    deltas = [chunk.choices[0].delta.to_dict() for chunk in server.chat(stream=True, **options)]
+    assert (
+        "".join(d.get("reasoning_content", "") for d in deltas) == message.reasoning_content != ""
+    )
+
+
+def test_a_round_trip_with_a_tool(server, llm):
+    options = {"tools": [WEATHER], "tool_choice": "required", "seed": 0, "reasoning_effort": "none"}
+    (whole,) = server.chat(**options).choices
+    with server.client.chat.completions.stream(model="any", messages=HELLO, **options) as stream:
+        (streamed,) = stream.get_final_completion().choices
+    assert (whole.finish_reason, streamed.finish_reason, whole.message.content) == (
+        "tool_calls",
+        "tool_calls",
+        None,
+    )
+    assert [(c.function.name, c.function.arguments) for c in streamed.message.tool_calls] == [
+        (c.function.name, c.function.arguments) for c in whole.message.tool_calls
+    ]
+    results = [
+        {"role": "tool", "tool_call_id": c.id, "content": "Rain"} for c in whole.message.tool_calls
+    ]
+    answer = server.chat([*HELLO, whole.message, *results], tools=[WEATHER], **SEEDED)
+    expected = llm.chat([*HELLO, whole.message.to_dict(), *results], tools=[WEATHER], **SEEDED)
+    assert answer.choices[0].message.content == expected.text
+
+
+def test_routing_control(server, llm):
+    rule = {"experts_per_token": 3, "disabled_experts": {1: [0, 7]}, "return_experts": True}
+    expected = llm.chat(HELLO, **SEEDED, **rule).experts
+    whole = server.chat(extra_body=rule, **SEEDED).choices[0].experts
+    chunks = [
+        chunk.choices[0].to_dict() for chunk in server.chat(stream=True, extra_body=rule, **SEEDED)
+    ]
+    assert [entry for chunk in chunks for entry in chunk.get("experts", [])] == whole
+    assert [entry["layers"] for entry in whole] == expected
+
+
+def test_models_health_and_metrics(server, reasoner):
+    assert [model.id for model in server.client.models.list()] == [str(reasoner.folder)]
+    assert server.client.models.retrieve("gpt-4").id == str(reasoner.folder)
+    assert server.http.get("/health").json() == {"status": "ok"}
+    watched = [
+        ("moekit_expert_tokens_total", {"layer": "0"}),
+        ("moekit_tokens_total", {"kind": "generated"}),
+        ("moekit_first_token_seconds_count", {}),
+    ]
+    before = [server.metric(name, **labels) for name, labels in watched]
+    server.complete([9, 8, 7], extra_body={"speculate": False}, **SEEDED)
+    growth = [
+        server.metric(name, **labels) - b for (name, labels), b in zip(watched, before, strict=True)
+    ]
+    assert growth == [2 * (3 + 11), 12, 1]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"messages": []}, "list of messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": "word " * 3000}]}, "context holds 2,048"),
+        ({"temperature": -1}, "temperature is -1"),
+        ({"temperature": "hot"}, "temperature: Input should be a valid number"),
+        ({"max_tokens": 0}, "max_tokens is 0"),
+        ({"n": 129}, "less than or equal to 128"),
+        ({"stop": ["a"] * 17}, "at most 16"),
+        ({"stop": "a" * 257}, "at most 256"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logit_bias": {"5": 101}}, "-100 to 100"),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": {"title": "a" * 2**18}},
+                }
+            },
+            "limit is 262,144",
+        ),
+        ({"response_format": {"type": "json_schema"}}, "Add one"),
+        ({"disable_experts": [1]}, "Did you mean disabled_experts"),
+        ({"functions": [{"name": "f"}]}, "not supported"),
+    ],
+)
+def test_bad_requests(server, body, message):
+    with pytest.raises(openai.BadRequestError, match=message) as raised:
+        server.chat(extra_body=body, stream=True)
+    assert raised.value.body.keys() == {"message", "type", "param", "code"}
+
+
+def test_bad_bodies_and_paths(server):
+    def status(path="/v1/completions", **request):
+        response = server.http.post(path, **request)
+        assert response.json()["error"]["type"] == "invalid_request_error"
+        return response.status_code
+
+    for content in (b"", b"{", b"[]", b"\xff", b"[" * 10**5, rb'{"prompt": "\ud800"}'):
+        assert status(content=content) == 400
+    assert status(json={"prompt": ["a"] * 65, "n": 2}) == 400
+    assert (status("/v1/embeddings"), status("/health")) == (404, 405)
+    assert server.http.post(
+        "/v1/completions", json={"prompt": "a", "user": "b", "store": True}
+    ).is_success

@@ -1,0 +1,167 @@
+"""Access, limits, disconnects, shutdown and failure."""
+
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import httpx2
+import openai
+import pytest
+from commands import refuse
+from serving import Server
+
+KEY = "open-sesame"
+LONG = {"max_tokens": 2000, "extra_body": {"ignore_eos": True, "speculate": False}}
+BODY = {"prompt": "a", "max_tokens": 1}
+
+GATED = """
+import pathlib, sys, time
+from moekit.cli import main
+from moekit.engine.runner import CpuRunner
+
+gate, launch = pathlib.Path(sys.argv.pop(1)), CpuRunner.launch
+
+def gated(*arguments, **options):
+    while (order := gate.read_text()) not in ("run", "fail", "crawl"):
+        time.sleep(0.01)
+    if order == "fail":
+        raise RuntimeError("a secret prompt")
+    time.sleep(order == "crawl" and 0.1)
+    return launch(*arguments, **options)
+
+CpuRunner.launch = gated
+main()
+"""
+"""The server, with an engine that a file can hold, slow down or break."""
+
+
+def gated(folder, gate, *arguments, **options):
+    gate.write_text("run")
+    return Server(folder, *arguments, command=[sys.executable, "-c", GATED, str(gate)], **options)
+
+
+@pytest.fixture(scope="module")
+def running(talker, tmp_path_factory):
+    gate = tmp_path_factory.mktemp("gate") / "gate"
+    with gated(
+        talker.folder, gate, "--max-queue", 4, "--allow-origin", "https://friend.example"
+    ) as server:
+        yield server, gate
+
+
+@pytest.fixture
+def server(running):
+    running[1].write_text("run")
+    return running[0]
+
+
+@pytest.fixture
+def gate(running):
+    return running[1]
+
+
+def raw(server, head, body=b""):
+    address = urlsplit(server.url)
+    connection = socket.create_connection((address.hostname, address.port), timeout=60)
+    connection.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n{head}\r\n\r\n".encode() + body
+    )
+    return connection
+
+
+def test_other_origins_cannot_drive_it(server):
+    def status(**headers):
+        return server.http.post("/v1/completions", json=BODY, headers=headers).status_code
+
+    assert server.url.startswith("http://127.0.0.1:")
+    assert status() == status(origin=server.url) == status(origin="https://friend.example") == 200
+    assert status(origin="https://foe.example") == status(origin="null") == 403
+    assert status(origin="http://127.0.0.1:1") == 403
+    # A name that its owner has pointed at this machine.
+    assert (
+        status(host="foe.example", origin="http://foe.example") == status(host="foe.example") == 403
+    )
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "authorization",
+    }
+    for origin, allowed in (("https://friend.example", True), ("https://foe.example", False)):
+        reply = server.http.options("/v1/completions", headers=asking | {"origin": origin})
+        assert ("access-control-allow-origin" in reply.headers) == allowed
+
+
+def test_a_large_body_is_refused_unread(server):
+    with raw(server, "Content-Length: 9000000") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    with raw(server, "Transfer-Encoding: chunked", b"800001\r\n" + b" " * 0x800001) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_full_queue_refuses_at_once(server, gate):
+    gate.write_text("hold")
+    with server.complete(n=3, stream=True) as waiting:
+        with pytest.raises(openai.RateLimitError):
+            server.complete(n=2)
+        gate.write_text("run")
+        assert sum(chunk.choices[0].finish_reason is not None for chunk in waiting) == 3
+    assert len(server.complete(n=4).choices) == 4
+
+
+@pytest.mark.parametrize("stream", ["true", "false"])
+def test_a_disconnect_frees_its_pages(server, gate, stream):
+    """At this pace the answer would take minutes."""
+    gate.write_text("crawl")
+    body = f'{{"prompt": "a", "max_tokens": 2000, "ignore_eos": true, "stream": {stream}}}'
+    with raw(server, f"Content-Length: {len(body)}", body.encode()):
+        server.wait_for(1, "moekit_cache_pages", state="used")
+    server.wait_for(0, "moekit_cache_pages", state="used")
+    assert server.metric("moekit_requests_total", status="499") > 0
+
+
+def test_a_failed_engine_tells_everyone(server, gate):
+    gate.write_text("crawl")
+    with ThreadPoolExecutor() as pool, server.complete(stream=True, **LONG) as stream:
+        whole = pool.submit(server.complete, **LONG)
+        server.wait_for(2, "moekit_answers")
+        gate.write_text("fail")
+        with pytest.raises(openai.InternalServerError, match="engine failed"):
+            whole.result()
+        with pytest.raises(openai.APIError, match="engine failed"):
+            list(stream)
+    assert server.http.get("/health").status_code == 503
+    gate.write_text("run")
+    server.complete()
+    assert server.http.get("/health").status_code == 200
+
+
+def test_a_busy_port_is_one_line(server):
+    assert "Use another --port" in refuse("serve", "--port", urlsplit(server.url).port)
+
+
+def test_the_key_the_log_and_sigterm(talker, tmp_path):
+    with gated(talker.folder, tmp_path / "gate", key=KEY) as server:
+        with httpx2.Client(base_url=server.url, trust_env=False) as stranger:
+            assert [stranger.get(path).status_code for path in ("/", "/health")] == [200, 200]
+            for headers in (
+                {},
+                {"Authorization": "Bearer wrong"},
+                {"Authorization": b"Bearer \xff"},
+            ):
+                for path in ("/metrics", "/v1/models", "/docs", "/openapi.json", "/health/"):
+                    assert stranger.get(path, headers=headers).status_code == 401
+                assert (
+                    stranger.post("/v1/completions", json=BODY, headers=headers).status_code == 401
+                )
+        (tmp_path / "gate").write_text("fail")
+        with pytest.raises(openai.InternalServerError):
+            server.complete("a secret prompt")
+
+        (tmp_path / "gate").write_text("crawl")
+        with server.complete("a secret prompt", stream=True, max_tokens=12, seed=0) as stream:
+            server.process.send_signal(signal.SIGTERM)
+            assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(60) == 0
+    assert "secret" not in server.log.replace('RuntimeError("a secret', "")
+    assert KEY not in server.log
