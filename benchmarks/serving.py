@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import math
 import socket
 import subprocess
 import sys
@@ -73,32 +74,63 @@ async def arrivals(url: str, prompt: list[int], tokens: int, delay: float = 0) -
     return times
 
 
-async def measure(url: str) -> dict[str, float]:
-    await arrivals(url, fresh(PROMPT), 4)
-    many = await asyncio.gather(*(arrivals(url, fresh(PROMPT), ANSWER) for _ in range(CLIENTS)))
-    first, one = await arrivals(url, fresh(LONG_PROMPT), 1), await arrivals(url, fresh(8), 256)
-    stream, _ = await asyncio.gather(
-        arrivals(url, fresh(8), 200), arrivals(url, fresh(LONG_PROMPT), 1, 0.5)
-    )
-    return {
-        "throughput": CLIENTS * ANSWER / (max(t[-1] for t in many) - many[0][0]),
-        "first": first[1] - first[0],
-        "one": 256 / (one[-1] - one[0]),
-        "stall": max(later - earlier for earlier, later in pairwise(stream[1:])),
-    }
+class Http:
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def seconds(self, prompts: list[list[int]], tokens: int) -> float:
+        times = self._together(*((prompt, tokens) for prompt in prompts))
+        return max(each[-1] for each in times) - times[0][0]
+
+    def stall(self) -> float:
+        stream, _ = self._together((fresh(8), 200), (fresh(LONG_PROMPT), 1, 0.5))
+        return max(later - earlier for earlier, later in pairwise(stream[1:]))
+
+    def _together(self, *requests: tuple) -> list[list[float]]:
+        async def run() -> list[list[float]]:
+            return await asyncio.gather(*(arrivals(self._url, *each) for each in requests))
+
+        return asyncio.run(run())
 
 
-def through_python(llm: moekit.LLM) -> dict[str, float]:
-    def seconds(prompts: list[list[int]], tokens: int) -> float:
+class Python:
+    def __init__(self) -> None:
+        self._llm = moekit.load(device="cpu")
+
+    def seconds(self, prompts: list[list[int]], tokens: int) -> float:
         start = time.perf_counter()
-        llm.generate(prompts, max_tokens=tokens, temperature=1, ignore_eos=True, speculate=False)
+        options = {"temperature": 1, "ignore_eos": True, "speculate": False}
+        self._llm.generate(prompts, max_tokens=tokens, **options)
         return time.perf_counter() - start
 
-    return {
-        "throughput": CLIENTS * ANSWER / seconds([fresh(PROMPT) for _ in range(CLIENTS)], ANSWER),
-        "first": seconds([fresh(LONG_PROMPT)], 1),
-        "one": 256 / seconds([fresh(8)], 256),
-    }
+
+CASES = {
+    f"{CLIENTS} clients, {PROMPT} in and {ANSWER} out: tokens out a second": (
+        CLIENTS,
+        PROMPT,
+        ANSWER,
+    ),
+    f"First token after {LONG_PROMPT:,} in: seconds": (1, LONG_PROMPT, 1),
+    "One stream: tokens a second": (1, 8, 64),
+}
+
+
+def seconds(interface: Http | Python, clients: int, prompt: int, answer: int) -> float:
+    return interface.seconds([fresh(prompt) for _ in range(clients)], answer)
+
+
+def llama_server(binaries: Path, gguf: Path) -> tuple[dict[str, float], float]:
+    """Each case's time and the stall, at the better of two settings. One round takes minutes."""
+    command = [binaries / "llama-server", "-m", gguf / "granite-Q8_0.gguf", "--cache-ram", 0]
+    command += ["-t", hardware.usable_cores(), "-np", CLIENTS, "-c", CLIENTS * 2304]
+    times, stalls = {name: [] for name in CASES}, []
+    for flash_attention in ("on", "off"):
+        with serving(*command, "-fa", flash_attention) as url:
+            seconds(Http(url), 1, 64, 4)
+            for name, case in CASES.items():
+                times[name].append(seconds(Http(url), *case))
+            stalls.append(Http(url).stall())
+    return {name: min(each) for name, each in times.items()}, min(stalls)
 
 
 def main() -> None:
@@ -107,32 +139,30 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="the folder of granite-Q8_0.gguf")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    commands = {"moekit serve": [sys.executable, "-m", "moekit", "serve", "--device", "cpu"]}
-    if args.llama:
-        commands["llama-server"] = [
-            args.llama / "llama-server", "-m", args.gguf / "granite-Q8_0.gguf",
-            "-t", hardware.usable_cores(), "-np", CLIENTS, "-c", CLIENTS * 2304,
-        ]  # fmt: skip
-    llm, results = moekit.load(device="cpu"), {name: [] for name in ("Python API", *commands)}
-    llm.generate(fresh(PROMPT), max_tokens=4)
-    for _ in range(args.rounds):
-        results["Python API"].append(through_python(llm))
-        for name, command in commands.items():
-            with serving(*command) as url:
-                results[name].append(asyncio.run(measure(url)))
-    header("Serving", "", *results)
-    for key, title, digits in (
-        ("throughput", f"{CLIENTS} clients, {PROMPT} in and {ANSWER} out: tokens out a second", 1),
-        ("first", f"First token after {LONG_PROMPT:,} in, seconds", 2),
-        ("one", "One stream, tokens a second", 1),
-        ("stall", f"A stream's longest wait while {LONG_PROMPT:,} tokens arrive, seconds", 2),
-    ):
+    peer, peer_stall = llama_server(args.llama, args.gguf) if args.llama else ({}, math.nan)
+    with serving(sys.executable, "-m", "moekit", "serve", "--device", "cpu") as url:
+        interfaces = Http(url), Python()
+        for interface in interfaces:
+            seconds(interface, 1, PROMPT, 4)
+        header("Serving", "", "moekit serve", "Of the Python API", "llama-server")
+        for name, (clients, prompt, answer) in CASES.items():
+            # The machine's speed drifts, so the two take turns, and short cases take more of them.
+            rounds = args.rounds * (1 if prompt > 8 else 8)
+            runs = [
+                [seconds(i, clients, prompt, answer) for i in interfaces] for _ in range(rounds)
+            ]
+            ours, theirs = median(http for http, _ in runs), peer.get(name, math.nan)
+            shown = [
+                f"{clients * answer / t:.1f}" if answer > 1 else f"{t:.1f}" for t in (ours, theirs)
+            ]
+            share = median(python / http for http, python in runs)
+            row(name, f"**{shown[0]}**", f"{share:.0%}", f"{shown[1]} ({theirs / ours:.1f}×)")
+        title = f"A stream's longest wait while {LONG_PROMPT:,} tokens arrive: seconds"
         row(
             title,
-            *(
-                f"{median(r[key] for r in runs):.{digits}f}" if key in runs[0] else ""
-                for runs in results.values()
-            ),
+            f"**{max(interfaces[0].stall() for _ in range(args.rounds)):.2f}**",
+            "",
+            f"{peer_stall:.1f}",
         )
 
 

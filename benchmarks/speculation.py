@@ -25,8 +25,8 @@ NOTES = (
     "should take the ridge road insted."
 )
 TASKS = {
-    "Edit code": f"Rename `s` to `text` in this code. Reply with all the code.\n\n```python\n{CODE}```",
-    "Fix spelling": f"Correct the spelling mistakes in this text. Reply with the text only.\n\n{NOTES}",
+    "Edit code": f"Rename `s` to `text` here. Reply with all the code.\n\n```python\n{CODE}```",
+    "Fix spelling": f"Correct the spelling in this text. Reply with the text only.\n\n{NOTES}",
     "Quote": f"Repeat this passage word for word.\n\n{PASSAGE}",
     "Story": "Write a short story about a lighthouse keeper.",
     "Explanation": "Explain how vaccines work.",

@@ -55,7 +55,7 @@ class Pair:
 
     def __call__(self, *chunks):
         self.ids = [token for chunk in chunks for token in chunk.ids]
-        ours = torch.tensor(self.recording(Batch.of_chunks(chunks, self.cache))[0])
+        ours = torch.tensor(next(self.recording(Batch.of_chunks(chunks, self.cache))))
         return ours, self.reference(Batch.of_chunks(chunks, self.reference_cache))
 
 
@@ -149,7 +149,9 @@ def test_nan_rows_and_wild_ids_leave_other_rows_alone():
         experts_step(8, 2, 64, 64, 8, lambda ids: ids[10].copy_(torch.tensor([8, -(2**62)]))), x
     )
     pair.ids = range(20)
-    dirty = torch.tensor(pair.recording(Batch.of_chunks([Chunk(range(20), 0, [0])], pair.cache))[0])
+    dirty = torch.tensor(
+        next(pair.recording(Batch.of_chunks([Chunk(range(20), 0, [0])], pair.cache)))
+    )
     others = [row for row in range(20) if row not in (3, 7, 10)]
     assert torch.equal(dirty[others], clean[others])
     assert dirty[3].isnan().all()
@@ -287,9 +289,9 @@ def test_offsets_beyond_32_bits():
         return (ops.attention(ops.embed(batch.ids, table, 9.0), rotations, batch, spec),)
 
     recording = Recording(step, cache, 64, 2)
-    far = recording(Batch.of_chunks([Chunk(range(50), 0, [259_999])], cache))[0].copy()
+    far = next(recording(Batch.of_chunks([Chunk(range(50), 0, [259_999])], cache))).copy()
     assert cache[259_999].any()
-    assert np.array_equal(far, recording(Batch.of_chunks([Chunk(range(50), 0, [0])], cache))[0])
+    assert np.array_equal(far, next(recording(Batch.of_chunks([Chunk(range(50), 0, [0])], cache))))
 
 
 def test_idle_helpers_sleep_and_end_with_their_recording():

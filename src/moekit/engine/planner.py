@@ -47,10 +47,12 @@ class Planner:
 
     def launch_after(self, flight: Flight, scheduler: Scheduler[Request]) -> Flight | None:
         """Decode again from tokens that only the runner knows so far, unless a draft is better."""
+        if not self._runner.samples:
+            return None
         work, started = zip(flight.step.work, flight.jobs, strict=True), time.perf_counter()
         drawn = [request for (request, _), job in work for _ in job.draws]
         sources = [index for index, request in enumerate(drawn) if not request.closed]
-        if not self._runner.samples or [drawn[i] for i in sources] != scheduler.running:
+        if [drawn[i] for i in sources] != scheduler.running:
             return None
         jobs = [
             self._job(r, Chunk([0], len(r.tokens), r.pages, rule=r.rule), skipped=1)

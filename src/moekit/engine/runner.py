@@ -1,6 +1,6 @@
 """A model, its cache, and the back end that runs a step over them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -71,7 +71,7 @@ class CpuRunner:
 
     def __init__(self, model: Transformer, placement: Placement) -> None:
         self.placement, config, threads = placement, model.config, placement.threads
-        self._step: Callable[[Batch], list[np.ndarray]]
+        self._step: Callable[[Batch], Iterator[np.ndarray]]
         if placement.uses_cpu_kernels:
             self._cache = empty_cache(
                 placement.pages, config.layers, config.kv_heads, config.head_size
@@ -99,7 +99,8 @@ class CpuRunner:
             # In NumPy, because torch would wake its own threads to spin against the kernels'.
             pages = self._cache.view(torch.uint8).numpy()
             pages[target] = pages[source]
-        logits, *routes = self._step(Batch.of_chunks([job.chunk for job in jobs], self._cache))
+        results = self._step(Batch.of_chunks([job.chunk for job in jobs], self._cache))
+        logits, routes = next(results), list(results) if trace else []
         wanted = spans([job.chunk.wanted for job in jobs])
         return Launch(lambda: [Prediction(logits[rows], []) for rows in wanted], lambda: routes)
 
@@ -109,11 +110,11 @@ def spans(lengths: Sequence[int]) -> list[slice]:
     return [slice(end - n, end) for n, end in zip(lengths, accumulate(lengths), strict=True)]
 
 
-def _on_threads(model: Transformer, batch: Batch, threads: int) -> list[np.ndarray]:
+def _on_threads(model: Transformer, batch: Batch, threads: int) -> Iterator[np.ndarray]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         logits, *routes = traced(model, batch, REFERENCE)
-        return [logits.float().numpy(), *(ids.numpy() for ids in routes)]
+        return (result.numpy() for result in (logits.float(), *routes))
     finally:
         torch.set_num_threads(before)

@@ -1,7 +1,7 @@
 """A step that is recorded once and replayed for every batch."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -44,8 +44,8 @@ class Recording:
         self._team = Team(recorder.entries, threads, recorder.scratch_floats)
         self._host_calls = recorder.host_calls
 
-    def __call__(self, batch: Batch) -> list[np.ndarray]:
-        """The step's results, which the next replay overwrites."""
+    def __call__(self, batch: Batch) -> Iterator[np.ndarray]:
+        """The step's results, which are valid until the next replay."""
         with self._lock:
             self._inputs.load(batch)
             start = 0
@@ -54,4 +54,4 @@ class Recording:
                 call.function(*(torch.from_numpy(live_rows(rows)) for rows in call.operands))
                 start = call.after
             self._team.run(start, self._team.length)
-            return list(map(live_rows, self._results))
+            return map(live_rows, self._results)
