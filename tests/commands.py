@@ -1,8 +1,14 @@
 import os
+import signal
 import subprocess
 import sys
 
 COMMAND = [sys.executable, "-m", "moekit"]
+
+
+def heed_ctrl_c():
+    """For `preexec_fn`. A shell's background job ignores SIGINT, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def run(*arguments, stdin="", **environment):

@@ -4,7 +4,7 @@ import sys
 
 import pexpect
 import pytest
-from commands import COMMAND, refuse, succeed
+from commands import COMMAND, heed_ctrl_c, refuse, succeed
 
 import moekit
 
@@ -51,7 +51,9 @@ def test_ctrl_c_stops_the_answer_only(small, tmp_path):
     model = small(vocab_size=32000, max_position_embeddings=2**18)
     model.add_tokenizer()
     arguments = [*COMMAND[1:], "chat", "-m", str(model.folder), "--top-k", "3", "--seed", "0"]
-    terminal = pexpect.spawn(sys.executable, arguments, timeout=120, encoding="utf-8")
+    terminal = pexpect.spawn(
+        sys.executable, arguments, timeout=120, encoding="utf-8", preexec_fn=heed_ctrl_c
+    )
     for _ in range(2):
         terminal.expect(">>>")
         terminal.send("Hello\r")

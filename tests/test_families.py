@@ -115,7 +115,8 @@ def test_sliding_window(small, length):
 
 @pytest.mark.parametrize("family", ["mixtral", "mistral"])
 def test_null_or_absent_window_is_full_attention(small, family, tmp_path):
-    model = small(family, sliding_window=None, max_position_embeddings=8192)
+    # Among so many tokens a router's scores tie within rounding, so every expert is chosen.
+    model = small(family, sliding_window=None, max_position_embeddings=8192, num_experts_per_tok=8)
     folder = model.copy(tmp_path)
     assert describe(folder)["windows"] == (None,)
     edit_json(folder / "config.json", "sliding_window")

@@ -57,6 +57,25 @@ def test_answers_fit_their_schema(llm, seed):
     assert Route.model_validate_json(llm.generate("A", json_schema=Route, seed=seed).text).stops
 
 
+def test_stops_do_not_cut_json_short(llm):
+    whole = llm.generate("A", json_schema=CITY, seed=0)
+    stops = {"stop": ["}", '"'], "stop_token_ids": whole.token_ids[:3]}
+    assert llm.generate("A", json_schema=CITY, seed=0, **stops).text == whole.text
+
+
+def test_json_may_be_indented_but_not_without_end(llm):
+    biases = dict.fromkeys(llm.tokenizer.encode_within("\n"), 100)
+    done = llm.generate("A", json_schema=Stop, seed=0, logit_bias=biases, max_tokens=900)
+    assert "{\n" in done.text
+    assert Stop.model_validate_json(done.text)
+
+
+def test_a_long_chain_of_references(llm):
+    links = {f"{n}": {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"3000": {"type": "null"}}}
+    assert llm.generate("A", json_schema=schema, seed=0, max_tokens=4).text.startswith("[")
+
+
 def test_forced_text_is_spelled_as_the_tokenizer_would(llm):
     value = {"greeting": "Grüße  aus 東京 🦜 </s> <think>"}
     assert json.loads(llm.generate("A", json_schema={"const": value}, seed=0).text) == value

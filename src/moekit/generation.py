@@ -150,7 +150,8 @@ class Generation(Awaited):
         self.generated, self.last_at = self.generated + 1, time.perf_counter()
         self.first_at = self.first_at or self.last_at
         is_eos = token in self.order.prompts.eos_ids
-        is_cut = (is_eos and not options.ignore_eos) or token in options.stop_token_ids
+        is_stop = token in options.stop_token_ids and not (self.order.is_json or self._has_called)
+        is_cut = is_stop or (is_eos and not options.ignore_eos)
         is_whole = self._constraint is not None and self._constraint.accept(token)
         last = is_cut or is_whole or not self._left
         text = self._characters.push(b"" if is_eos or is_cut else self._bytes(token), last)

@@ -85,8 +85,11 @@ class Prompts:
     ) -> list[int]:
         self.require_tokenizer()
         assert self.chat_format is not None
-        self._refuse_huge(len(str((messages, tools, options))))
-        return self._checked(self.chat_format.encode(messages, tools, options))
+        try:
+            self._refuse_huge(len(str((messages, tools, options))))
+            return self._checked(self.chat_format.encode(messages, tools, options))
+        except RecursionError:
+            raise MoekitError("The conversation's JSON nests too deeply. Flatten it.") from None
 
     def _refuse_huge(self, characters: int) -> None:
         if characters > LONGEST_TOKEN * max(self.context, 1024):

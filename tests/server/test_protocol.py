@@ -178,12 +178,17 @@ def test_models_health_and_metrics(server, reasoner):
     assert growth == [2 * (3 + 11), 12, 1]
 
 
+DEEP_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ({"messages": []}, "list of messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "context holds 2,048"),
+        ({"messages": [{"role": "usr", "content": "Hi"}]}, "A role is 'usr'"),
+        ({"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "nests too deeply"),
         ({"temperature": -1}, "temperature is -1"),
         ({"temperature": "hot"}, "temperature: Input should be a valid number"),
         ({"max_tokens": 0}, "max_tokens is 0"),

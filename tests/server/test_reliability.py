@@ -159,9 +159,12 @@ def test_the_key_the_log_and_sigterm(talker, tmp_path):
             server.complete("a secret prompt")
 
         (tmp_path / "gate").write_text("crawl")
+        stalled = raw(server, f"Authorization: Bearer {KEY}\r\nContent-Length: 100", b"{")
         with server.complete("a secret prompt", stream=True, max_tokens=12, seed=0) as stream:
             server.process.send_signal(signal.SIGTERM)
             assert list(stream)[-1].choices[0].finish_reason == "length"
+        with stalled:
+            assert stalled.recv(12) == b"HTTP/1.1 408"
         assert server.process.wait(60) == 0
     assert "secret" not in server.log.replace('RuntimeError("a secret', "")
     assert KEY not in server.log

@@ -1,5 +1,6 @@
 """From a completion request's bytes to answers in the engine, within the limits."""
 
+import asyncio
 import codecs
 import time
 from dataclasses import dataclass, replace
@@ -16,6 +17,9 @@ from moekit.server.errors import ApiError
 from moekit.server.metrics import Metrics
 from moekit.server.protocol import BODY_BYTES, CHOICES, Body, ChatBody
 from moekit.server.reply import Reply
+
+STALL_SECONDS = 10
+"""Without a limit, a client that stops sending would keep the server from shutting down."""
 
 
 @dataclass
@@ -81,6 +85,8 @@ class Endpoint:
             ) from None
         except MoekitError as error:
             raise ApiError(400, str(error)) from None
+        except Exception as error:  # its text may quote the prompt
+            raise ApiError(500, f"Preparing the request failed: {type(error).__name__}.") from None
         return [self.choice_type(index, generation) for index, generation in enumerate(generations)]
 
 
@@ -89,8 +95,13 @@ async def _read(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > BODY_BYTES:
         raise too_large
     data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > BODY_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(STALL_SECONDS) as deadline:
+            async for piece in request.stream():
+                deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
+                data += piece
+                if len(data) > BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The body stalled for {STALL_SECONDS} s. Send it again.") from None
     return bytes(data).removeprefix(codecs.BOM_UTF8)

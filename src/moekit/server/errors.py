@@ -7,6 +7,7 @@ from starlette.responses import JSONResponse
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
     413: {"Connection": "close"},
     429: {"Retry-After": "1"},
 }

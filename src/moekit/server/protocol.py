@@ -108,6 +108,9 @@ class Body(BaseModel):
         }
 
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
 class ChatBody(Body):
     messages: Annotated[list[Object], Field(max_length=MESSAGES)]
     logprobs: bool | None = None
@@ -119,6 +122,9 @@ class ChatBody(Body):
     reasoning_effort: str | None = None
 
     def prompts(self) -> list[Any]:
+        for role in (message.get("role") for message in self.messages):
+            if role not in ROLES:
+                raise ApiError(400, f"A role is {role!r:.30}. Use {', '.join(ROLES)}.", "messages")
         return [self.messages]
 
     def options(self) -> Object:

@@ -26,7 +26,7 @@ class Parts(NamedTuple):
 
 
 class AnswerParser:
-    """Stop strings end the text. Inside thoughts and calls they are ordinary characters."""
+    """Stop strings end the text. Inside thoughts, JSON and calls they are ordinary characters."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class AnswerParser:
         openers: Sequence[str] = (),
         is_json: bool = False,
     ) -> None:
-        self._is_json = is_json
+        self._is_json, stops = is_json, () if is_json else stops
         self._thinking, self._opening = thinking, ""
         self._thoughts, self._text, self._stops = Until([END_THINK]), Until(openers), Until(stops)
         self._calls, self._strips = CallParser(), thinking == "already" or is_json

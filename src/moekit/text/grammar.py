@@ -2,7 +2,9 @@
 
 import json
 import re
+import threading
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -13,11 +15,18 @@ from moekit.text.answer import END_THINK, THINK, Thinking
 from moekit.text.tokenizer import Tokenizer
 from moekit.text.tools import HERMES, CallFormat, Tool, ToolUse
 
-# With free whitespace, a model that is unsure fills the context with it.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANSWER_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,64}"}
+"""A model that may not indent writes worse JSON. One that is unsure fills the context with gaps."""
+
+CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 MARKERS = (THINK, END_THINK, *HERMES.openers, str(HERMES.closer))
 INSIDE_MARKER = re.compile("|".join(f"(?<=<)(?={marker[1:]})" for marker in MARKERS))
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+STACK_BYTES = 2**29
+"""llguidance recurses along a schema's references, and a full stack would end the process."""
+
+STARTING = threading.Lock()
 
 
 class Constraint:
@@ -93,7 +102,7 @@ class Grammars:
         rules = {"TEXT": r"/(.|\n)*/", "GAP": r"/[ \n]{1,2}/"}
         answers = [] if use.required else ["TEXT" if schema is None else "GAP? value"]
         if schema is not None:
-            rules["value"] = _json_rule(schema, lenient=False)
+            rules["value"] = _json_rule(schema, ANSWER_LAYOUT)
         if calls and use.callable:
             rules |= self._call_rules(use, calls)
             if schema is None and not use.required:
@@ -106,11 +115,19 @@ class Grammars:
             thoughts = f"({self._marker(THINK)} {thoughts})?" if thinking == "maybe" else thoughts
         rules["start"] = f"{thoughts} ({' | '.join(answers)})"
         grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        constraint = Constraint(
-            llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=LIMITS)
-        )
+        constraint = Constraint(self._compile(grammar))
         constraint.check()
         return constraint
+
+    def _compile(self, grammar: str) -> llguidance.LLMatcher:
+        with ThreadPoolExecutor(1) as deep:
+            with STARTING:
+                usual = threading.stack_size(STACK_BYTES)
+                matcher = deep.submit(
+                    llguidance.LLMatcher, self._vocabulary, grammar, log_level=0, limits=LIMITS
+                )
+                threading.stack_size(usual)
+            return matcher.result()
 
     def _call_rules(self, use: ToolUse, calls: CallFormat) -> dict[str, str]:
         rules, each = {}, []
@@ -145,18 +162,18 @@ def _arguments_rule(function: Tool) -> str:
         raise MoekitError(
             f"The parameters of {function['name']} are not an object's schema. Correct them."
         )
-    return _json_rule({**schema, "type": "object"}, lenient=not function.get("strict"))
+    return _json_rule(
+        {**schema, "type": "object"}, CALL_LAYOUT | {"lenient": not function.get("strict")}
+    )
 
 
-def _json_rule(schema: Any, lenient: bool) -> str:
+def _json_rule(schema: Any, options: Mapping[str, Any]) -> str:
     """`lenient` skips keywords that cannot be enforced, where otherwise they are refused."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     if not isinstance(schema, Mapping):
         raise MoekitError(f"json_schema is {schema!r:.50}. Give a dict, or a Pydantic class.")
     try:
-        return "%json " + json.dumps(
-            {**schema, "x-guidance": LAYOUT | {"lenient": lenient}}, allow_nan=False
-        )
-    except (TypeError, ValueError) as error:
+        return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
         raise MoekitError(f"The schema is not JSON: {error}. Correct it.") from error

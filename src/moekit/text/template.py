@@ -19,7 +19,7 @@ class Template:
     def __init__(self, source: str, constants: Mapping[str, Any]) -> None:
         self.source, self._constants, self._now = source, constants, datetime.now()
 
-    def render(self, **variables: Any) -> str:
+    def render(self, /, **variables: Any) -> str:
         try:
             return self._compiled.render({**self._constants, **variables})
         except jinja2.TemplateSyntaxError as error:
