@@ -42,6 +42,8 @@ class ModelConfig:
     renormalise: bool = True
     shared_width: int = 0
     shared_gate: bool = False
+    router_bias: bool = False
+    hashed: bool = False  # a token's id alone decides its expert
     dense_layers: tuple[int, ...] = ()
     dense_width: int = 0
 

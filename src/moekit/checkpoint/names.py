@@ -37,6 +37,8 @@ NAMES = {
         "mlp.router.layer.weight",
         "feed_forward.gate.weight",
     ],
+    "ffn.router.bias": ["mlp.gate.e_score_correction_bias"],
+    "hashes": ["mlp.hashes.weight"],
     "ffn.shared_router.weight": ["mlp.shared_expert_gate.weight"],
     **_ffn("ffn", "mlp.", "feed_forward.w"),
     **_ffn("ffn.shared", "mlp.shared_experts.", "mlp.shared_expert."),

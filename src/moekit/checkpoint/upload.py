@@ -38,7 +38,7 @@ def empty_weights(config: ModelConfig, weights: str, device: torch.device) -> We
             kind, is_head = weights, name in ("embedding", "head")
             if weights in BITS:
                 kind = f"q{formats.bits_of(config, name, shape, weights)}"
-            elif weights == "fp8" and is_head:
+            elif weights == "fp8" and (is_head or name.endswith("hashes")):
                 kind = "bf16"
             result[name] = Matrices.empty(kind, shape, device, name.endswith(".gate"), is_head)
     return result

@@ -1,11 +1,16 @@
 """The modules that hold one weight."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-from moekit.ops.interface import Ops
+from moekit.ops.interface import Factors, Ops
 
 INIT_STD = 0.02
+
+Adapter = Callable[[], Factors]
+"""A module, while its factors are being trained."""
 
 
 def matrix(*shape: int) -> nn.Parameter:
@@ -13,14 +18,19 @@ def matrix(*shape: int) -> nn.Parameter:
     return nn.Parameter(weight if weight.is_meta else weight.normal_(std=INIT_STD))
 
 
+def factors_of(adapter: Adapter | None) -> Factors | None:
+    return None if adapter is None else adapter()
+
+
 class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.weight = matrix(outputs, inputs)
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        self.adapter: Adapter | None = None
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
+        return ops.linear(x, self.weight, self.bias, factors=factors_of(self.adapter))
 
 
 class AddNorm(nn.Module):

@@ -5,26 +5,37 @@
 Mixtral renormalises the chosen scores and has no shared expert. DeepSeekMoE does the opposite.
 """
 
+import torch
 from torch import Tensor, nn
 
 from moekit.errors import MoekitError
-from moekit.model.layers import matrix
+from moekit.model.layers import Adapter, factors_of, matrix
 from moekit.ops.batch import Steering
 from moekit.ops.interface import ExpertWeights, Ops, Routing, Scoring
 from moekit.ops.reference import REFERENCE
 
 
 class Router(nn.Module):
+    """A bias favours some experts in the choice, and leaves their gates alone."""
+
     def __init__(
-        self, width: int, experts: int, chosen: int, renormalise: bool, scoring: Scoring = "softmax"
+        self,
+        width: int,
+        experts: int,
+        chosen: int,
+        renormalise: bool,
+        scoring: Scoring = "softmax",
+        biased: bool = False,
     ) -> None:
         super().__init__()
         self.weight = matrix(experts, width)
+        self.bias = nn.Parameter(torch.zeros(experts)) if biased else None
         self.chosen, self.renormalise = chosen, renormalise
         self.scoring: Scoring = scoring
 
     def forward(self, x: Tensor, ops: Ops = REFERENCE, steering: Steering | None = None) -> Routing:
-        return ops.route(x, self.weight, self.chosen, self.scoring, self.renormalise, steering)
+        settings = self.chosen, self.scoring, self.renormalise
+        return ops.route(x, self.weight, *settings, steering, self.bias)
 
 
 class Experts(nn.Module):
@@ -35,6 +46,8 @@ class Experts(nn.Module):
         self.gate = matrix(experts, expert_width, width)
         self.up = matrix(experts, expert_width, width)
         self.down = matrix(experts, width, expert_width)
+        self.gate_up_adapter: Adapter | None = None
+        self.down_adapter: Adapter | None = None
 
     def forward(
         self,
@@ -43,14 +56,17 @@ class Experts(nn.Module):
         routing: Routing | None = None,
         onto: Tensor | None = None,
     ) -> Tensor:
-        return ops.experts(x, ExpertWeights(self.gate, self.up, self.down), routing, onto)
+        factors = factors_of(self.gate_up_adapter), factors_of(self.down_adapter)
+        weights = ExpertWeights(self.gate, self.up, self.down, None, *factors)
+        return ops.experts(x, weights, routing, onto)
 
 
 class MoE(nn.Module):
     """Maps `[..., width]` to `[..., width]`.
 
     `shared_width` is that of all shared experts together. With `shared_gate`, as in Qwen2-MoE,
-    a sigmoid of the input scales their output.
+    a sigmoid of the input scales their output. With `key_width`, the router reads `keys` of that
+    width in place of the input.
     """
 
     def __init__(
@@ -63,24 +79,34 @@ class MoE(nn.Module):
         renormalise: bool = True,
         shared_width: int = 0,
         shared_gate: bool = False,
+        biased: bool = False,
+        key_width: int = 0,
     ) -> None:
         super().__init__()
         if not 1 <= chosen <= experts:
             raise MoekitError(
                 f"Cannot choose {chosen} of {experts} experts. Choose 1 to {experts}."
             )
-        self.router = Router(width, experts, chosen, renormalise)
+        self.router = Router(key_width or width, experts, chosen, renormalise, biased=biased)
         self.experts = Experts(width, expert_width, experts)
         self.shared = Experts(width, shared_width) if shared_width else None
         self.shared_router = Router(width, 1, 1, False, "sigmoid") if shared_gate else None
 
-    def forward(self, x: Tensor, ops: Ops = REFERENCE, steering: Steering | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        ops: Ops = REFERENCE,
+        steering: Steering | None = None,
+        keys: Tensor | None = None,
+    ) -> Tensor:
+        keys = x if keys is None else keys
         if x.ndim != 2:
-            return self.forward(x.reshape(-1, x.shape[-1]), ops, steering).view_as(x)
+            x_rows, key_rows = (each.reshape(-1, each.shape[-1]) for each in (x, keys))
+            return self.forward(x_rows, ops, steering, key_rows).view_as(x)
         shared = None
         if self.shared:
             shared = self.shared(x, ops, self.shared_router(x, ops) if self.shared_router else None)
         # A router that a user has fitted need not know of steering.
-        routing = self.router(x, ops, steering) if steering else self.router(x, ops)
+        routing = self.router(keys, ops, steering) if steering else self.router(keys, ops)
         y: Tensor = self.experts(x, ops, routing, onto=shared)
         return y

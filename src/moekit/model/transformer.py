@@ -32,8 +32,13 @@ class Layer(nn.Module):
                 renormalise=config.renormalise,
                 shared_width=config.shared_width,
                 shared_gate=config.shared_gate,
+                biased=config.router_bias,
+                key_width=config.experts * config.hashed,
             )
         )
+        # Hash routing looks up each token's expert, as a one-hot key for a fixed router.
+        is_hashed = config.hashed and index not in config.dense_layers
+        self.hashes = matrix(config.vocab_size, config.experts) if is_hashed else None
 
     def forward(
         self,
@@ -47,8 +52,13 @@ class Layer(nn.Module):
         stream, x = self.attention_norm(stream, branch, ops)
         branch = self.attention(x, rotations, batch, ops, rows)
         stream, x = self.ffn_norm(stream if rows is None else ops.select(stream, rows), branch, ops)
-        if batch.steering and isinstance(self.ffn, MoE):
-            return stream, self.ffn(x, ops, batch.steering._replace(layer=self.index, rows=rows))
+        steering = batch.steering and batch.steering._replace(layer=self.index, rows=rows)
+        if self.hashes is not None:
+            keys = ops.embed(batch.ids, self.hashes, 1.0)
+            keys = keys if rows is None else ops.select(keys, rows)
+            return stream, self.ffn(x, ops, steering, keys)
+        if steering and isinstance(self.ffn, MoE):
+            return stream, self.ffn(x, ops, steering)
         return stream, self.ffn(x, ops)
 
 
@@ -72,11 +82,19 @@ class Transformer(nn.Module):
         """Logits for a batch's wanted rows, or `[..., tokens, vocabulary]` for token ids."""
         if isinstance(batch, Tensor):
             return self.forward(Batch.of_ids(batch), ops).view(*batch.shape, -1)
+        return ops.linear(self.hidden(batch, ops), self.output, scale=self.config.logit_scale)
+
+    @property
+    def output(self) -> Tensor:
+        """The matrix that gives the logits."""
+        return self.embedding if self.head is None else self.head
+
+    def hidden(self, batch: Batch, ops: Ops = REFERENCE) -> Tensor:
+        """The wanted rows, just before they become logits."""
         stream, branch = ops.embed(batch.ids, self.embedding, self.config.embedding_scale), None
         rotations = ops.rotations(batch.positions, self.frequencies)
         for index, layer in enumerate(self.layers):
             rows = batch.wanted if index == len(self.layers) - 1 else None
             stream, branch = layer(stream, branch, rotations, batch, ops, rows)
-        _, x = self.norm(stream, branch, ops)
-        head = self.embedding if self.head is None else self.head
-        return ops.linear(x, head, scale=self.config.logit_scale)
+        x: Tensor = self.norm(stream, branch, ops)[1]
+        return x

@@ -22,6 +22,13 @@ class Routing(NamedTuple):
     scores: Tensor  # [tokens, experts], float32
 
 
+class Factors(NamedTuple):
+    """An adapter, which adds `b @ a` to a matrix, or to each of a stack."""
+
+    a: Weight  # [..., rank, in]
+    b: Weight  # [..., out, rank]
+
+
 class ExpertWeights(NamedTuple):
     """SwiGLU networks, stacked `[slots, out, in]`."""
 
@@ -29,6 +36,8 @@ class ExpertWeights(NamedTuple):
     up: Weight
     down: Weight
     slots: Tensor | None = None  # each expert's slot, or -1 to skip it; by default, its id
+    gate_up_factors: Factors | None = None  # the gate's rows, then the up projection's
+    down_factors: Factors | None = None
 
 
 class AttentionSpec(NamedTuple):
@@ -54,7 +63,12 @@ class Ops(Protocol):
         """The residual stream with a branch added, and its RMS norm."""
 
     def linear(
-        self, x: Tensor, weight: Weight, bias: Tensor | None = None, scale: float = 1.0
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None = None,
+        scale: float = 1.0,
+        factors: Factors | None = None,
     ) -> Tensor: ...
 
     def attention(
@@ -75,8 +89,12 @@ class Ops(Protocol):
         scoring: Scoring,
         renormalise: bool,
         steering: Steering | None = None,
+        bias: Tensor | None = None,
     ) -> Routing:
-        """Always in float32. Ties go to the lower id. Steering changes choices, not scores."""
+        """Always in float32. Ties go to the lower id.
+
+        Steering, and a bias that is added to the scores for ranking, change only the choices.
+        """
 
     def experts(
         self,

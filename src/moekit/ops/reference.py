@@ -1,14 +1,14 @@
 """The operations in plain PyTorch: any device, differentiable, and the specification."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.ops.batch import Batch, Steering
-from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing, Scoring
+from moekit.ops.interface import AttentionSpec, ExpertWeights, Factors, Routing, Scoring
 
 
 class Reference:
@@ -29,9 +29,16 @@ class Reference:
         return stream, _rms_norm(stream, weight, eps)
 
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, scale: float = 1.0
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        scale: float = 1.0,
+        factors: Factors | None = None,
     ) -> Tensor:
-        y = F.linear(x, weight, None if bias is None else bias.to(x.dtype))
+        y = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        if factors:
+            y = torch.addmm(y, F.linear(x, factors.a.to(x.dtype)), factors.b.to(x.dtype).T)
         return y if scale == 1 else y.float() * scale
 
     def attention(
@@ -42,20 +49,30 @@ class Reference:
         spec: AttentionSpec,
         qk_norms: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        sizes = [heads * spec.head_size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        q, k, v = qkv.split(sizes, -1)
         if qk_norms:
+            q, k, v = qkv.split([n * spec.head_size for n in (spec.heads, *[spec.kv_heads] * 2)], 1)
             q, k = (_rms_norm(x, w, spec.norm_eps) for x, w in zip((q, k), qk_norms, strict=True))
+            qkv = torch.cat([q, k, v], 1)
         if spec.clip is not None:
-            q, k, v = (x.clamp(-spec.clip, spec.clip) for x in (q, k, v))
-        q, k, v = (x.unflatten(-1, (-1, spec.head_size)) for x in (q, k, v))
-        q, kv = _rotate(q, rotations), torch.cat([_rotate(k, rotations), v], 1)
+            qkv = qkv.clamp(-spec.clip, spec.clip)
+        heads = self.rotate(
+            qkv.unflatten(1, (-1, spec.head_size)), rotations, spec.heads + spec.kv_heads
+        )
 
-        outputs = []
-        for sequence, (start, stop) in enumerate(pairwise(batch.bounds.tolist())):
-            k, v = _with_history(kv[start:stop], batch, sequence, spec.layer).chunk(2, 1)
-            outputs.append(_attend(q[start:stop], k, v, spec))
-        return torch.cat(outputs).flatten(1)
+        # Whole sequences of one length attend side by side.
+        lengths, outputs = batch.bounds.diff().tolist(), []
+        runs = [[*run] for _, run in groupby(lengths)] if batch.cache is None else [*zip(lengths)]
+        for index, rows in enumerate(heads.split([sum(run) for run in runs])):
+            q, kv = rows.unflatten(0, (len(runs[index]), -1)).tensor_split([spec.heads], 2)
+            k, v = _with_history(kv, batch, index, spec.layer).chunk(2, 2)
+            outputs.append(_attend(q, k, v, spec).reshape(len(rows), -1))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def rotate(self, heads: Tensor, rotations: Tensor, count: int) -> Tensor:
+        """RoPE on the first `count` of each token's heads."""
+        (first, second), (cos, sin) = heads[:, :count].chunk(2, -1), rotations[:, None].chunk(2, -1)
+        turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        return torch.cat([turned.to(heads.dtype), heads[:, count:]], 1)
 
     def route(
         self,
@@ -65,16 +82,21 @@ class Reference:
         scoring: Scoring,
         renormalise: bool,
         steering: Steering | None = None,
+        bias: Tensor | None = None,
     ) -> Routing:
         logits = F.linear(x.float(), weight.float())
         scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
+        merits = (logits if bias is None else scores + bias).detach()
         if steering is None:
-            ids = logits.argsort(dim=-1, descending=True, stable=True)[:, :chosen]
+            ids = self.best(merits, chosen)
             gates = scores.gather(-1, ids)
         else:
-            ids = _steered(logits, chosen, steering)
+            ids = _steered(merits, chosen, steering)
             gates = scores.gather(-1, ids.clamp(min=0)) * (ids >= 0)
         return Routing(ids, gates / gates.sum(-1, keepdim=True) if renormalise else gates, scores)
+
+    def best(self, merits: Tensor, count: int) -> Tensor:
+        return merits.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
     def experts(
         self,
@@ -86,8 +108,11 @@ class Reference:
         gate, up, down = (stack.unbind() for stack in weights[:3])
 
         def network(slot: int, rows: Tensor) -> Tensor:
-            hidden = F.silu(F.linear(rows, gate[slot])) * F.linear(rows, up[slot])
-            return F.linear(hidden, down[slot])
+            first, last = (f and Factors(f.a[slot], f.b[slot]) for f in weights[-2:])
+            halves = [Factors(first.a, b) for b in first.b.chunk(2)] if first else [None, None]
+            hidden = F.silu(self.linear(rows, gate[slot], factors=halves[0]))
+            hidden = hidden * self.linear(rows, up[slot], factors=halves[1])
+            return self.linear(hidden, down[slot], factors=last)
 
         if routing is None:
             return network(0, x) if onto is None else onto + network(0, x)
@@ -112,10 +137,10 @@ class Reference:
 REFERENCE = Reference()
 
 
-def _steered(logits: Tensor, chosen: int, steering: Steering) -> Tensor:
+def _steered(merits: Tensor, chosen: int, steering: Steering) -> Tensor:
     picks = steering.picks if steering.rows is None else steering.picks[steering.rows]
     rules, is_steered = steering.rules[picks, steering.layer], picks[:, None] >= 0
-    allowed = logits.masked_fill(is_steered & rules[:, 1:].bool(), -torch.inf)
+    allowed = merits.masked_fill(is_steered & rules[:, 1:].bool(), -torch.inf)
     ids = allowed.argsort(dim=-1, descending=True, stable=True)[:, : max(chosen, steering.most)]
     counts = torch.where(is_steered, rules[:, :1], chosen)
     return ids.masked_fill(torch.arange(ids.shape[1], device=ids.device) >= counts, -1)
@@ -126,32 +151,27 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(spans, weight.shape, weight.float(), eps).flatten(-2).to(x.dtype)
 
 
-def _rotate(x: Tensor, rotations: Tensor) -> Tensor:
-    (first, second), (cos, sin) = x.chunk(2, -1), rotations[:, None].chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
-
-
 def _with_history(kv: Tensor, batch: Batch, sequence: int, layer: int) -> Tensor:
-    """Store a sequence's new keys and values, and return all that it has."""
+    """Store a sequence's new keys and values, `[1, tokens, ...]`, and return all that it has."""
     if batch.cache is None or batch.pages is None or batch.page_bounds is None:
         return kv
-    cache, page_size = batch.cache[:, layer], batch.cache.shape[2]
+    cache, page_size, new = batch.cache[:, layer], batch.cache.shape[2], kv.shape[1]
     positions = torch.arange(int(batch.positions[batch.bounds[sequence + 1] - 1]) + 1)
     pages = batch.pages[batch.page_bounds[sequence] + positions // page_size]
     slots = positions % page_size
-    cache[pages[-len(kv) :], slots[-len(kv) :]] = kv
-    return cache[pages, slots]
+    cache[pages[-new:], slots[-new:]] = kv[0]
+    return cache[pages, slots][None]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-    """Causal attention, where the queries are the last of the keys' tokens."""
-    mask = None
-    if len(q) < len(k) or spec.window:
-        keys = torch.arange(len(k), device=k.device)
-        queries = keys[-len(q) :, None]
-        mask = (keys <= queries) & (keys > queries - (spec.window or len(k)))
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    """Causal attention over `[sequences, tokens, heads, size]`. The queries are the last tokens."""
+    mask, new, length = None, q.shape[1], k.shape[1]
+    if new < length or (spec.window or length) < length:
+        keys = torch.arange(length, device=k.device)
+        queries = keys[-new:, None]
+        mask = (keys <= queries) & (keys > queries - (spec.window or length))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=True
     )
-    return out[0].transpose(0, 1)
+    return out.transpose(1, 2)

@@ -54,6 +54,14 @@ class Groups(NamedTuple):
     places: Ints  # the place of each (token, choice), or -1
 
 
+class Correction(NamedTuple):
+    """An adapter's share of a product: its `b`, and what its `a` made of each place's input."""
+
+    b: Floats  # [matrices, rank, padded outputs]
+    rank: int  # 0 without an adapter
+    projected: Floats  # [places, rank]
+
+
 class Embed(NamedTuple):
     ids: Ints
     table: Matrices
@@ -88,8 +96,17 @@ class Quantise(NamedTuple):
     out: Quantised
 
 
+class Project(NamedTuple):
+    a: Floats  # [matrices, rank, padded width]
+    rank: int
+    x: Quantised
+    groups: Groups
+    out: Floats
+
+
 class Multiply(NamedTuple):
     weights: Matrices
+    correction: Correction
     x: Quantised
     groups: Groups
     bias: Floats
@@ -100,6 +117,8 @@ class Multiply(NamedTuple):
 class SwiGLU(NamedTuple):
     gate: Matrices
     up: Matrices
+    gate_correction: Correction
+    up_correction: Correction
     x: Quantised
     groups: Groups
     out: Quantised
@@ -125,6 +144,7 @@ class Choose(NamedTuple):
     chosen: int
     sigmoid: int
     renormalise: int
+    bias: Floats
     rules: Rules
     ids: Ints
     gates: Rows

@@ -20,11 +20,14 @@ SCALE_BYTES = 2 * PANEL
 PLANES = 4
 """A block's steps are dealt over this many planes: a core reads several streams faster than one."""
 
-ACTIVATION_BYTES = BLOCK + 4 + 8
+SCALE_OFFSET, START_OFFSET, ACTIVATION_BYTES = BLOCK, BLOCK + 4, BLOCK + 12
 """A block of activations: int8 values, a float32 scale, and up to two 32-bit zero-point terms."""
 
 GROUP_ROWS = 192
 """The most rows that one task multiplies by a panel, so that they stay in the L2 cache."""
+
+PROJECTED_ROWS = 16
+"""The rows of a group that one task takes through an adapter's first factor."""
 
 SPAN = 4 * PAGE
 """Attention takes a softmax over each span of keys, then folds the spans in order."""

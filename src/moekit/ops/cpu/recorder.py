@@ -31,7 +31,7 @@ from moekit.ops.cpu.layout import (
     plane_bytes,
 )
 from moekit.ops.cpu.panels import Panels
-from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing, Scoring
+from moekit.ops.interface import AttentionSpec, ExpertWeights, Factors, Routing, Scoring
 from moekit.weights import BLOCK
 
 
@@ -76,7 +76,12 @@ class Recorder:
         return total, normed
 
     def linear(
-        self, x: Tensor, weight: Panels, bias: Tensor | None = None, scale: float = 1.0
+        self,
+        x: Tensor,
+        weight: Panels,
+        bias: Tensor | None = None,
+        scale: float = 1.0,
+        factors: Factors | None = None,
     ) -> Tensor:
         outputs, width = weight.shape
         _require(bias is None or len(bias) == outputs, "a bias for each output")
@@ -84,8 +89,11 @@ class Recorder:
         out = self._buffers.tensor(rows.live, outputs)
         inputs, groups = self._quantise(rows, weight.bits), self._group(rows.live)
         offsets = ABSENT if bias is None else _floats(bias)
+        (correction,) = self._corrections(factors, [weight], inputs, groups)
         self.entries.append(
-            kernel.Multiply(self._matrices(weight), inputs, groups, offsets, scale, out.rows)
+            kernel.Multiply(
+                self._matrices(weight), correction, inputs, groups, offsets, scale, out.rows
+            )
         )
         return out
 
@@ -134,6 +142,7 @@ class Recorder:
         scoring: Scoring,
         renormalise: bool,
         steering: Steering | None = None,
+        bias: Tensor | None = None,
     ) -> Routing:
         experts, width = weight.shape
         _require(1 <= chosen <= experts, f"1 to {experts} chosen experts")
@@ -148,12 +157,16 @@ class Recorder:
         ids = self._buffers.tensor(rows.live, most, np.int64)
         gates, scores = (self._buffers.tensor(rows.live, size) for size in (most, experts))
         self._need_scratch(experts)
-        sigmoid = scoring == "sigmoid"
+        _require(bias is None or len(bias) == experts, "a bias for each expert")
+        settings = (
+            chosen,
+            scoring == "sigmoid",
+            renormalise,
+            ABSENT if bias is None else _floats(bias),
+        )
         self.entries += [
             kernel.Score(rows, _floats(weight), scores.rows),
-            kernel.Choose(
-                scores.rows, chosen, sigmoid, renormalise, rules, ids.rows.values, gates.rows
-            ),
+            kernel.Choose(scores.rows, *settings, rules, ids.rows.values, gates.rows),
         ]
         return Routing(ids, gates, scores)
 
@@ -164,7 +177,7 @@ class Recorder:
         routing: Routing | None = None,
         onto: Tensor | None = None,
     ) -> Tensor:
-        gate, up, down, slots = weights
+        gate, up, down, slots, gate_up_factors, down_factors = weights
         count, hidden_width, width = gate.shape
         _require(up.shape == gate.shape and up.bits == gate.bits, "gate and up alike")
         _require(down.shape == (count, width, hidden_width), "down shaped as gate's transpose")
@@ -181,9 +194,15 @@ class Recorder:
         values = self._buffers.workspace("outputs", (places, row_stride(width)), np.float32)
         outputs = Rows(values, ABSENT, width, row_stride(width))
         out = self._buffers.tensor(rows.live, width)
+        for_gate, for_up = self._corrections(gate_up_factors, [gate, up], inputs, groups)
+        self.entries.append(
+            kernel.SwiGLU(
+                self._matrices(gate), self._matrices(up), for_gate, for_up, inputs, groups, hidden
+            )
+        )
+        (for_down,) = self._corrections(down_factors, [down], hidden, in_place)
         self.entries += [
-            kernel.SwiGLU(self._matrices(gate), self._matrices(up), inputs, groups, hidden),
-            kernel.Multiply(self._matrices(down), hidden, in_place, ABSENT, 1.0, outputs),
+            kernel.Multiply(self._matrices(down), for_down, hidden, in_place, ABSENT, 1.0, outputs),
             kernel.Combine(outputs, groups.places, gates, chosen, base, out.rows),
         ]
         return out
@@ -210,6 +229,25 @@ class Recorder:
         return kernel.Matrices(
             weight.data, outputs // PANEL, width // BLOCK, plane_bytes(weight.bits), multiply
         )
+
+    def _corrections(
+        self,
+        factors: Factors | None,
+        weights: list[Panels],
+        x: kernel.Quantised,
+        groups: kernel.Groups,
+    ) -> list[kernel.Correction]:
+        """One for each of the weights, whose rows `factors.b` has in turn."""
+        if factors is None:
+            return [kernel.Correction(ABSENT, 0, ABSENT)] * len(weights)
+        (*count, outputs, width), rank = weights[0].shape, factors.a.shape[-2]
+        shapes = (*count, rank, width), (*count, len(weights) * outputs, rank)
+        _require((factors.a.shape, factors.b.shape) == shapes, "factors that fit the weights")
+        out = self._buffers.workspace("projected", (len(groups.sources), rank), np.float32)
+        self._need_scratch(width)
+        self.entries.append(kernel.Project(_floats(factors.a, 1), rank, x, groups, out))
+        parts = factors.b.mT.chunk(len(weights), -1)
+        return [kernel.Correction(_floats(b, 1), rank, out) for b in parts]
 
     def _blocks(self, name: str, rows: int, width: int, bits: int) -> kernel.Quantised:
         blocks = padded(width) // BLOCK
@@ -278,8 +316,8 @@ def _rows(tensor: Tensor, width: int | None = None, live: np.ndarray | None = No
     return tensor.rows
 
 
-def _floats(tensor: Tensor) -> np.ndarray:
-    """A small weight, with zeros up to whole panels."""
+def _floats(tensor: Tensor, axes: int = 2) -> np.ndarray:
+    """A small weight, with zeros up to whole panels along its last `axes`."""
     values = np.ascontiguousarray(tensor.detach().numpy())
-    padding = [(0, padded(size) - size) for size in values.shape]
+    padding = [(0, 0)] * (values.ndim - axes) + [(0, -n % PANEL) for n in values.shape[-axes:]]
     return np.pad(values, padding) if any(after for _, after in padding) else values

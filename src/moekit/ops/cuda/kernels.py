@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.cuda.routing import choose
 from moekit.ops.cuda.sorting import Choices, combine, spread
 from moekit.ops.cuda.tiles import VECTOR_ROWS, product_tile
-from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing, Scoring
+from moekit.ops.interface import AttentionSpec, ExpertWeights, Factors, Routing, Scoring
 from moekit.ops.reference import REFERENCE
 
 BUSY_EXPERT = 1.4
@@ -46,8 +47,16 @@ class Kernels:
         return rows.add_norm(stream, branch, branch_scale, weight, eps, self.dtype)
 
     def linear(
-        self, x: Tensor, weight: Matrices, bias: Tensor | None = None, scale: float = 1.0
+        self,
+        x: Tensor,
+        weight: Matrices,
+        bias: Tensor | None = None,
+        scale: float = 1.0,
+        factors: Factors | None = None,
     ) -> Tensor:
+        if factors:
+            y = self.linear(x, weight, bias, scale)
+            return y.add_(self.linear(self.linear(x, factors.a), factors.b), alpha=scale)
         dtype = torch.float32 if weight.precise else self.dtype
         if len(x) <= VECTOR_ROWS:
             return multiply_vectors(x, weight, dtype, None, bias, float(scale))
@@ -73,13 +82,14 @@ class Kernels:
         scoring: Scoring,
         renormalise: bool,
         steering: Steering | None = None,
+        bias: Tensor | None = None,
     ) -> Routing:
         matrix = Matrices("f32", tuple(weight.shape), weight, precise=True)
         if len(x) * weight.nbytes <= REREAD_BYTES:
             logits = multiply_vectors(x, matrix, torch.float32)
         else:
             logits = self.linear(x, matrix)
-        return choose(logits, chosen, scoring, renormalise, steering, self.live)
+        return choose(logits, chosen, scoring, renormalise, steering, bias, self.live)
 
     def experts(
         self,
@@ -88,22 +98,21 @@ class Kernels:
         routing: Routing | None = None,
         onto: Tensor | None = None,
     ) -> Tensor:
-        gate_up, up, down, slots = weights
+        gate_up, up, down, slots = weights[:4]
         if up is not gate_up or not gate_up.swiglu:
             raise ValueError("this operation needs gate and up packed as one")
         if routing is None:
-            y = self.linear(self.linear(x, gate_up), down)
+            y = _network(self.linear, x, weights)
             return y if onto is None else onto + y
 
         choices = Choices(routing.ids, slots, down.count if slots is None else len(slots))
         if len(x) <= VECTOR_ROWS:
-            groups, hidden = None, multiply_vectors(x, gate_up, self.dtype, choices)
-            y = multiply_vectors(hidden, down, self.dtype, choices)
+            groups, multiply = None, partial(multiply_vectors, choices=choices)
         else:
             tile = product_tile(self.gpu, down.kind, BUSY_EXPERT * routing.ids.numel() / down.count)
-            copies, groups = spread(x, choices, down.count, tile.rows)
-            hidden = multiply_tiles(self.gpu, tile, copies, gate_up, self.dtype, groups)
-            y = multiply_tiles(self.gpu, tile, hidden, down, self.dtype, groups)
+            x, groups = spread(x, choices, down.count, tile.rows)
+            multiply = partial(multiply_tiles, self.gpu, tile, groups=groups)
+        y = _network(partial(multiply, out_dtype=self.dtype), x, weights)
         return combine(y, choices, down.count, groups, routing.gates, onto)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -113,3 +122,19 @@ class Kernels:
         if self.live is not None:
             raise NotImplementedError("a CUDA graph would not replay a call to the host")
         function(*tensors)
+
+
+def _network(
+    multiply: Callable[[Tensor, Matrices], Tensor], x: Tensor, weights: ExpertWeights
+) -> Tensor:
+    def adapted(rows: Tensor, weight: Matrices, factors: Factors | None) -> Tensor:
+        y = multiply(rows, weight)
+        return y.add_(multiply(multiply(rows, factors.a), factors.b)) if factors else y
+
+    if weights.gate_up_factors:
+        # The factors come before the activation, which then cannot be part of the product.
+        pairs = adapted(x, weights.gate.unfused(), weights.gate_up_factors)
+        hidden = torch.nn.functional.silu(pairs[:, 0::2]).mul_(pairs[:, 1::2])
+    else:
+        hidden = multiply(x, weights.gate)
+    return adapted(hidden, weights.down, weights.down_factors)

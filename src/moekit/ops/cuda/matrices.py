@@ -1,7 +1,7 @@
 """Weights as the GPU kernels read them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +46,16 @@ class Matrices:
             scales = torch.empty(rows, 1, dtype=torch.float32, device=device)
         values = torch.empty(rows, width, dtype=FLOATS.get(kind, torch.int32), device=device)
         return cls(kind, shape, values, scales, swiglu, precise)
+
+    @classmethod
+    def of(cls, stack: Tensor) -> "Matrices":
+        """A tensor as it is."""
+        kind = next(name for name, dtype in FLOATS.items() if dtype == stack.dtype)
+        return cls(kind, tuple(stack.shape), stack.contiguous().flatten(0, -2))
+
+    def unfused(self) -> "Matrices":
+        """The same rows, as a plain matrix."""
+        return replace(self, shape=(*self.shape[:-2], self.rows, self.shape[-1]), swiglu=False)
 
     @property
     def bits(self) -> int:

@@ -17,6 +17,7 @@ def choose(
     scoring: Scoring,
     renormalise: bool,
     steering: Steering | None,
+    bias: Tensor | None,
     live: Tensor | None,
 ) -> Routing:
     """Rows from `live` on are padding, and choose nobody."""
@@ -27,19 +28,21 @@ def choose(
     ids, gates = logits.new_empty(tokens, most, dtype=torch.int64), logits.new_empty(tokens, most)
     scores = torch.empty_like(logits)
     _choose[(triton.cdiv(tokens, TOKENS),)](
-        logits, rules, picks, ids, gates, scores, live, tokens, EXPERTS=experts, CHOSEN=chosen,
-        MOST=most, SIGMOID=scoring == "sigmoid", RENORMALISE=renormalise, TOKENS=TOKENS,
-        ALL_EXPERTS=triton.next_power_of_2(experts), ALL_CHOSEN=triton.next_power_of_2(most),
+        logits, bias, rules, picks, ids, gates, scores, live, tokens, EXPERTS=experts,
+        CHOSEN=chosen, MOST=most, SIGMOID=scoring == "sigmoid", RENORMALISE=renormalise,
+        TOKENS=TOKENS, ALL_EXPERTS=triton.next_power_of_2(experts),
+        ALL_CHOSEN=triton.next_power_of_2(most),
     )  # fmt: skip
     return Routing(ids, gates, scores)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _choose(
-    table: tl.tensor, rules: tl.tensor, picks: tl.tensor, ids_out: tl.tensor, gates_out: tl.tensor,
-    scores_out: tl.tensor, live: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr, MOST: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr,
-    TOKENS: tl.constexpr, ALL_EXPERTS: tl.constexpr, ALL_CHOSEN: tl.constexpr,
+    table: tl.tensor, bias: tl.tensor, rules: tl.tensor, picks: tl.tensor, ids_out: tl.tensor,
+    gates_out: tl.tensor, scores_out: tl.tensor, live: tl.tensor, tokens: tl.tensor,
+    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, MOST: tl.constexpr, SIGMOID: tl.constexpr,
+    RENORMALISE: tl.constexpr, TOKENS: tl.constexpr, ALL_EXPERTS: tl.constexpr,
+    ALL_CHOSEN: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     experts, choices = tl.arange(0, ALL_EXPERTS)[None, :], tl.arange(0, ALL_CHOSEN)[None, :]
@@ -51,6 +54,7 @@ def _choose(
         scores = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
     tl.store(scores_out + rows * EXPERTS + experts, scores, inside)
+    merits = logits if bias is None else scores + tl.load(bias + experts, experts < EXPERTS)
 
     left = inside if live is None else inside & (rows < tl.load(live))
     count = tl.full((TOKENS, 1), CHOSEN, tl.int32)
@@ -63,8 +67,8 @@ def _choose(
     gates = tl.zeros((TOKENS, ALL_CHOSEN), tl.float32)
     for choice in tl.static_range(MOST):
         left &= count > choice
-        highest = tl.max(tl.where(left, logits, -float("inf")), 1, keep_dims=True)
-        best = tl.min(tl.where(left & (logits == highest), experts, ALL_EXPERTS), 1, keep_dims=True)
+        highest = tl.max(tl.where(left, merits, -float("inf")), 1, keep_dims=True)
+        best = tl.min(tl.where(left & (merits == highest), experts, ALL_EXPERTS), 1, keep_dims=True)
         gate = tl.sum(tl.where(experts == best, scores, 0.0), 1, keep_dims=True)
         ids = tl.where((choices == choice) & (best < EXPERTS), best, ids)
         gates = tl.where(choices == choice, gate, gates)

@@ -1,6 +1,15 @@
 """Grouped matrix products. A task is one group of rows times one panel of its matrix."""
 
-from moekit.ops.cpu.arguments import Floats, Groups, Matrices, Multiply, Quantised, SwiGLU
+from moekit.ops.cpu.arguments import (
+    Correction,
+    Floats,
+    Groups,
+    Matrices,
+    Multiply,
+    Quantised,
+    SwiGLU,
+)
+from moekit.ops.cpu.kernels.adapters import correct
 from moekit.ops.cpu.kernels.pointers import call, present
 from moekit.ops.cpu.kernels.registry import compiled, plan, work
 from moekit.ops.cpu.kernels.rows import panel_of, row
@@ -22,13 +31,21 @@ def locate(groups: Groups, weights: Matrices, task: int) -> tuple[int, int, int]
 
 @compiled
 def product(
-    groups: Groups, weights: Matrices, x: Quantised, task: int, out: Floats, stride: int
+    groups: Groups,
+    weights: Matrices,
+    correction: Correction,
+    x: Quantised,
+    task: int,
+    out: Floats,
+    stride: int,
 ) -> None:
     panel, first, rows = locate(groups, weights, task)
     matrix = groups.table[3 * (task // weights.panels)]
     scales, codes, plane = panel_of(weights, matrix, panel)
     sources = groups.sources[first:]
     call(weights.multiply, scales, codes, plane, x.values, sources, rows, x.blocks, out, stride)
+    if correction.rank:
+        correct(correction, matrix, weights.panels, panel, first, rows, out, stride)
 
 
 @plan
@@ -39,7 +56,8 @@ def plan_multiply(a: Multiply) -> int:
 @work
 def multiply(a: Multiply, task: int, scratch: Floats) -> None:
     panel, first, rows = locate(a.groups, a.weights, task)
-    product(a.groups, a.weights, a.x, task, row(a.out, first)[panel * PANEL :], a.out.stride)
+    corner = row(a.out, first)[panel * PANEL :]
+    product(a.groups, a.weights, a.correction, a.x, task, corner, a.out.stride)
     if a.scale == 1 and not present(a.bias):
         return
     for place in range(first, first + rows):
@@ -59,8 +77,8 @@ def swiglu(a: SwiGLU, task: int, scratch: Floats) -> None:
     """A panel of outputs is one block of the next product's input, so it is rounded here."""
     panel, first, rows = locate(a.groups, a.gate, task)
     gate, up = scratch, scratch[GROUP_ROWS * PANEL :]
-    product(a.groups, a.gate, a.x, task, gate, PANEL)
-    product(a.groups, a.up, a.x, task, up, PANEL)
+    product(a.groups, a.gate, a.gate_correction, a.x, task, gate, PANEL)
+    product(a.groups, a.up, a.up_correction, a.x, task, up, PANEL)
     for i in range(0, rows * PANEL, LANES):
         store(up, i, load(gate, i) * sigmoid(load(gate, i)) * load(up, i))
     for r in range(rows):

@@ -66,6 +66,18 @@ def choose(a: Choose, token: int, scratch: Floats) -> None:
     chosen, top, total = a.chosen, scores[0], splat(0.0)
     for expert in range(experts):
         scratch[expert], top = scores[expert], max(top, scores[expert])
+    for i in range(0, columns(a.scores), LANES):
+        logits = load(scores, i)
+        values = sigmoid(logits) if a.sigmoid else exp2((logits - top) * LOG2_E)
+        values = keep(values, 0, experts - i, 0.0)
+        store(scores, i, values)
+        total += values
+    for i in range(0, experts, LANES):
+        if not a.sigmoid:
+            store(scores, i, load(scores, i) / lane_sum(total))
+        if present(a.bias):
+            store(scratch, i, load(scores, i) + load(a.bias, i))
+
     if present(a.rules.picks):
         pick = a.rules.picks[a.rules.rows[token] if present(a.rules.rows) else token]
         if pick >= 0:
@@ -81,16 +93,6 @@ def choose(a: Choose, token: int, scratch: Floats) -> None:
             if scratch[expert] > highest:
                 best, highest = expert, scratch[expert]
         ids[choice], scratch[best] = best, LOWEST
-
-    for i in range(0, columns(a.scores), LANES):
-        logits = load(scores, i)
-        values = sigmoid(logits) if a.sigmoid else exp2((logits - top) * LOG2_E)
-        values = keep(values, 0, experts - i, 0.0)
-        store(scores, i, values)
-        total += values
-    if not a.sigmoid:
-        for i in range(0, experts, LANES):
-            store(scores, i, load(scores, i) / lane_sum(total))
 
     chosen_total = np.float32(1e-37)  # in case every expert that is left has underflowed
     for choice in range(chosen):

@@ -79,9 +79,10 @@ def splat(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 @primitive(vector)
 def load(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
-    """Sixteen float32 or int32 values, as floats."""
-    if pointer.type.pointee == I32:
-        return b.sitofp(b.load(_address(b, pointer, index, WORDS), align=4), FLOATS)
+    """Sixteen float32 values, or signed integers as floats."""
+    if isinstance(pointer.type.pointee, ir.IntType):
+        kind = ir.VectorType(pointer.type.pointee, LANES)
+        return b.sitofp(b.load(_address(b, pointer, index, kind), align=1), FLOATS)
     return b.load(_address(b, pointer, index, FLOATS), align=4)
 
 

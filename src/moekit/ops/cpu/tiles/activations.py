@@ -11,13 +11,10 @@ Every instruction set rounds this way, so that all give the same logits.
 
 from llvmlite import ir
 
-from moekit.ops.cpu.layout import ACTIVATION_BYTES, ROUNDER
+from moekit.ops.cpu.layout import ACTIVATION_BYTES, ROUNDER, SCALE_OFFSET, START_OFFSET
 from moekit.ops.cpu.tiles.emit import F32, I8, I32, I64, POINTER, Emitter, Vector, constant
 from moekit.ops.cpu.tiles.instruction_sets import RUN, InstructionSet
 from moekit.weights import BLOCK
-
-SCALE_OFFSET = BLOCK
-START_OFFSET = BLOCK + 4
 
 
 def emit_quantise(module: ir.Module, form: InstructionSet, bits: int) -> None:

@@ -13,10 +13,11 @@ from moekit.ops.cpu.layout import (
     PANEL,
     PLANES,
     SCALE_BYTES,
+    SCALE_OFFSET,
+    START_OFFSET,
     STEP_BYTES,
     plane_bytes,
 )
-from moekit.ops.cpu.tiles.activations import SCALE_OFFSET, START_OFFSET
 from moekit.ops.cpu.tiles.emit import F32, I16, I32, I64, POINTER, Emitter, Vector, constant
 from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
 
