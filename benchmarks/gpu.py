@@ -11,7 +11,7 @@ from collections.abc import Callable
 from statistics import median
 
 import torch
-from gpu_peers import Transformers, grouped_experts
+from gpu_peers import Transformers, grouped_experts, random_experts
 from shapes import SHAPES
 from tables import header, row
 
@@ -24,11 +24,13 @@ from moekit.engine.placement import Wishes, place
 from moekit.ops.cuda.gpu import HOPPER, Gpu, find_gpu
 from moekit.ops.cuda.kernels import Kernels
 from moekit.ops.cuda.matrices import Matrices
+from moekit.ops.cuda.training import GpuTraining
 from moekit.ops.interface import ExpertWeights
 
 TOKENS = (1, 2, 4, 16, 64, 256, 1024, 4096, 16384)
 PREFILL, DECODE, STREAMS = Case(4096, 0), Case(decoded=256), Case(decoded=128, streams=64)
 CASES = (PREFILL, DECODE, Case(3584, 256), STREAMS)
+TRAINED_TOKENS = 8192
 ROUTINGS = 8
 """Inputs in one timed graph. They choose different experts, so L2 cannot hold the weights."""
 
@@ -82,7 +84,7 @@ def expert_layer(gpu: Gpu, name: str, c: ModelConfig, limits: Limits) -> None:
         3 * c.width * c.expert_width,
     )
     layers = [
-        grouped_experts(c, router),
+        grouped_experts(c, router, *random_experts(c, gpu.device)),
         *(our_experts(gpu, c, kind, router) for kind in formats(gpu)),
     ]
     for tokens in TOKENS:
@@ -98,6 +100,26 @@ def expert_layer(gpu: Gpu, name: str, c: ModelConfig, limits: Limits) -> None:
             f"{peer:,.0f}",
             *(f"{t:,.0f} ({peer / t:.2f}×)" for t in ours),
         )
+
+
+def expert_gradients(gpu: Gpu, name: str, c: ModelConfig) -> None:
+    router = torch.randn(c.experts, c.width, device=gpu.device) / 50
+    x = torch.randn(TRAINED_TOKENS, c.width, dtype=torch.bfloat16, device=gpu.device)
+    leaves = [t.requires_grad_() for t in (x, router, *random_experts(c, gpu.device))]
+    ops, weights = GpuTraining(gpu, x.dtype), ExpertWeights(leaves[2], leaves[2], leaves[3])
+
+    def ours(x: torch.Tensor) -> torch.Tensor:
+        return ops.experts(x, weights, ops.route(x, router, c.chosen, "softmax", True))
+
+    def cost(layer: Callable[[torch.Tensor], torch.Tensor]) -> tuple[float, float]:
+        seconds = gpu_limits.seconds(gpu, lambda: torch.autograd.grad(layer(x), leaves, x)[0], 10)
+        before, y = torch.cuda.memory_allocated(), layer(x)
+        return seconds, (torch.cuda.memory_allocated() - before - y.nbytes + x.nbytes) / 2**20
+
+    (peer, peer_kept), (seconds, kept) = cost(grouped_experts(c, *leaves[1:])), cost(ours)
+    teraflops = 18 * TRAINED_TOKENS * c.chosen * c.width * c.expert_width / seconds / 1e12
+    shown = f"{1e3 * seconds:.1f} ({kept:,.0f}), {peer / seconds:.2f}×"
+    row(name, f"{1e3 * peer:.1f} ({peer_kept:,.0f})", shown, f"{teraflops:.0f}")
 
 
 def our_model(c: ModelConfig, weights: str, limits: Limits, peer: dict[Case, float]) -> None:
@@ -138,9 +160,8 @@ def model(name: str, c: ModelConfig, weights: list[str], limits: Limits, with_pe
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument(
-        "--parts", nargs="+", choices=("experts", "models"), default=["experts", "models"]
-    )
+    parts = ["experts", "gradients", "models"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument(
         "--no-peer", action="store_true", help="skip transformers, which starts slowly"
     )
@@ -153,6 +174,12 @@ def main() -> None:
     for name in args.shapes if "experts" in args.parts else ():
         expert_layer(gpu, name, SHAPES[name], limits)
         release()
+    if "gradients" in args.parts:
+        title = f"Experts forward and backward, {TRAINED_TOKENS:,} tokens: ms (MiB kept between)"
+        header(title, "Shape", "`grouped_mm`", "moekit", "TFLOP/s")
+        for name in args.shapes:
+            expert_gradients(gpu, name, SHAPES[name])
+            release()
     for name in args.shapes if "models" in args.parts else ():
         config = SHAPES[name]
         halved = first_layers(config, config.layers // 2) if name == "mixtral" else config

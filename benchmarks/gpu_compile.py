@@ -26,6 +26,9 @@ from moekit.ops.batch import Batch, Chunk, Steering
 from moekit.ops.cuda.cache import cache_shape
 from moekit.ops.cuda.gpu import Gpu
 from moekit.ops.cuda.kernels import Kernels
+from moekit.ops.cuda.matrices import BITS, Matrices
+from moekit.ops.cuda.training import GpuTraining
+from moekit.ops.interface import ExpertWeights, Factors
 
 META = torch.device("meta")
 MULTIPROCESSORS = {80: 108, 86: 84, 89: 128, 90: 132}
@@ -34,6 +37,9 @@ MULTIPROCESSORS = {80: 108, 86: 84, 89: 128, 90: 132}
 class Absent(Gpu):
     def upload(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(META)
+
+    def fused(self, function: object) -> object:
+        return function
 
 
 def compile_only(architecture: int) -> tuple[Gpu, dict[str, object]]:
@@ -79,6 +85,24 @@ def step(gpu: Gpu, config: ModelConfig, weights: str, tokens: int, streams: int 
         choose_all(gpu, logits[:1], [Sampler(options, []).draw()])
 
 
+def training_step(gpu: Gpu, c: ModelConfig, weights: str, tokens: int) -> None:
+    """The experts, forward and backward: under an adapter if they are blocks, and else trained."""
+
+    def trained(*shape: int) -> torch.Tensor:
+        return torch.empty(c.experts, *shape, device=META, requires_grad=True)
+
+    ops = GpuTraining(gpu, torch.float32 if weights == "f32" else torch.bfloat16)
+    first, last = (2 * c.expert_width, c.width), (c.width, c.expert_width)
+    gate_up, down, factors = trained(*first), trained(*last), []
+    if weights in BITS:
+        gate_up = Matrices.empty(weights, (c.experts, c.expert_width, c.width), META, True, False)
+        down = Matrices.empty(weights, (c.experts, *last), META, False, False)
+        factors = [Factors(trained(8, width), trained(rows, 8)) for rows, width in (first, last)]
+    x = torch.empty(tokens, c.width, dtype=ops.dtype, device=META, requires_grad=True)
+    routing = ops.route(x, trained(c.width), c.chosen, "softmax", True)
+    ops.experts(x, ExpertWeights(gate_up, gate_up, down, None, *factors), routing).sum().backward()
+
+
 def usage(kernel: object) -> dict[str, object]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -111,6 +135,8 @@ def main() -> None:
             if weights != "fp8" or gpu.has_fp8:
                 for tokens, streams in ((1, 1), (1, 16), (1, 64), (512, 1), (4096, 1)):
                     step(gpu, SHAPES[shape], weights, tokens, streams)
+            for tokens in (32, 128, 8192) if weights != "fp8" else ():
+                training_step(gpu, SHAPES[shape], weights, tokens)
     for kernel in compiled.values():
         print(json.dumps(usage(kernel)))
 

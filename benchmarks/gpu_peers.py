@@ -10,12 +10,17 @@ import transformers
 from moekit.config import ModelConfig
 
 
-def grouped_experts(c: ModelConfig, router: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Routing, a sort and two `grouped_mm` calls, with no wait for the host."""
-    gate_up, down = (
-        torch.empty(c.experts, *shape, dtype=torch.bfloat16, device=router.device).normal_(0, 0.02)
+def random_experts(c: ModelConfig, device: torch.device) -> list[torch.Tensor]:
+    return [
+        torch.empty(c.experts, *shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
         for shape in ((2 * c.expert_width, c.width), (c.width, c.expert_width))
-    )
+    ]
+
+
+def grouped_experts(
+    c: ModelConfig, router: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Routing, a sort and two `grouped_mm` calls, with no wait for the host."""
     experts = torch.arange(c.experts, device=router.device)
 
     def layer(x: torch.Tensor) -> torch.Tensor:
@@ -30,31 +35,35 @@ def grouped_experts(c: ModelConfig, router: torch.Tensor) -> Callable[[torch.Ten
     return layer
 
 
+def transformers_config(c: ModelConfig) -> transformers.PreTrainedConfig:
+    """It has no DeepSeekMoE, so that shape runs as Qwen2-MoE."""
+    fields = {
+        "vocab_size": c.vocab_size,
+        "hidden_size": c.width,
+        "num_hidden_layers": c.layers,
+        "num_attention_heads": c.heads,
+        "num_key_value_heads": c.kv_heads,
+        "num_experts_per_tok": c.chosen,
+        "tie_word_embeddings": c.tied,
+    }
+    if c.shared_width:
+        return transformers.Qwen2MoeConfig(
+            num_experts=c.experts,
+            moe_intermediate_size=c.expert_width,
+            shared_expert_intermediate_size=c.shared_width,
+            intermediate_size=c.dense_width,
+            mlp_only_layers=list(c.dense_layers),
+            **fields,
+        )
+    fields |= {"num_local_experts": c.experts, "intermediate_size": c.expert_width}
+    return transformers.AutoConfig.for_model(c.family, **fields)
+
+
 class Transformers:
-    """In bf16. It has no DeepSeekMoE, so that shape runs as Qwen2-MoE."""
+    """In bf16."""
 
     def __init__(self, c: ModelConfig, device: torch.device) -> None:
-        fields = {
-            "vocab_size": c.vocab_size,
-            "hidden_size": c.width,
-            "num_hidden_layers": c.layers,
-            "num_attention_heads": c.heads,
-            "num_key_value_heads": c.kv_heads,
-            "num_experts_per_tok": c.chosen,
-            "tie_word_embeddings": c.tied,
-        }
-        if c.shared_width:
-            config = transformers.Qwen2MoeConfig(
-                num_experts=c.experts,
-                moe_intermediate_size=c.expert_width,
-                shared_expert_intermediate_size=c.shared_width,
-                intermediate_size=c.dense_width,
-                mlp_only_layers=list(c.dense_layers),
-                **fields,
-            )
-        else:
-            fields |= {"num_local_experts": c.experts, "intermediate_size": c.expert_width}
-            config = transformers.AutoConfig.for_model(c.family, **fields)
+        config = transformers_config(c)
         with device:
             self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         self.model.eval().get_input_embeddings().weight.data.normal_(0, 50)  # as in moekit's

@@ -1,6 +1,9 @@
 import functools
 import os
 
+# Workers share the cores, and torch's spinning threads would hold them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import settings

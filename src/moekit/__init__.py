@@ -7,11 +7,27 @@ from moekit.errors import MoekitError
 
 if TYPE_CHECKING:
     from moekit.completion import Completion
+    from moekit.conversion import convert
     from moekit.llm import LLM, load, load_model
     from moekit.model.moe import MoE
+    from moekit.training.tasks import dpo, sft, train
+    from moekit.transformers_experts import register_experts
 
 __version__ = "0.1.0"
-__all__ = ["DEFAULT_MODEL", "LLM", "Completion", "MoE", "MoekitError", "load", "load_model"]
+__all__ = [
+    "DEFAULT_MODEL",
+    "LLM",
+    "Completion",
+    "MoE",
+    "MoekitError",
+    "convert",
+    "dpo",
+    "load",
+    "load_model",
+    "register_experts",
+    "sft",
+    "train",
+]
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -22,6 +38,11 @@ _HOMES = {
     "Completion": "completion",
     "load_model": "llm",
     "MoE": "model.moe",
+    "train": "training.tasks",
+    "sft": "training.tasks",
+    "dpo": "training.tasks",
+    "convert": "conversion",
+    "register_experts": "transformers_experts",
 }
 
 

@@ -5,20 +5,22 @@ from typing import Any
 
 from moekit.checkpoint import formats
 from moekit.checkpoint.families import read_config
+from moekit.checkpoint.peft import open_checkpoint, read_adapter
 from moekit.checkpoint.source import HubSource, Source, locate
-from moekit.checkpoint.tensors import Checkpoint, match
+from moekit.checkpoint.tensors import match
 from moekit.config import ModelConfig
 from moekit.engine.placement import Wishes, place
 from moekit.engine.sampling import Sampling
 from moekit.errors import MoekitError
 from moekit.ops import PAGE
 from moekit.text.tokenizer import Tokenizer
-from moekit.text.tokenizer_files import TOKENIZER_FILES
 
 
-def describe(model: str, weights: str = "auto", device: str = "auto") -> dict[str, Any]:
+def describe(
+    model: str, weights: str = "auto", device: str = "auto", adapter: str | None = None
+) -> dict[str, Any]:
     """`faults` would stop the model from loading, and `notes` would not."""
-    wishes, source = Wishes(weights, device), locate(model)
+    wishes, source = Wishes(weights, device), locate(model, adapter)
     config = read_config(source)
     total, active = formats.parameter_counts(config)
     placement = place(config, wishes)
@@ -30,8 +32,11 @@ def describe(model: str, weights: str = "auto", device: str = "auto") -> dict[st
             "It degrades longer prompts: set it to null."
         )
     try:
-        source.fetch(TOKENIZER_FILES)
-        if Tokenizer.from_folder(source.folder) is None:
+        if source.adapter and (found := read_adapter(source, config)):
+            count = sum(a.numel() + b.numel() for a, b in found.factors.values())
+            notes.append(f"The adapter {source.adapter.name} adds {count:,} parameters.")
+        source.fetch_tokenizer()
+        if Tokenizer.from_folder(source.text_folder) is None:
             notes.append("There is no tokenizer, so the model takes and gives only token ids.")
         Sampling.from_checkpoint(source.folder)
         notes += _check_weights(source, config)
@@ -65,5 +70,5 @@ def _check_weights(source: Source, config: ModelConfig) -> list[str]:
             return [f"The tensors were not checked. {error}"]
         match(config, shapes, source.name)
     else:
-        Checkpoint(source, config)
+        open_checkpoint(source, config)
     return []

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from moekit import console
 from moekit.errors import MoekitError
+from moekit.files import replacing
 
 PACKAGE = Path(__file__).parent
 OURS = re.compile(r"(?P<name>.+)\.[0-9a-f]{20}\.moekit(\.partial)?")
@@ -42,20 +43,14 @@ def obtain(
     path = folder() / f"{name}.{key}.moekit"
     if path.exists() and intact(path):
         return path
-    partial = path.with_name(f"{path.name}.partial")
     try:
         with _lock(name):
             if path.exists() and intact(path):
                 return path
             for outdated in entries(name):
                 outdated.unlink()
-            try:
+            with replacing(path) as partial:
                 make(partial)
-                with partial.open("rb") as file:
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
     except OSError as error:
         if error.errno not in DISK_FAULTS:
             raise

@@ -1,6 +1,9 @@
-"""Reading the small files that describe a model."""
+"""Reading the small files that describe a model, and writing files whole or not at all."""
 
 import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,3 +21,40 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise MoekitError(f"{path} does not hold a JSON object. Correct or replace it.")
     return fields
+
+
+def require_version(found: object, known: int, file: object) -> None:
+    if str(found) not in map(str, range(1, known + 1)):
+        raise MoekitError(
+            f"{file} is in format {found}, and this moekit reads {known}. Upgrade it."
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which takes the place of `path` once it is safely on disk."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, fields: Mapping[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(fields, indent=2) + "\n")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with replacing(path) as partial:
+        try:
+            save_file(plain, partial, {"format": "pt", **metadata})
+        except SafetensorError as error:
+            raise MoekitError(f"Cannot write {path} ({error}). Check the disk.") from error

@@ -1,9 +1,8 @@
 """`load`, and the object that it returns."""
 
-import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 from typing import Any, overload
 
 import torch
@@ -12,44 +11,43 @@ from moekit import DEFAULT_MODEL, console
 from moekit.checkpoint import formats
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.load import read_model
-from moekit.checkpoint.source import locate
-from moekit.checkpoint.tensors import Checkpoint
-from moekit.checkpoint.upload import upload_model
+from moekit.checkpoint.peft import open_checkpoint, read_adapter
+from moekit.checkpoint.source import Name, locate
+from moekit.checkpoint.upload import upload_factors, upload_model
 from moekit.completion import Completion
 from moekit.engine.engine import Engine
 from moekit.engine.placement import Wishes, place
-from moekit.engine.sampling import GENERATION_CONFIG, Sampling
+from moekit.engine.sampling import Sampling
 from moekit.errors import MoekitError
-from moekit.files import read_json
 from moekit.generation import Awaited, Generation, Scoring, Stream
 from moekit.model.transformer import Transformer
 from moekit.ops.cpu import libraries
 from moekit.order import Order, prepare
 from moekit.prompts import Prompt, Prompts, is_batch, is_conversation
 from moekit.text.messages import Message
-from moekit.text.tokenizer import Tokenizer
-from moekit.text.tokenizer_files import TOKENIZER_FILES
+from moekit.text.tokenizer import Tokenizer, end_of_text_ids
 
 
 def load(
-    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    model: Name = DEFAULT_MODEL,
     weights: str = "auto",
     device: str = "auto",
     *,
+    adapter: Name | None = None,
     context: int | None = None,
     threads: int | None = None,
     step_tokens: int | None = None,
 ) -> "LLM":
-    """Load a hub id or a folder.
+    """Load a hub id or a folder, which may hold an adapter. `adapter` puts one on another base.
 
     `context` bounds a sequence's length and the cache, in tokens. `step_tokens` is the most that
     one step computes, and so the size of a prompt's chunks.
     """
-    return Loader(model, Wishes(weights, device, context, threads, step_tokens)).load()
+    return Loader(model, Wishes(weights, device, context, threads, step_tokens), adapter).load()
 
 
 def load_model(
-    model: str | os.PathLike[str] = DEFAULT_MODEL, weights: str = "auto", device: str = "auto"
+    model: Name = DEFAULT_MODEL, weights: str = "auto", device: str = "auto"
 ) -> Transformer:
     """The plain `nn.Module`, to hook or differentiate. `auto` is `f32`, on the CPU."""
     wishes = Wishes("f32" if weights == "auto" else weights, "cpu" if device == "auto" else device)
@@ -61,30 +59,35 @@ def load_model(
     placement.require_room(source.name)
     with placement.explaining_memory():
         home = placement.gpu.device if placement.gpu else None
-        return read_model(Checkpoint(source, config), config, wishes.weights, home)
+        adapter = read_adapter(source, config)
+        module = read_model(open_checkpoint(source, config), config, wishes.weights, home)
+        if adapter:
+            adapter.attach(module, home)
+        return module
 
 
 class Loader:
     """The cheap half of loading, which finds whatever can be refused before weights are fetched."""
 
-    def __init__(self, model: str | os.PathLike[str], wishes: Wishes) -> None:
-        self._source = source = locate(model)
+    def __init__(self, model: Name, wishes: Wishes, adapter: Name | None = None) -> None:
+        self._source = source = locate(model, adapter)
         self._config = config = read_config(source)
         self.placement = placement = place(config, wishes)
         placement.require_room(source.name)
         self._form = libraries.chosen_form() if placement.uses_cpu_kernels else None
 
-        source.fetch(TOKENIZER_FILES)
+        self._adapter = read_adapter(source, config)
+        source.fetch_tokenizer()
         self.defaults = Sampling.from_checkpoint(source.folder)
-        tokenizer = Tokenizer.from_folder(source.folder)
+        tokenizer = Tokenizer.from_folder(source.text_folder)
         eos_ids, is_mistrals = (
-            _end_of_text_ids(source.folder, tokenizer),
+            end_of_text_ids(source.folder, tokenizer),
             not source.has("config.json"),
         )
         self.prompts = Prompts(config, placement.context, tokenizer, eos_ids, is_mistrals)
 
     def load(self) -> "LLM":
-        checkpoint, placement = Checkpoint(self._source, self._config), self.placement
+        checkpoint, placement = open_checkpoint(self._source, self._config), self.placement
         with placement.explaining_memory(), ThreadPoolExecutor(1) as background:
             # A first run compiles the kernels while it packs the weights.
             compiled = background.submit(libraries.kernels if self._form else lambda: None)
@@ -92,19 +95,16 @@ class Loader:
                 model = upload_model(checkpoint, self._config, placement.weights, gpu.device)
             else:
                 model = read_model(checkpoint, self._config, placement.weights)
+            if self._adapter and gpu:
+                upload = partial(upload_factors, device=gpu.device, dtype=placement.dtype)
+                self._adapter.attach_frozen(model, upload)
+            elif self._adapter:
+                self._adapter.attach_frozen(model)
             compiled.result()
             engine = Engine.around(model, placement)
-        console.note(f"{self._source.name}: {placement}")
+        adapted = f" with {self._source.adapter.name}" if self._source.adapter else ""
+        console.note(f"{self._source.name}{adapted}: {placement}")
         return LLM(engine, self.prompts, self.defaults)
-
-
-def _end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
-    """Every id that any of the checkpoint's files gives."""
-    ids = [tokenizer.eos_id] if tokenizer else []
-    for file in (GENERATION_CONFIG, "config.json"):
-        given = read_json(folder / file).get("eos_token_id")
-        ids += given if isinstance(given, list) else [given]
-    return {token for token in ids if isinstance(token, int)}
 
 
 class LLM:

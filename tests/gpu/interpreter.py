@@ -33,6 +33,9 @@ class Interpreted(Gpu):
         copy = values.clone()
         return lambda: copy
 
+    def fused(self, function):
+        return function
+
     def record(self, step):
         """As with a graph, every replay has the same arguments and writes to the same place."""
         results = step()

@@ -23,6 +23,7 @@ def test_mixtral_in_every_format(architecture):
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert not [k for k in kernels if k["shared"] > SHARED_MEMORY[architecture]]
 
+    assert {"gradients._outer", "gradients._expand"} <= {k["kernel"] for k in kernels}
     products = [k for k in kernels if k["kernel"] == "gemm._multiply"]
     table = tiles.ON_HOPPER if architecture == 90 else tiles.ELSEWHERE
     kinds = table.keys() - ({"fp8"} if architecture == 80 else set())

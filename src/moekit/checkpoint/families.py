@@ -6,9 +6,11 @@ from typing import Any
 from moekit.checkpoint.source import Source
 from moekit.config import ModelConfig, RopeScaling
 from moekit.errors import MoekitError
-from moekit.files import read_json
+from moekit.files import read_json, require_version
 
 Settings = dict[str, Any]
+
+OWN_VERSION = 1
 
 ROPE_FIELDS = {
     "default": (),
@@ -181,9 +183,27 @@ def llama(f: Fields) -> Settings:
     return _decoder(f) | _dense(f)
 
 
+def moekit(f: Fields) -> Settings:
+    """What only moekit trains, such as hash routing. Its config holds `ModelConfig`'s fields."""
+    require_version(f.need("format_version"), OWN_VERSION, f.file)
+    fields = {k: tuple(v) if isinstance(v, list) else v for k, v in f.need("model", dict).items()}
+    scaling = f.need("model", dict).get("rope_scaling")
+    return fields | {"rope_scaling": scaling and RopeScaling(**scaling)}
+
+
 FAMILIES = {
     family.__name__: family
-    for family in (mixtral, deepseek, granitemoe, olmoe, qwen2_moe, qwen3_moe, mistral, llama)
+    for family in (
+        mixtral,
+        deepseek,
+        granitemoe,
+        olmoe,
+        qwen2_moe,
+        qwen3_moe,
+        mistral,
+        llama,
+        moekit,
+    )
 }
 """By `model_type`."""
 
@@ -216,7 +236,10 @@ def from_config(values: Settings, file: str = "config.json") -> ModelConfig:
             f"Use one of: {', '.join(FAMILIES)}."
         )
     fields.refuse_unimplemented()
-    return ModelConfig(family=family, **FAMILIES[family](fields))
+    try:
+        return ModelConfig(family=family, **FAMILIES[family](fields))
+    except TypeError as error:
+        raise MoekitError(f"{file} is damaged ({error}). Restore the original file.") from error
 
 
 def from_params(params: Settings, file: str = "params.json") -> ModelConfig:

@@ -19,6 +19,11 @@ def is_small(name: str, shape: Shape) -> bool:
     return len(shape) == 1 or "router" in name
 
 
+def is_bulk(config: ModelConfig, name: str, shape: Shape) -> bool:
+    """The routed experts. In a dense model, each FFN is its layer's one expert."""
+    return len(shape) == 3 and (".experts." in name or not config.sparse_layers)
+
+
 def bits_of(config: ModelConfig, name: str, shape: Shape, weights: str) -> int:
     """`q4` is for the routed experts alone.
 
@@ -28,8 +33,7 @@ def bits_of(config: ModelConfig, name: str, shape: Shape, weights: str) -> int:
         return 32
     if weights in FLOAT_TYPES:
         return 8 * FLOAT_TYPES[weights].itemsize
-    bulk = ".experts." if config.sparse_layers else ".ffn."  # a dense FFN is its layer's one expert
-    return 4 if weights == "q4" and bulk in name else 8
+    return 4 if weights == "q4" and is_bulk(config, name, shape) else 8
 
 
 def bytes_of(config: ModelConfig, name: str, shape: Shape, weights: str) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from moekit.checkpoint import formats
 from moekit.checkpoint.packed import packed_weights
-from moekit.checkpoint.tensors import Checkpoint, bands, parameter_shapes
+from moekit.checkpoint.tensors import Checkpoint, Reader, bands, parameter_shapes
 from moekit.config import ModelConfig
 from moekit.model.transformer import Transformer
 from moekit.ops.interface import Weight
@@ -19,15 +19,23 @@ def read_model(
     """As tensors for the reference back end, or packed for the CPU kernels."""
     if weights not in formats.FLOAT_TYPES:
         return assemble(config, packed_weights(checkpoint, config, weights))
+    return read_tensors(checkpoint.tensor, config, formats.FLOAT_TYPES[weights], device)
+
+
+def read_tensors(
+    read: Reader, config: ModelConfig, dtype: torch.dtype, device: torch.device | None
+) -> Transformer:
     tensors = {}
     for name, shape in parameter_shapes(config).items():
-        dtype = torch.float32 if formats.is_small(name, shape) else formats.FLOAT_TYPES[weights]
-        tensor = torch.empty(shape, dtype=dtype, device=device)
-        for band in bands(name, shape):
-            matrix = tensor[band.matrix] if tensor.ndim == 3 else tensor
-            matrix[band.start : band.stop] = torch.from_numpy(checkpoint.read(band))
-        tensors[name] = tensor
+        own = torch.float32 if formats.is_small(name, shape) else dtype
+        tensors[name] = read_into(torch.empty(shape, dtype=own, device=device), name, read)
     return assemble(config, tensors)
+
+
+def read_into(tensor: Tensor, name: str, read: Reader) -> Tensor:
+    for band in bands(name, tuple(tensor.shape)):
+        (tensor[band.matrix] if tensor.ndim == 3 else tensor)[band.start : band.stop] = read(band)
+    return tensor
 
 
 def assemble(config: ModelConfig, weights: Mapping[str, Weight]) -> Transformer:
@@ -36,5 +44,5 @@ def assemble(config: ModelConfig, weights: Mapping[str, Weight]) -> Transformer:
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         delattr(module, attribute)
-        setattr(module, attribute, nn.Parameter(weight) if isinstance(weight, Tensor) else weight)
+        setattr(module, attribute, nn.Parameter(weight) if type(weight) is Tensor else weight)
     return model.eval()

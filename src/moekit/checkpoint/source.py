@@ -9,14 +9,27 @@ from pathlib import Path
 from moekit import console
 from moekit.errors import MoekitError
 from moekit.files import read_json
+from moekit.text.tokenizer_files import TOKENIZER_FILES
 
-DESCRIPTIONS = ["config.json", "params.json", "generation_config.json", "*.safetensors.index.json"]
+ADAPTER_CONFIG = "adapter_config.json"
+DESCRIPTIONS = [
+    "config.json",
+    "params.json",
+    "generation_config.json",
+    "*.safetensors.index.json",
+    ADAPTER_CONFIG,
+]
+Name = str | os.PathLike[str]
+
 STEMS = ("model", "consolidated")
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
 
 
 class Source:
     """A folder that holds every file already."""
+
+    adapter: "Source | None" = None
+    is_implied = False  # the user named only the adapter
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
@@ -26,6 +39,25 @@ class Source:
         """A short name that does not depend on how the user spelled the model's."""
         in_hub_cache = self.folder.parent.name == "snapshots"
         return (self.folder.parents[1] if in_hub_cache else self.folder).name.split("--")[-1]
+
+    @property
+    def identity(self) -> tuple[str, str | None]:
+        """A name and a revision that find it from anywhere."""
+        return str(self.folder), None
+
+    @property
+    def text_folder(self) -> Path:
+        """An adapter may bring a tokenizer and a template of its own."""
+        own = self.adapter and any(map(self.adapter.has, ("tokenizer.json", "tokenizer.model")))
+        return self.adapter.folder if self.adapter and own else self.folder
+
+    @property
+    def has_weights(self) -> bool:
+        return any(self.has(f"{s}.safetensors{end}") for s in STEMS for end in ("", ".index.json"))
+
+    def fetch_tokenizer(self) -> None:
+        for source in filter(None, (self, self.adapter)):
+            source.fetch(TOKENIZER_FILES)
 
     def has(self, file: str) -> bool:
         return (self.folder / file).exists()
@@ -65,6 +97,10 @@ class HubSource(Source):
         self.folder = self._download(DESCRIPTIONS)
         self.revision = self.folder.name  # so that every file comes from one commit
         self._listing = self._cached_listing()
+
+    @property
+    def identity(self) -> tuple[str, str | None]:
+        return self.repo, self.revision
 
     def has(self, file: str) -> bool:
         return file in self._listing or super().has(file)
@@ -137,7 +173,33 @@ class HubSource(Source):
             ) from error
 
 
-def locate(model: str | os.PathLike[str]) -> Source:
+def locate(model: Name, adapter: Name | None = None) -> Source:
+    """A model's files. An adapter, given as either, comes back as its base model's `adapter`."""
+    source, extra = _find(model), None if adapter is None else _find(adapter)
+    if extra and not extra.has(ADAPTER_CONFIG):
+        raise MoekitError(f"{extra.name} has no {ADAPTER_CONFIG}. Give an adapter's folder.")
+    if source.has(ADAPTER_CONFIG) and not source.has_weights:
+        if extra:
+            raise MoekitError(f"{source.name} is an adapter too. Merge it with `moekit convert`.")
+        source, extra = _base_of(source), source
+        source.is_implied = True
+    source.adapter = extra
+    return source
+
+
+def _base_of(adapter: Source) -> Source:
+    fields = read_json(adapter.folder / ADAPTER_CONFIG)
+    name, revision = str(fields.get("base_model_name_or_path") or ""), fields.get("revision")
+    try:
+        return _find(f"{name}@{revision}" if revision and HUB_ID.fullmatch(name) else name)
+    except MoekitError as error:
+        raise MoekitError(
+            f"{adapter.name} is an adapter whose base model was not found. {error} "
+            f"If it has moved, use -m BASE --adapter {adapter.name}."
+        ) from error
+
+
+def _find(model: Name) -> Source:
     if not isinstance(model, str | os.PathLike):
         raise MoekitError(f"The model is {model!r}. Give a folder or a hub id.")
     name, path = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111

@@ -1,12 +1,15 @@
 """Reading a checkpoint's parameters a band of rows at a time, so that none is in memory whole."""
 
+import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 
 from moekit.checkpoint.names import NAMES, Finder, Part
@@ -34,6 +37,9 @@ class Band(NamedTuple):
     matrix: int
     start: int
     stop: int
+
+
+Reader = Callable[[Band], torch.Tensor]
 
 
 def match(
@@ -68,6 +74,7 @@ class Checkpoint:
         self._stored = {name: entry for path in self.paths for name, entry in _header(path).items()}
         shapes = {name: stored.shape for name, stored in self._stored.items()}
         self._parts = match(config, shapes, source.name)
+        self.is_bf16 = self._stored[self._parts["embedding"][0][0].tensor].dtype == "BF16"
         if config.tied:
             self._check_tie(config)
 
@@ -90,6 +97,17 @@ class Checkpoint:
                 pieces.append(self._read_part(part, start, stop))
             first += part.rows
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def tensor(self, band: Band) -> torch.Tensor:
+        return torch.from_numpy(self.read(band))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of each parameter's first row, in any layout. Adapters store it: never change it."""
+        rows = sorted(
+            self.read(Band(name, 0, 0, 1)).astype("<f4").tobytes() for name in self._parts
+        )
+        return hashlib.sha256(b"".join(rows)).hexdigest()[:20]
 
     def _read_part(self, part: Part, start: int, stop: int) -> np.ndarray:
         stored = self._stored[part.tensor]

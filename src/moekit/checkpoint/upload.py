@@ -1,7 +1,7 @@
 """Weights onto a GPU, a piece at a time, so that the host never holds the model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from moekit.config import ModelConfig
 from moekit.model.transformer import Transformer
 from moekit.ops.cpu.panels import packed_size, unpack_matrix
 from moekit.ops.cuda.matrices import BITS, Matrices
+from moekit.ops.interface import Factors
 
 Weights = dict[str, Matrices | Tensor]
 Piece = TypeVar("Piece")
@@ -26,10 +27,14 @@ MOST_THREADS = 4
 """Each holds a piece on the host, and its expansion on the GPU."""
 
 
-def empty_weights(config: ModelConfig, weights: str, device: torch.device) -> Weights:
+def empty_weights(
+    config: ModelConfig, weights: str, device: torch.device, only: Container[str] | None = None
+) -> Weights:
     """A network's `gate` and `up` are the same object, with their rows interleaved."""
     result: Weights = {}
     for name, shape in parameter_shapes(config).items():
+        if only is not None and name not in only:
+            continue
         if formats.is_small(name, shape):
             result[name] = torch.empty(shape, dtype=torch.float32, device=device)
         elif name.endswith(".up"):
@@ -57,7 +62,7 @@ def upload_model(
     in_blocks = [n for n, w in targets.items() if isinstance(w, Matrices) and w.bits]
 
     def upload_band(band: Band) -> None:
-        target, values = targets[band.parameter], torch.from_numpy(checkpoint.read(band)).to(device)
+        target, values = targets[band.parameter], checkpoint.tensor(band).to(device)
         if isinstance(target, Tensor):
             target[band.start : band.stop] = values
         else:
@@ -66,12 +71,12 @@ def upload_model(
 
     floats = [b for n, w in targets.items() if n not in in_blocks for b in bands(n, tuple(w.shape))]
     if in_blocks:
-        _upload_blocks(checkpoint, config, weights, {name: targets[name] for name in in_blocks})
+        upload_blocks(checkpoint, config, weights, {name: targets[name] for name in in_blocks})
     _each(upload_band, floats, f"Loading onto {device}")
     return assemble(config, targets)
 
 
-def _upload_blocks(
+def upload_blocks(
     checkpoint: Checkpoint, config: ModelConfig, weights: str, targets: Weights
 ) -> None:
     """From the CPU's packed file, so both have the same values and they are rounded once."""
@@ -89,6 +94,17 @@ def _upload_blocks(
 
     pieces = [(name, m) for name, w in targets.items() for m in range(math.prod(w.shape[:-2]))]
     _each(upload_matrix, pieces, f"Loading the {weights} blocks")
+
+
+def upload_factors(
+    site: str, factors: Factors, device: torch.device, dtype: torch.dtype
+) -> Factors:
+    a, b = (factor.to(device) for factor in factors)
+    if "router" in site:
+        return Factors(a, b)
+    if "gate_up" in site:  # interleaved, like the weights
+        b = b.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    return Factors(Matrices.of(a.to(dtype)), Matrices.of(b.to(dtype)))
 
 
 def _each(upload: Callable[[Piece], None], pieces: list[Piece], description: str) -> None:

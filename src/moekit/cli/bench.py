@@ -11,6 +11,7 @@ from moekit.errors import MoekitError
 
 def bench(
     model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     context: o.ContextLength = None,
@@ -43,7 +44,7 @@ def bench(
             first_layers(config, layers or config.layers), Wishes(weights, device, context, threads)
         )
     else:
-        llm = load(model, weights, device, context=context, threads=threads)
+        llm = load(model, weights, device, adapter=adapter, context=context, threads=threads)
     placement = llm.engine.runner.placement
     gpu, threads = placement.gpu, placement.threads
     asked = [Case(depth, 0), Case(depth)] if depth else []

@@ -15,6 +15,7 @@ HELP = "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."
 def chat(
     command: typer.Context,
     model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     context: o.ContextLength = None,
@@ -41,7 +42,7 @@ def chat(
     from moekit.llm import Loader
     from moekit.order import prepare
 
-    loader = Loader(model, Wishes(weights, device, context, threads))
+    loader = Loader(model, Wishes(weights, device, context, threads), adapter)
     # Refuse a model without a chat template, or a bad option, before any weights are fetched.
     prepare(
         loader.prompts,

@@ -17,6 +17,7 @@ def generate(
     command: typer.Context,
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
     model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     context: o.ContextLength = None,
@@ -60,7 +61,7 @@ def generate(
     from moekit.llm import Loader
     from moekit.order import prepare
 
-    loader = Loader(model, Wishes(weights, device, context, threads))
+    loader = Loader(model, Wishes(weights, device, context, threads), adapter)
     prompts, messages = loader.prompts, [*opening(system), {"role": "user", "content": text}]
     templated = not raw and (prompts.can_chat or system is not None)
     # Refuse a prompt that does not fit, or a bad option, before any weights are fetched.

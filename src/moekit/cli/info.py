@@ -10,6 +10,7 @@ from moekit.console import size
 
 def info(
     model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     as_json: o.Json = False,
@@ -17,7 +18,7 @@ def info(
     """Show a model's shape, parameters, memory and faults, without downloading its weights."""
     from moekit.describe import describe
 
-    facts = describe(model, weights, device)
+    facts = describe(model, weights, device, adapter)
     if as_json:
         print(json.dumps(facts, indent=2))
     else:

@@ -17,6 +17,10 @@ def _routing(text: str, *names: str) -> Any:
 
 
 Model = Annotated[str, Option("--model", "-m", help="A hub id (or id@revision), or a folder.")]
+Adapter = Annotated[
+    str | None,
+    Option(help="Put this LoRA adapter on the model. -m alone finds an adapter's own base."),
+]
 Weights = Annotated[str, Option(help="auto, f32, bf16, q8, q4 or, on a GPU, fp8.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 ContextLength = Annotated[

@@ -8,6 +8,7 @@ from moekit.cli import options as o
 
 def serve(
     model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     context: o.ContextLength = None,
@@ -36,7 +37,7 @@ def serve(
         from moekit.llm import Loader
         from moekit.server.app import create_app
 
-        loader = Loader(model, Wishes(weights, device, context, threads))
+        loader = Loader(model, Wishes(weights, device, context, threads), adapter)
         loader.prompts.require_tokenizer()
         loader.defaults = loader.defaults.updated(speculate=speculate)
         run(create_app(loader.load(), model, access, max_queue), socket, access)

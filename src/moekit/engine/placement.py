@@ -192,7 +192,7 @@ class Placement:
 
 def place(config: ModelConfig, wishes: Wishes) -> Placement:
     """The best choice that the wishes leave open. If none fits, the one to complain about."""
-    gpu, why_cpu = _gpu_for(wishes)
+    gpu, why_cpu = gpu_for(wishes)
     weights = "q8" if wishes.weights == "auto" else wishes.weights
     on_cpu = Placement(config, wishes, weights, None, hardware.available_memory(), why_cpu)
     if gpu is None:
@@ -206,7 +206,7 @@ def place(config: ModelConfig, wishes: Wishes) -> Placement:
     return on_gpu
 
 
-def _gpu_for(wishes: Wishes) -> tuple[Gpu | None, str]:
+def gpu_for(wishes: Wishes) -> tuple[Gpu | None, str]:
     """The GPU to consider, or the reason why one that is there cannot be used."""
     (kind, _, index), gpu, obstacle = str(wishes.device).partition(":"), None, ""
     try:

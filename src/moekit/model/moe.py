@@ -30,12 +30,16 @@ class Router(nn.Module):
         super().__init__()
         self.weight = matrix(experts, width)
         self.bias = nn.Parameter(torch.zeros(experts)) if biased else None
+        self.adapter: Adapter | None = None
         self.chosen, self.renormalise = chosen, renormalise
         self.scoring: Scoring = scoring
 
     def forward(self, x: Tensor, ops: Ops = REFERENCE, steering: Steering | None = None) -> Routing:
         settings = self.chosen, self.scoring, self.renormalise
-        return ops.route(x, self.weight, *settings, steering, self.bias)
+        weight: Tensor = self.weight
+        if factors := factors_of(self.adapter):  # a router is small, and float32
+            weight = torch.addmm(weight, factors.b, factors.a)
+        return ops.route(x, weight, *settings, steering, self.bias)
 
 
 class Experts(nn.Module):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,10 @@ RESERVED = ("messages", "tools", "add_generation_prompt", *NAMED_TOKENS)
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Tokenizer, mistral_by_default: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, mistral_by_default: bool = False, now: datetime | None = None
+    ) -> None:
+        now = now or datetime.now()
         self._tokenizer, self._mistral_by_default = tokenizer, mistral_by_default
         given = tokenizer.settings.get("chat_template") or ""
         sources = (
@@ -29,9 +33,11 @@ class ChatFormat:
         )
         constants: dict[str, Any] = {name: tokenizer.named(name) for name in NAMED_TOKENS}
         constants |= {"add_generation_prompt": True, "tools": None, "documents": None}
-        self._template = Template(sources.get("default", ""), constants)
+        self._template = Template(sources.get("default", ""), constants, now)
         self._tool_template = (
-            Template(sources["tool_use"], constants) if "tool_use" in sources else self._template
+            Template(sources["tool_use"], constants, now)
+            if "tool_use" in sources
+            else self._template
         )
 
     @property
@@ -64,8 +70,12 @@ class ChatFormat:
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         options: Mapping[str, Any] | None = None,
+        answered: bool = False,
     ) -> list[int]:
-        """Ends where the assistant's answer begins. No message can spell a special token."""
+        """Ends where the assistant's answer begins, unless the last message is that answer.
+
+        No message can spell a special token.
+        """
         if not self.exists:
             raise MoekitError(
                 "This model has no chat template. Use `generate` with a plain prompt, "
@@ -80,12 +90,14 @@ class ChatFormat:
         if not isinstance(options, Mapping) or options.keys() & set(RESERVED):
             raise MoekitError(f"Template options must be a mapping without {', '.join(RESERVED)}.")
         if self._is_mistral:
-            return encode_mistral(self._tokenizer, plain, tools)
+            return encode_mistral(self._tokenizer, plain, tools, answered)
         variables = self._guarded({**options, "messages": plain, "tools": list(tools) or None})
         if self.call_format is GRANITE:
             self._complete_for_granite(variables["messages"], variables["tools"])
         template = self._tool_template if tools else self._template
-        return self._tokenizer.encode_prompt(template.render(**variables))
+        return self._tokenizer.encode_prompt(
+            template.render(**variables, add_generation_prompt=not answered)
+        )
 
     def _guarded(self, value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -14,9 +14,11 @@ FOLLOWERS["tool"] = ["tool", "assistant", "user"]
 
 
 def encode_mistral(
-    tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Tool]
+    tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Tool], answered: bool
 ) -> list[int]:
     turns, markup = _turns(messages), tokenizer.encode_markup
+    if not turns or (turns[-1]["role"] == "assistant") != answered:
+        raise _out_of_order()
     # Where [INST] has become a special token, the system text has moved to the last turn.
     marked = tokenizer.id_of("[INST]") is not None
     host = [turn for turn in turns if turn["role"] == "user"][-1 if marked else 0]
@@ -60,8 +62,6 @@ def _turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
             turns.append(dict(message))
         elif role != "system":
             raise _out_of_order()
-    if not turns or turns[-1]["role"] == "assistant":
-        raise _out_of_order()
     return turns
 
 

@@ -16,8 +16,8 @@ from moekit.errors import MoekitError
 class Template:
     """The date that it writes is fixed here, so a conversation's start never changes."""
 
-    def __init__(self, source: str, constants: Mapping[str, Any]) -> None:
-        self.source, self._constants, self._now = source, constants, datetime.now()
+    def __init__(self, source: str, constants: Mapping[str, Any], now: datetime) -> None:
+        self.source, self._constants, self._now = source, constants, now
 
     def render(self, /, **variables: Any) -> str:
         try:

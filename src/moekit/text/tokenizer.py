@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 from moekit.errors import MoekitError
+from moekit.files import read_json
 from moekit.text.tokenizer_files import read_tokenizer
 
 GUARD = "\ufdd0\ufdef\ufdd7\ufde3"
@@ -40,6 +41,7 @@ class Tokenizer:
         backend.normalizer = normalizers.Sequence(steps)
 
         starts = (f"{re.escape(t.content[0])}(?={re.escape(t.content[1:])})" for t in specials)
+        self.size: int = backend.get_vocab_size()
         self.special_ids = {backend.token_to_id(t.content) for t in specials}
         self._special = re.compile("|".join(starts) or "(?!)")
         self._byte_level = "ByteLevel" in repr(backend.decoder)
@@ -111,3 +113,12 @@ class Tokenizer:
         """The inverse of `encode`."""
         text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text
+
+
+def end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
+    """Every id that any of the checkpoint's files gives."""
+    ids = [tokenizer.eos_id] if tokenizer else []
+    for file in ("generation_config.json", "config.json"):
+        given = read_json(folder / file).get("eos_token_id")
+        ids += given if isinstance(given, list) else [given]
+    return {token for token in ids if isinstance(token, int)}

@@ -46,16 +46,23 @@ def tiles(form: InstructionSet) -> Library:
 
 @functools.cache
 def kernels() -> Library:
-    return _cached("kernels", _compile_kernels)
+    names = "adapters", "attention", "cache", "products", "replay", "routing", "rows"
+    return _cached("kernels", lambda: _compile_kernels([f"kernels.{name}" for name in names]))
 
 
-def _compile_kernels() -> bytes:
+@functools.cache
+def training_kernels() -> Library:
+    return _cached("training-kernels", lambda: _compile_kernels(["training.kernels"]))
+
+
+def _compile_kernels(modules: list[str]) -> bytes:
     """In a process of its own, which spares this one Numba's memory and the user's settings."""
     console.note("Compiling the CPU kernels, once…")
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
     environment["NUMBA_OPT"] = "0"  # the linked module is optimised instead
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     command = [sys.executable, "-P", "-m", "moekit.ops.cpu.kernels.build"]
+    command += [f"moekit.ops.cpu.{module}" for module in modules]
     result = subprocess.run(command, env=environment, capture_output=True, check=False)
     if result.returncode:
         raise RuntimeError(f"compiling the kernels failed:\n{result.stderr.decode()}")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moekit.ops.cpu.arguments import Address, Matrices
 from moekit.ops.cpu.layout import PANEL, PLANES, SCALE_BYTES, padded, plane_bytes
 from moekit.weights import BLOCK, Shape
 
@@ -27,6 +28,12 @@ class Panels:
     def __post_init__(self) -> None:
         if self.data.shape != (packed_size(self.shape, self.bits),):
             raise ValueError(f"{self.data.size} bytes are not {self.shape} in {self.bits} bits")
+
+    def for_kernels(self, multiply: Address = 0) -> Matrices:
+        outputs, width = map(padded, self.shape[-2:])
+        return Matrices(
+            self.data, outputs // PANEL, width // BLOCK, plane_bytes(self.bits), multiply
+        )
 
     def parts(self) -> tuple[np.ndarray, np.ndarray]:
         """Views of each matrix's scales, `[panels, blocks, PANEL]`, and of its planes' bytes."""

@@ -28,7 +28,6 @@ from moekit.ops.cpu.layout import (
     TILE_FIELDS,
     head_bytes,
     padded,
-    plane_bytes,
 )
 from moekit.ops.cpu.panels import Panels
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Factors, Routing, Scoring
@@ -224,11 +223,7 @@ class Recorder:
 
     def _matrices(self, weight: Panels) -> kernel.Matrices:
         _require(isinstance(weight, Panels), "packed weights")
-        outputs, width = map(padded, weight.shape[-2:])
-        multiply = self._tiles[f"multiply{weight.bits}"]
-        return kernel.Matrices(
-            weight.data, outputs // PANEL, width // BLOCK, plane_bytes(weight.bits), multiply
-        )
+        return weight.for_kernels(self._tiles[f"multiply{weight.bits}"])
 
     def _corrections(
         self,

@@ -26,30 +26,36 @@ def multiply_tiles(
     groups: Groups | None = None,
     bias: Tensor | None = None,
     scale: float = 1.0,
+    back: bool = False,
 ) -> Tensor:
-    out = x.new_empty(len(x), weight.shape[-2], dtype=out_dtype)
+    """`x @ matrix.T`, or going `back` through a matrix of floats, `x @ matrix`."""
+    outputs = weight.shape[-1] if back else weight.rows
+    out = x.new_empty(len(x), outputs // (1 + weight.swiglu), dtype=out_dtype)
     x, x_scales = _as_fp8(x) if weight.kind == "fp8" else (x, None)
     row_tiles, depth = triton.cdiv(len(x), tile.rows), tile.depth * (weight.bits or 32) // 32
-    tile = narrowed(tile, gpu, row_tiles, weight.rows)
-    programs = row_tiles * triton.cdiv(weight.rows, tile.columns)
+    tile = narrowed(tile, gpu, row_tiles, outputs)
+    programs = row_tiles * triton.cdiv(outputs, tile.columns)
     # These tiles fill a multiprocessor, whose next loads can then overlap its last stores.
     persistent = gpu.capability == HOPPER and weight.kind in ("bf16", "fp8") and not weight.precise
-
-    def tiled(matrix: Tensor, *shape: int) -> Tensor | TensorDescriptor:
-        aligned = matrix.stride(0) * matrix.itemsize % 16 == 0
-        fast = gpu.capability == HOPPER and aligned and matrix.dtype != torch.float32
-        return TensorDescriptor.from_tensor(matrix, list(shape)) if fast else matrix
+    piece = (depth, tile.columns) if back else (tile.columns, depth)
 
     _multiply[(min(programs, gpu.multiprocessors) if persistent else programs,)](
-        tiled(x, tile.rows, tile.depth), x_scales,
-        tiled(weight.values, tile.columns, depth), weight.scales, bias, scale,
-        tiled(out, tile.rows, tile.columns // (1 + weight.swiglu)),
+        tiled(gpu, x, tile.rows, tile.depth), x_scales,
+        tiled(gpu, weight.values, *piece), weight.scales, bias, scale,
+        tiled(gpu, out, tile.rows, tile.columns // (1 + weight.swiglu)),
         groups and groups.owners, groups and groups.tiles, len(x),
-        ROWS=weight.rows, WIDTH=x.shape[1], STORED=weight.values.shape[1], BITS=weight.bits,
-        SWIGLU=weight.swiglu, PERSISTENT=persistent, M=tile.rows, N=tile.columns, K=tile.depth,
-        num_warps=tile.warps, num_stages=tile.stages,
+        ROWS=outputs, WIDTH=x.shape[1], STORED=weight.values.shape[1], BITS=weight.bits,
+        SWIGLU=weight.swiglu, BACK=back, PERSISTENT=persistent, M=tile.rows, N=tile.columns,
+        K=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
+
+
+def tiled(gpu: Gpu, matrix: Tensor, *shape: int) -> Tensor | TensorDescriptor:
+    """For `load_tile` and `store_tile`."""
+    aligned = matrix.stride(0) * matrix.itemsize % 16 == 0
+    fast = gpu.capability == HOPPER and aligned and matrix.dtype != torch.float32
+    return TensorDescriptor.from_tensor(matrix, list(shape)) if fast else matrix
 
 
 def _as_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,10 +84,10 @@ def _multiply(
     x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, bias: tl.tensor,
     scale: tl.tensor, out: tl.tensor, owners: tl.tensor, live_tiles: tl.tensor, length: tl.tensor,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, STORED: tl.constexpr, BITS: tl.constexpr,
-    SWIGLU: tl.constexpr, PERSISTENT: tl.constexpr,
+    SWIGLU: tl.constexpr, BACK: tl.constexpr, PERSISTENT: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`x` is `[length, WIDTH]`, and each matrix is `[ROWS, STORED]`."""
+    """`x` is `[length, WIDTH]`. A matrix is `[ROWS, STORED]`, or `[WIDTH, ROWS]` if `BACK`."""
     ACROSS: tl.constexpr = (ROWS + N - 1) // N
     STEPS: tl.constexpr = (WIDTH + K - 1) // K
     down = tl.cdiv(length, M) if owners is None else tl.load(live_tiles)
@@ -94,7 +100,7 @@ def _multiply(
         band, within = tile // (BAND * ACROSS) * BAND, tl.cast(tile, tl.int32) % (BAND * ACROSS)
         height = tl.minimum(down - band, BAND)
         row, column = (band + within % height) * M, within // height * N
-        matrix = 0 if owners is None else tl.load(owners + row // M) * ROWS
+        matrix = 0 if owners is None else tl.load(owners + row // M) * (WIDTH if BACK else ROWS)
         first, last = matrix + column, matrix + ROWS
         outputs = tl.minimum(column + tl.arange(0, N), ROWS - 1)
 
@@ -102,20 +108,25 @@ def _multiply(
             # The weights are the left operand, which can go from registers to the matrix unit.
             turned = tl.zeros((N, M), tl.float32)
             for step in range(STEPS):
-                words = _load(weights, first, step, last, STORED, N, K * BITS // 32)
+                words = load_tile(weights, first, step, last, STORED, N, K * BITS // 32)
                 w = expand(
-                    words, _load(scales, first, step, last, STORED // BITS, N, K // BLOCK), BITS
+                    words, load_tile(scales, first, step, last, STORED // BITS, N, K // BLOCK), BITS
                 )
-                turned = tl.dot(w, _load(x, row, step, length, WIDTH, M, K).T, turned)
+                turned = tl.dot(w, load_tile(x, row, step, length, WIDTH, M, K).T, turned)
                 turned = _settled(turned)
             sums = turned.T
         else:
             sums = tl.zeros((M, N), tl.float32)
             for step in range(STEPS):
-                w = _load(weights, first, step, last, STORED, N, K)
-                a = _load(x, row, step, length, WIDTH, M, K).to(w.dtype)
+                if BACK:
+                    w = load_tile(
+                        weights, matrix + step * K, column // N, matrix + WIDTH, ROWS, K, N
+                    )
+                else:
+                    w = load_tile(weights, first, step, last, STORED, N, K).T
+                a = load_tile(x, row, step, length, WIDTH, M, K).to(w.dtype)
                 # Three products keep float32's precision. Other types ignore this.
-                sums = tl.dot(a, w.T, sums, input_precision="tf32x3")
+                sums = tl.dot(a, w, sums, input_precision="tf32x3")
             if scales is not None:
                 rows = tl.minimum(row + tl.arange(0, M), length - 1)
                 sums *= (
@@ -123,7 +134,7 @@ def _multiply(
                 )
 
         result = finish(sums, bias, outputs, scale, SWIGLU)
-        _store(out, result, row, column // (1 + SWIGLU), length, ROWS // (1 + SWIGLU))
+        store_tile(out, result, row, column // (1 + SWIGLU), length, ROWS // (1 + SWIGLU))
 
 
 @triton.jit
@@ -136,7 +147,7 @@ def _settled(sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(
+def load_tile(
     matrix: tl.tensor, row: tl.tensor, step: tl.tensor, length: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -151,7 +162,7 @@ def _load(
 
 
 @triton.jit
-def _store(
+def store_tile(
     matrix: tl.tensor, tile: tl.tensor, row: tl.tensor, column: tl.tensor, length: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.util import find_spec
 from typing import TypeVar
 
@@ -57,6 +57,10 @@ class Gpu:
 
         return wait
 
+    def fused(self, function: Callable[..., Results]) -> Callable[..., Results]:
+        """Plain torch operations, as the few kernels that torch's compiler makes of them."""
+        return _compiled(function)
+
     def record(self, step: Callable[[], Results]) -> Callable[[], Results]:
         """`step` as a CUDA graph. Replaying any of this GPU's graphs may overwrite its result."""
         graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
@@ -82,6 +86,11 @@ class Gpu:
     @cached_property
     def _graph_pool(self) -> "torch.cuda._POOL_HANDLE":
         return torch.cuda.graph_pool_handle()
+
+
+@cache
+def _compiled(function: Callable[..., Results]) -> Callable[..., Results]:
+    return torch.compile(function)
 
 
 @contextmanager

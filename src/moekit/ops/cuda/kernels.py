@@ -17,12 +17,9 @@ from moekit.ops.cuda.gpu import Gpu
 from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.cuda.routing import choose
 from moekit.ops.cuda.sorting import Choices, combine, spread
-from moekit.ops.cuda.tiles import VECTOR_ROWS, product_tile
+from moekit.ops.cuda.tiles import BUSY_EXPERT, VECTOR_ROWS, product_tile
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Factors, Routing, Scoring
 from moekit.ops.reference import REFERENCE
-
-BUSY_EXPERT = 1.4
-"""Tiles are chosen for an expert with this many times the mean number of rows."""
 
 REREAD_BYTES = 2**25
 """A router is too narrow to fill the chip with tiles. Up to this much, each token reads it anew."""

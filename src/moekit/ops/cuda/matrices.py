@@ -53,6 +53,9 @@ class Matrices:
         kind = next(name for name, dtype in FLOATS.items() if dtype == stack.dtype)
         return cls(kind, tuple(stack.shape), stack.contiguous().flatten(0, -2))
 
+    def __len__(self) -> int:
+        return self.count
+
     def unfused(self) -> "Matrices":
         """The same rows, as a plain matrix."""
         return replace(self, shape=(*self.shape[:-2], self.rows, self.shape[-1]), swiglu=False)

@@ -47,12 +47,39 @@ VECTOR_ROWS = 2
 
 NARROWEST = 64
 
+BUSY_EXPERT = 1.4
+"""Tiles are chosen for an expert with this many times the mean number of rows."""
+
 
 def product_tile(gpu: Gpu, kind: str, rows_each: float) -> Tile:
-    table = (ON_HOPPER if gpu.capability == HOPPER else ELSEWHERE)[
-        "blocks" if kind in BITS else kind
-    ]
-    return next(tile for most, tile in table.items() if rows_each <= most)
+    return next(tile for most, tile in _tiles(gpu, kind).items() if rows_each <= most)
+
+
+def tile_of_height(gpu: Gpu, kind: str, rows: int) -> Tile:
+    return next(tile for tile in _tiles(gpu, kind).values() if tile.rows == rows)
+
+
+def outer_tile(gpu: Gpu, kind: str, rows: int, columns: int, multiple: int) -> Tile:
+    """For a weight's gradient, which sums over activations that come in such multiples."""
+    tile = fitted(_tiles(gpu, kind)[ANY], columns, multiple)
+    return tile._replace(rows=min(tile.rows, _covering(rows)))
+
+
+def fitted(tile: Tile, columns: int, depth: int) -> Tile:
+    """No larger than the matrix needs, which for an adapter's factor is little."""
+    if columns < tile.columns or columns % tile.columns == 128:
+        tile = tile._replace(columns=min(_covering(columns), tile.columns, 128), warps=4)
+    return tile._replace(depth=min(tile.depth, _covering(depth)))
+
+
+def _covering(size: int) -> int:
+    """The least side of a tile that covers it."""
+    return max(1 << (size - 1).bit_length(), 16)
+
+
+def _tiles(gpu: Gpu, kind: str) -> dict[float, Tile]:
+    table = ON_HOPPER if gpu.capability == HOPPER else ELSEWHERE
+    return table["blocks" if kind in BITS else kind]
 
 
 def narrowed(tile: Tile, gpu: Gpu, row_tiles: int, columns: int) -> Tile:
@@ -72,7 +99,7 @@ class AttentionTile(NamedTuple):
 
 def attention_tile(gpu: Gpu, longest: int, group: int, head_bytes: int) -> AttentionTile:
     """For chunks of up to `longest` tokens, and heads of so many bytes."""
-    least = max(1 << (group - 1).bit_length(), 16)
+    least = _covering(group)
     if head_bytes > 256:
         return AttentionTile(least, 4, 1)
     # Looking up a page takes a stage of its own, so five stages keep two pages in flight.

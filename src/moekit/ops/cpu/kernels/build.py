@@ -1,6 +1,7 @@
-"""A program that compiles every kernel into one object file, on its standard output."""
+"""A program that compiles the kernels of the modules named to it into an object file, on stdout."""
 
 import sys
+from importlib import import_module
 from typing import Any, get_args, get_type_hints
 
 import numpy as np
@@ -9,7 +10,6 @@ from numba import cfunc, from_dtype, types
 from numba.extending import intrinsic
 
 from moekit.ops.cpu.compiler import object_code
-from moekit.ops.cpu.kernels import attention, cache, products, replay, routing, rows  # noqa: F401
 from moekit.ops.cpu.kernels.registry import ENTRY_POINTS, OPTIONS
 
 INT = types.int64
@@ -41,14 +41,19 @@ def exported(role: str, arguments: type, function: Any) -> Any:
         "plan": (INT(SLOTS), lambda a: function(unpack(a))),
         "work": (types.void(SLOTS, INT, SCRATCH), lambda a, b, c: function(unpack(a), b, c)),
         "lead": (INT(SLOTS, INT, INT), lambda a, b, c: function(unpack(a), b, c)),
+        "share": (INT(SLOTS), lambda a: function(unpack(a))),
         "help": (INT(SLOTS, INT), lambda a, b: function(unpack(a), b)),
     }[role]
     return cfunc(signature, **OPTIONS)(wrapper)
 
 
-def build() -> bytes:
+def build(modules: list[str]) -> bytes:
+    for name in modules:
+        import_module(name)
     linked = binding.parse_assembly("")
     for symbol, (arguments, function) in ENTRY_POINTS.items():
+        if function.__module__ not in modules:
+            continue
         wrapped = exported(symbol.split("_")[1], arguments, function)
         module = binding.parse_assembly(wrapped.inspect_llvm())
         module.get_function(wrapped.native_name).name = symbol
@@ -63,4 +68,4 @@ def build() -> bytes:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(build())
+    sys.stdout.buffer.write(build(sys.argv[1:]))

@@ -13,13 +13,8 @@ from moekit.ops.cpu.kernels.adapters import correct
 from moekit.ops.cpu.kernels.pointers import call, present
 from moekit.ops.cpu.kernels.registry import compiled, plan, work
 from moekit.ops.cpu.kernels.rows import panel_of, row
-from moekit.ops.cpu.kernels.vectors import LANES, LOG2_E, Vector, exp2, load, maximum, store
+from moekit.ops.cpu.kernels.vectors import LANES, load, sigmoid, store
 from moekit.ops.cpu.layout import ACTIVATION_BYTES, GROUP_ROWS, PANEL
-
-
-@compiled
-def sigmoid(x: Vector) -> Vector:
-    return 1.0 / (1.0 + exp2(maximum(-87.0, x) * -LOG2_E))
 
 
 @compiled

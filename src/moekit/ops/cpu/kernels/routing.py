@@ -4,7 +4,6 @@ import numpy as np
 
 from moekit.ops.cpu.arguments import Choose, Combine, Floats, Group, Score
 from moekit.ops.cpu.kernels.pointers import present, view
-from moekit.ops.cpu.kernels.products import sigmoid
 from moekit.ops.cpu.kernels.registry import compiled, plan, work
 from moekit.ops.cpu.kernels.rows import columns, row
 from moekit.ops.cpu.kernels.vectors import (
@@ -16,6 +15,7 @@ from moekit.ops.cpu.kernels.vectors import (
     lane_sum,
     load,
     multiply_add,
+    sigmoid,
     splat,
     store,
 )

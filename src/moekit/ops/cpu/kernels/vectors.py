@@ -9,9 +9,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from moekit.ops.cpu.kernels.pointers import I32, call_intrinsic, primitive
+from moekit.ops.cpu.kernels.registry import compiled
 from moekit.ops.cpu.layout import ROUNDER
 
 LANES = 16
@@ -96,6 +98,58 @@ def store(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) 
 
 
 @primitive(vector)
+def load_some(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value, count: ir.Value) -> ir.Value:
+    """Up to sixteen float32 or bf16 values, and zeros after `count` of them."""
+    kind = ir.VectorType(pointer.type.pointee, LANES)
+    source, result = _address(b, pointer, index, kind), cgutils.alloca_once(b, kind)
+    with b.if_else(b.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+        with whole:
+            b.store(b.load(source, align=2), result)
+        with part:
+            spare = cgutils.alloca_once_value(b, kind(None))
+            cgutils.raw_memcpy(b, spare, source, count, 2 if kind == SHORTS else 4)
+            b.store(b.load(spare), result)
+    if kind == FLOATS:
+        return b.load(result)
+    return b.bitcast(b.shl(b.zext(b.load(result), WORDS), _constant(16, WORDS)), FLOATS)
+
+
+@primitive(types.void)
+def store_some(
+    b: ir.IRBuilder, pointer: ir.Value, index: ir.Value, count: ir.Value, value: ir.Value
+) -> None:
+    """Write up to `count` lanes as float32, or as the nearest bf16 with ties to even."""
+    if pointer.type.pointee == SHORTS.element:
+        bits, sixteen = b.bitcast(value, WORDS), _constant(16, WORDS)
+        half = b.add(b.and_(b.lshr(bits, sixteen), _constant(1, WORDS)), _constant(0x7FFF, WORDS))
+        value = b.trunc(b.lshr(b.add(bits, half), sixteen), SHORTS)
+    target = _address(b, pointer, index, value.type)
+    with b.if_else(b.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+        with whole:
+            b.store(value, target, align=2)
+        with part:
+            spare = cgutils.alloca_once_value(b, value)
+            cgutils.raw_memcpy(b, target, spare, count, 2 if value.type == SHORTS else 4)
+
+
+@primitive(vector)
+def load_float16(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
+    """Finite ones, widened without the hardware that some processors lack."""
+    halves = b.sext(b.load(_address(b, pointer, index, SHORTS), align=2), WORDS)
+    moved = b.and_(b.shl(halves, _constant(13, WORDS)), _constant(0x8FFFE000, WORDS))
+    return b.fmul(b.bitcast(moved, FLOATS), _constant(2.0**112))
+
+
+@primitive(vector)
+def bit_field(b: ir.IRBuilder, pointer: ir.Value, first: ir.Value, bits: ir.Value) -> ir.Value:
+    """So many bits of each of sixteen 32-bit words, as a whole number."""
+    words = b.load(b.bitcast(pointer, WORDS.as_pointer()), align=4)
+    mask = b.sub(b.shl(bits.type(1), bits), bits.type(1))
+    field = b.and_(b.lshr(words, _spread(b, first, WORDS)), _spread(b, mask, WORDS))
+    return b.sitofp(field, FLOATS)
+
+
+@primitive(vector)
 def multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
     return _multiply_add(b, _spread(b, x), _spread(b, y), _spread(b, z))
 
@@ -164,3 +218,8 @@ def exp2(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
         total = _multiply_add(b, total, part, _constant(term))
     exponent = b.bitcast(b.fadd(whole, _constant(ROUNDER + 127)), WORDS)
     return b.fmul(total, b.bitcast(b.shl(exponent, _constant(23, WORDS)), FLOATS))
+
+
+@compiled
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (1.0 + exp2(maximum(-87.0, x) * -LOG2_E))

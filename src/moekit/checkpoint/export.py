@@ -1,0 +1,162 @@
+"""Writing a checkpoint as transformers does, with a shard in memory at a time."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moekit import console
+from moekit.checkpoint import formats
+from moekit.checkpoint.families import OWN_VERSION, Settings, from_config
+from moekit.checkpoint.load import read_into
+from moekit.checkpoint.names import NAMES, STACKED
+from moekit.checkpoint.source import Source
+from moekit.checkpoint.tensors import Reader, parameter_shapes
+from moekit.config import ModelConfig
+from moekit.errors import MoekitError
+from moekit.files import replacing, write_json, write_tensors
+from moekit.text.tokenizer_files import TOKENIZER_FILES
+
+SHARD_BYTES = 2 * 10**9
+CLASSES = {"mixtral": "Mixtral", "deepseek": "Deepseek", "llama": "Llama", "mistral": "Mistral"}
+SPELLINGS = {
+    "mixtral": {"ffn.experts.": 1},
+    "granitemoe": {"ffn.router.weight": 2},
+    "qwen2_moe": {"ffn.shared.": 1},
+}
+"""Where a family does not use the first of `NAMES`."""
+
+CARRIED = ("bos_token_id", "eos_token_id", "pad_token_id", "rope_scaling", "rope_parameters")
+
+
+def config_fields(config: ModelConfig, inherited: Settings) -> Settings:
+    """The inherited config, else the family's own, else moekit's: the first that says it all."""
+    carried = {name: inherited[name] for name in CARRIED if name in inherited}
+    for fields in (inherited, _family_fields(config) | carried):
+        with suppress(MoekitError):
+            if from_config(fields) == config:
+                return fields
+    tokens = {name: value for name, value in carried.items() if "token" in name}
+    own = {name: value for name, value in dataclasses.asdict(config).items() if name != "family"}
+    return {"model_type": "moekit", "format_version": OWN_VERSION, "model": own} | tokens
+
+
+def _family_fields(c: ModelConfig) -> Settings:
+    fields = {
+        "architectures": [f"{CLASSES.get(c.family)}ForCausalLM"],
+        "model_type": c.family if c.family in CLASSES else None,
+        "vocab_size": c.vocab_size,
+        "hidden_size": c.width,
+        "num_hidden_layers": c.layers,
+        "max_position_embeddings": c.context,
+        "rms_norm_eps": c.norm_eps,
+        "tie_word_embeddings": c.tied,
+        "num_attention_heads": c.heads,
+        "num_key_value_heads": c.kv_heads,
+        "head_dim": c.head_size,
+        "rope_theta": c.rope_theta,
+        "sliding_window": c.windows[0],
+        "hidden_act": "silu",
+        "intermediate_size": c.dense_width or c.expert_width,
+    }
+    if c.family == "mixtral":
+        fields |= {"num_local_experts": c.experts, "num_experts_per_tok": c.chosen}
+    if c.family == "deepseek":
+        fields |= {
+            "n_routed_experts": c.experts,
+            "num_experts_per_tok": c.chosen,
+            "moe_intermediate_size": c.expert_width,
+            "n_shared_experts": c.shared_width // c.expert_width or None,
+            "first_k_dense_replace": len(c.dense_layers),
+            "norm_topk_prob": c.renormalise,
+        }
+    return fields
+
+
+def write_checkpoint(folder: Path, fields: Settings, read: Reader, dtype: torch.dtype) -> None:
+    """`read` gives float32. The config is written last, so a folder that has one is whole."""
+    config, generator = from_config(fields), torch.Generator().manual_seed(0)
+    shapes = parameter_shapes(config)
+
+    def whole(name: str) -> Tensor:
+        shape = shapes[name]
+        out = torch.empty(shape, dtype=torch.float32 if formats.is_small(name, shape) else dtype)
+        is_exact = out.dtype == torch.float32
+        read_into(out, name, read if is_exact else lambda band: _dithered(read(band), generator))
+        advance(out.numel())
+        return out
+
+    shards, size = _shards(shapes, dtype.itemsize), 0
+    index: dict[str, str] = {}
+    with console.progress("Writing the weights", sum(map(math.prod, shapes.values()))) as advance:
+        for number, names in enumerate(shards, 1):
+            part = f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1)
+            tensors = dict(pair for name in names for pair in _stored(config, name, whole))
+            write_tensors(folder / f"model{part}.safetensors", tensors, {})
+            index |= dict.fromkeys(tensors, f"model{part}.safetensors")
+            size += sum(tensor.nbytes for tensor in tensors.values())
+            del tensors
+    if len(shards) > 1:
+        listing = {"metadata": {"total_size": size}, "weight_map": index}
+        write_json(folder / "model.safetensors.index.json", listing)
+    kept = {name: value for name, value in fields.items() if name != "torch_dtype"}
+    write_json(folder / "config.json", kept | {"dtype": str(dtype).removeprefix("torch.")})
+
+
+def copy_text_files(source: Source, folder: Path) -> None:
+    """The tokenizer, the chat template and the defaults for sampling."""
+    source.fetch_tokenizer()
+    paths = [path for name in TOKENIZER_FILES for path in source.text_folder.glob(name)]
+    for path in (*paths, *source.folder.glob("generation_config.json")):
+        with replacing(folder / path.name) as partial:
+            partial.write_bytes(path.read_bytes())
+
+
+def _dithered(values: Tensor, generator: torch.Generator) -> Tensor:
+    """To bf16, at random between the two neighbours, so that small changes survive on average."""
+    noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32)
+    return ((values.view(torch.int32) + noise) & -(2**16)).view(torch.float32)
+
+
+def _shards(shapes: dict[str, tuple[int, ...]], itemsize: int) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    used = 0
+    for name, shape in shapes.items():
+        size = math.prod(shape) * itemsize
+        if used and used + size > SHARD_BYTES:
+            shards, used = [*shards, []], 0
+        shards[-1].append(name)
+        used += size
+    return shards
+
+
+def _stored(
+    config: ModelConfig, name: str, whole: Callable[[str], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that hold a parameter."""
+    key = re.sub(r"^layers\.\d+\.", "", name)
+    spellings = SPELLINGS.get(config.family, {})
+    is_stacked = config.family == "granitemoe" and key in STACKED
+    choice = next((index for start, index in spellings.items() if key.startswith(start)), 0)
+    pattern = name.removesuffix(key) + (STACKED[key][1] if is_stacked else NAMES[key][choice])
+    pattern = pattern if key == "head" else f"model.{pattern}"
+    if config.family in ("mixtral", "granitemoe"):
+        pattern = pattern.replace(".mlp.", ".block_sparse_moe.")
+
+    if is_stacked and key.endswith("gate"):
+        yield pattern, torch.cat([whole(name), whole(name.removesuffix("gate") + "up")], 1)
+    elif is_stacked:
+        yield from [(pattern, whole(name))] if key.endswith("down") else []
+    elif "qkv" in key:
+        sizes = [n * config.head_size for n in (config.heads, config.kv_heads, config.kv_heads)]
+        for which, rows in zip("qkv", whole(name).split(sizes), strict=True):
+            yield pattern.format(qkv=which), rows
+    else:
+        tensor = whole(name)
+        for expert, matrix in enumerate(tensor if tensor.ndim == 3 else [tensor]):
+            yield pattern.format(e=expert), matrix

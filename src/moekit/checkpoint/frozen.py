@@ -1,0 +1,78 @@
+"""A model for the training back ends, whose own weights stay as they are."""
+
+import torch
+from torch import Tensor
+
+from moekit.checkpoint import formats
+from moekit.checkpoint.load import assemble, read_into
+from moekit.checkpoint.packed import packed_weights
+from moekit.checkpoint.tensors import Checkpoint, Reader, bands, parameter_shapes
+from moekit.checkpoint.upload import empty_weights, upload_blocks
+from moekit.config import ModelConfig
+from moekit.model.transformer import Transformer
+from moekit.ops.cpu.training.operations import Expanding
+from moekit.ops.interface import Weight
+from moekit.ops.training.operations import Training
+from moekit.weights import Shape
+
+
+def frozen_model(
+    checkpoint: Checkpoint, config: ModelConfig, weights: str, ops: Training
+) -> Transformer:
+    """Only the bulk is in the format `weights`. The rest is in the type that `ops` multiplies.
+
+    With `weights="disk"`, an expert is read whenever it is used, so any model fits.
+    """
+    shapes = parameter_shapes(config)
+    bulk = [name for name, shape in shapes.items() if formats.is_bulk(config, name, shape)]
+    found: dict[str, Weight] = {}
+    if weights == "disk":
+        found = {name: _OnDisk(checkpoint.tensor, name, shapes[name]) for name in bulk}
+    elif weights not in formats.FLOAT_TYPES:
+        found = _blocks(checkpoint, config, weights, ops, bulk)
+    for name, shape in shapes.items():
+        if name.endswith(".up"):
+            found[name] = found[name.removesuffix("up") + "gate"]
+        elif name not in found:
+            dtype = formats.FLOAT_TYPES[weights] if name in bulk else ops.dtype
+            parts = _halves(name)
+            tensor = torch.empty(
+                (shape[0], len(parts) * shape[1], shape[2]) if len(shape) == 3 else shape,
+                dtype=torch.float32 if formats.is_small(name, shape) else dtype,
+                device=ops.device,
+            )
+            for part, target in zip(
+                parts, tensor.chunk(len(parts), -2 * (len(shape) == 3)), strict=True
+            ):
+                read_into(target, part, checkpoint.tensor)
+            found[name] = torch.nn.Parameter(tensor, requires_grad=False)
+    return assemble(config, found)
+
+
+def _halves(name: str) -> list[str]:
+    """The parameters that are held as one with this."""
+    return [name, name.removesuffix("gate") + "up"] if name.endswith(".gate") else [name]
+
+
+def _blocks(
+    checkpoint: Checkpoint, config: ModelConfig, weights: str, ops: Training, names: list[str]
+) -> dict[str, Weight]:
+    if ops.is_synchronous:
+        packed = packed_weights(checkpoint, config, weights)
+        return {n: Expanding([packed[part] for part in _halves(n)], ops.dtype) for n in names}
+    on_gpu = empty_weights(config, weights, ops.device, names)
+    upload_blocks(checkpoint, config, weights, on_gpu)
+    return dict(on_gpu)
+
+
+class _OnDisk:
+    def __init__(self, read: Reader, name: str, shape: Shape) -> None:
+        self._read, self._parts, self._each = read, _halves(name), shape[1:]
+        self.shape = shape[0], len(self._parts) * shape[1], shape[2]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, expert: int) -> Tensor:
+        wanted = (band for part in self._parts for band in bands(part, self._each))
+        return torch.cat([self._read(band._replace(matrix=expert)) for band in wanted])

@@ -1,0 +1,125 @@
+"""One checkpoint from another: an adapter merged, the layout changed, or a dense model upcycled."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moekit.checkpoint import export, formats, peft
+from moekit.checkpoint.adapters import Adapter
+from moekit.checkpoint.families import read_config
+from moekit.checkpoint.frozen import frozen_model
+from moekit.checkpoint.source import Name, locate
+from moekit.checkpoint.tensors import Band, Checkpoint, Reader
+from moekit.config import ModelConfig
+from moekit.errors import MoekitError
+from moekit.files import read_json
+from moekit.model.layers import INIT_STD
+from moekit.ops.cpu.training.operations import CpuTraining
+from moekit.text.tokenizer import Tokenizer
+
+SAMPLE = (
+    "Question: Why does the tide come in twice a day?\nAnswer: The Moon pulls on the near side of "
+    "the Earth more than on the far side, so the sea bulges at both. As the Earth turns, a coast "
+    "passes through each bulge, about 12 hours and 25 minutes apart."
+)
+"""The text on which a change in the output is measured."""
+
+
+def convert(
+    model: Name,
+    out: Name,
+    *,
+    adapter: Name | None = None,
+    weights: str = "auto",
+    upcycle: int | None = None,
+    experts_per_token: int = 2,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Write `out`, which appears whole or not at all. `upcycle` is a number of experts."""
+    target = Path(out).expanduser().absolute()
+    if weights not in ("auto", *formats.FLOAT_TYPES):
+        raise MoekitError(
+            f"convert writes f32 or bf16, not {weights}. Give --weights {weights} to the command "
+            "that runs the result."
+        )
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise MoekitError(f"{out} exists. Use another --out.")
+    source = locate(model, adapter)
+    before = read_config(source)
+    after = _upcycled(before, upcycle, experts_per_token) if upcycle else before
+    lora, checkpoint = peft.read_adapter(source, before), peft.open_checkpoint(source, before)
+    if weights == "auto":
+        weights = "bf16" if checkpoint.is_bf16 and not lora else "f32"
+    read = lora.merging(before, checkpoint.tensor) if lora else checkpoint.tensor
+    read = _as_experts(read, after, seed) if upcycle else read
+    fields = export.config_fields(after, read_json(source.folder / "config.json"))
+
+    partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
+    partial.mkdir(parents=True)
+    try:
+        export.copy_text_files(source, partial)
+        export.write_checkpoint(partial, fields, read, formats.FLOAT_TYPES[weights])
+        is_changed = lora or upcycle or (weights == "bf16" and not checkpoint.is_bf16)
+        changes = _changes(checkpoint, before, lora, partial) if is_changed else {}
+        partial.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    total, active = formats.parameter_counts(after)
+    result = {"out": os.fspath(out), "family": fields["model_type"], "weights": weights}
+    return result | {"total_parameters": total, "active_parameters": active} | changes
+
+
+def _upcycled(config: ModelConfig, experts: int, chosen: int) -> ModelConfig:
+    """Gates that sum to one over equal experts give the dense network's output."""
+    if config.sparse_layers:
+        raise MoekitError("This model has experts already. Upcycle a dense one.")
+    if not 1 <= chosen <= experts:
+        raise MoekitError(f"Cannot choose {chosen} of {experts} experts. Raise --upcycle.")
+    sizes: dict[str, Any] = {
+        "experts": experts,
+        "chosen": chosen,
+        "expert_width": config.dense_width,
+    }
+    return replace(config, family="mixtral", dense_layers=(), dense_width=0, **sizes)
+
+
+def _as_experts(read: Reader, config: ModelConfig, seed: int) -> Reader:
+    generator = torch.Generator().manual_seed(seed)
+
+    def copied(band: Band) -> Tensor:
+        if "router" in band.parameter:
+            return torch.randn(band.stop - band.start, config.width, generator=generator) * INIT_STD
+        return read(band._replace(parameter=band.parameter.replace(".experts", ""), matrix=0))
+
+    return copied
+
+
+@torch.no_grad()
+def _changes(
+    checkpoint: Checkpoint, config: ModelConfig, adapter: Adapter | None, written: Path
+) -> dict[str, float]:
+    """Mean KL divergences, in float32: of the base from the adapted model, and of the result."""
+    ops, tokenizer = CpuTraining(torch.float32), Tokenizer.from_folder(written)
+    sample = tokenizer.encode_prompt(SAMPLE) if tokenizer else range(64)
+    ids = torch.tensor(sample[: config.context]) % config.vocab_size
+    model = frozen_model(checkpoint, config, "disk", ops)
+    logits = {"adapter_kl": model(ids, ops)}
+    if adapter:
+        adapter.attach_frozen(model)
+    meant = model(ids, ops) if adapter else logits.pop("adapter_kl")
+    del model
+    result = locate(written)
+    config = read_config(result)
+    logits["conversion_kl"] = frozen_model(Checkpoint(result, config), config, "disk", ops)(
+        ids, ops
+    )
+    p, others = (
+        meant.double().log_softmax(-1),
+        {n: x.double().log_softmax(-1) for n, x in logits.items()},
+    )
+    return {name: float((p.exp() * (p - q)).sum(-1).mean()) for name, q in others.items()}

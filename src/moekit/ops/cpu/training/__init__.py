@@ -1,0 +1,1 @@
+"""Training on a CPU: torch's matrix products, with compiled kernels for all that lies between."""

@@ -1,0 +1,174 @@
+"""The CPU's training back end."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moekit.ops.cpu.buffers import ABSENT
+from moekit.ops.cpu.panels import Panels
+from moekit.ops.cpu.training import arguments as kernel
+from moekit.ops.cpu.training.launch import launch, table
+from moekit.ops.interface import Weight
+from moekit.ops.training.groups import Groups
+from moekit.ops.training.operations import Training
+
+
+def has_bf16() -> bool:
+    """Whether this processor multiplies bf16 faster than float32."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+class CpuTraining(Training):
+    is_synchronous = True
+    logits_at_once = 2**24
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self.device = dtype, torch.device("cpu")
+
+    def tile(self, rows_each: float) -> int:
+        """oneDNN generates code for each new number of rows, so there should be few."""
+        return 16
+
+    def add_norm(
+        self, stream: Tensor, branch: Tensor | None, branch_scale: float, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total, normed = _AddNorm.apply(stream, branch, weight, branch_scale, eps, self.dtype)
+        return total, normed
+
+    def rotate(self, heads: Tensor, rotations: Tensor, count: int) -> Tensor:
+        turned: Tensor = _Rotate.apply(heads, rotations, count, 1.0)
+        return turned
+
+    def multiply(
+        self,
+        groups: Groups,
+        rows: Tensor,
+        stack: Weight,
+        back: bool = False,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        out = rows.new_empty(len(rows), stack.shape[1 + back]) if onto is None else onto
+        pairs = zip(rows.split(groups.sizes), out.split(groups.sizes), strict=True)
+        for expert, (x, y) in enumerate(pairs):
+            if groups.sizes[expert]:
+                matrix = stack[expert].to(rows.dtype)
+                y.addmm_(x, matrix if back else matrix.T, beta=onto is not None)
+        return out
+
+    def outer(self, groups: Groups, left: Tensor, right: Tensor) -> Tensor:
+        out = left.new_empty(len(groups.sizes), left.shape[1], right.shape[1])
+        for a, b, product in zip(
+            left.split(groups.sizes), right.split(groups.sizes), out, strict=True
+        ):
+            torch.mm(a.T, b, out=product)
+        return out
+
+    def combine(self, groups: Groups, rows: Tensor) -> Tensor:
+        tokens, chosen = groups.places.shape
+        out = rows.new_empty(tokens, rows.shape[1])
+        launch(kernel.Sum(table(rows), groups.places.numpy(), chosen, table(out)), tokens)
+        return out
+
+    def activate(self, z: Tensor, gates: Tensor) -> Tensor:
+        hidden, absent = z.new_empty(len(z), z.shape[1] // 2), table(None)
+        halves = table(z, hidden.shape[1])
+        launch(
+            kernel.Activate(halves, gates.numpy(), table(hidden), absent, absent, ABSENT), len(z)
+        )
+        return hidden
+
+    def activate_back(
+        self, z: Tensor, gates: Tensor, d_hidden: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        hidden, dz, d_gates = map(torch.empty_like, (d_hidden, z, gates))
+        z_rows, *others = (table(each, hidden.shape[1]) for each in (z, hidden, d_hidden, dz))
+        launch(
+            kernel.Activate(
+                z_rows, gates.numpy(), others[0], others[1], others[2], d_gates.numpy()
+            ),
+            len(z),
+        )
+        return hidden, dz, d_gates
+
+    def cross_entropy(
+        self, logits: Tensor, targets: Tensor, weights: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        if not 0 <= targets.min() <= targets.max() < logits.shape[1]:
+            raise IndexError("a target is outside the vocabulary")
+        losses, given = (
+            torch.empty(len(logits)),
+            [t.contiguous().numpy() for t in (targets, weights)],
+        )
+        launch(
+            kernel.CrossEntropy(table(logits), given[0], given[1], scale, losses.numpy()),
+            len(logits),
+        )
+        return losses, logits
+
+
+class Expanding:
+    """Packed stacks, one above the other, that give an expert's matrix as floats when asked."""
+
+    def __init__(self, stacks: Sequence[Panels], dtype: torch.dtype) -> None:
+        experts, self._outputs, inputs = stacks[0].shape
+        self.shape = experts, len(stacks) * self._outputs, inputs
+        self._stacks, self._dtype = [stack.for_kernels() for stack in stacks], dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, expert: int) -> Tensor:
+        out = torch.empty(self.shape[2], self.shape[1], dtype=self._dtype)
+        for index, stack in enumerate(self._stacks):
+            first = index * self._outputs
+            launch(
+                kernel.Expand(stack, expert, self._outputs, len(out), table(out), first),
+                stack.blocks,
+            )
+        return out.T
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        stream: Tensor,
+        branch: Tensor | None,
+        weight: Tensor,
+        branch_scale: float,
+        eps: float,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor]:
+        total, normed = stream.new_empty(stream.shape), stream.new_empty(stream.shape, dtype=dtype)
+        inverses = torch.empty(len(stream))
+        given = table(stream), table(branch), branch_scale, table(weight), eps
+        launch(kernel.Norm(*given, table(total), table(normed), inverses.numpy()), len(stream))
+        ctx.save_for_backward(total, inverses, weight)
+        ctx.branch_scale = branch_scale
+        return total, normed
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
+        total, inverses, weight = ctx.saved_tensors
+        tasks, d_stream = -(-len(total) // kernel.NORM_ROWS), torch.empty_like(total)
+        d_branch = d_normed.new_empty(total.shape) if ctx.needs_input_grad[1] else None
+        shares = torch.zeros(tasks, len(weight)) if ctx.needs_input_grad[2] else None
+        given = len(total), table(total), inverses.numpy(), table(weight), ctx.branch_scale
+        gradients = map(table, (d_total, d_normed, d_stream, d_branch, shares))
+        launch(kernel.NormBack(*given, *gradients), tasks)
+        return d_stream, d_branch, None if shares is None else shares.sum(0), None, None, None
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, rotations: Tensor, count: int, direction: float) -> Tensor:
+        ctx.undo, out = (rotations, count, -direction), heads.new_empty(heads.shape)
+        halves, angles, turned = (table(t, heads.shape[2] // 2) for t in (heads, rotations, out))
+        launch(kernel.Rotate(halves, heads.shape[1], count, angles, direction, turned), len(heads))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return _Rotate.apply(d_out, *ctx.undo), None, None, None

@@ -1,0 +1,1 @@
+"""Pre-training, supervised tuning and preference tuning."""

@@ -1,0 +1,146 @@
+"""Keeping the experts evenly used. For each layer, with `E` experts, `K` chosen and `T` tokens:
+
+    f_i = E / (K T) · (tokens that chose i)        P_i = i's mean score
+    expert level: Σ_i f_i P_i                      device level: Σ_d mean(f in d) · sum(P in d)
+
+Both are 1 at balance. Layers add up, so one layer's imbalance cannot cancel another's.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moekit.config import ModelConfig
+from moekit.model.moe import MoE, Router
+from moekit.model.transformer import Transformer
+from moekit.ops.interface import Routing
+from moekit.training.packing import Packed
+
+POOLED_DEFAULTS = {
+    "mixtral": 0.001,
+    "granitemoe": 0.001,
+    "olmoe": 0.01,
+    "qwen2_moe": 0.001,
+    "qwen3_moe": 0.001,
+}
+"""transformers' families, and the `router_aux_loss_coef` that each has if its config gives none."""
+
+
+@dataclass(frozen=True)
+class Balance:
+    expert: float = 0.0
+    by_sequence: bool = True
+    device: float = 0.0
+    device_groups: int = 1
+    z: float = 0.0
+    bias_rate: float = 0.0
+    capacity_factor: float | None = None
+    random_second: bool = False
+
+    @classmethod
+    def of_checkpoint(cls, config: ModelConfig, fields: Mapping[str, Any]) -> "Balance":
+        """transformers' loss is a mean over the layers, and is `K` at balance."""
+        if config.family not in POOLED_DEFAULTS:
+            return cls(fields.get("aux_loss_alpha", 0.001) or 0.0, fields.get("seq_aux", True))
+        coefficient = fields.get("router_aux_loss_coef", POOLED_DEFAULTS[config.family]) or 0.0
+        return cls(coefficient * config.chosen / max(config.sparse_layers, 1), by_sequence=False)
+
+    def as_fields(self, config: ModelConfig) -> dict[str, Any]:
+        if not config.sparse_layers:
+            return {}
+        if config.family in POOLED_DEFAULTS:
+            return {"router_aux_loss_coef": self.expert * config.sparse_layers / config.chosen}
+        return {"aux_loss_alpha": self.expert, "seq_aux": self.by_sequence}
+
+
+def balance_losses(
+    scores: Tensor, picks: Tensor, members: Tensor, device_groups: int
+) -> tuple[Tensor, Tensor]:
+    """The expert and device levels, summed over layers and sets of tokens.
+
+    `scores` and `picks` are `[layers, tokens, experts]`, and `members` is `[sets, tokens]`.
+    """
+    experts, counts = scores.shape[-1], members @ picks
+    f = experts * counts / counts.sum(-1, keepdim=True)
+    p = members @ scores / members.sum(-1, keepdim=True)
+    homes = torch.arange(experts, device=scores.device) * device_groups // experts
+    devices = F.one_hot(homes, device_groups).float()
+    return (f * p).sum(), ((f @ devices) / devices.sum(0) * (p @ devices)).sum()
+
+
+def with_drops(routing: Routing, balance: Balance, seed: int) -> Routing:
+    """GShard's and Switch's. First choices fill the experts in token order, then second ones."""
+    (ids, gates, scores), experts = routing, routing.scores.shape[1]
+    if balance.random_second and ids.shape[1] > 1:
+        chance = torch.rand(len(ids), generator=torch.Generator().manual_seed(seed))
+        ids = ids.clone()
+        ids[:, 1].masked_fill_(2 * gates[:, 1] <= chance.to(ids.device), -1)
+    if balance.capacity_factor:
+        capacity = math.ceil(balance.capacity_factor * ids.numel() / experts)
+        queue = ids.T.reshape(1, -1) + 1
+        arrivals = (queue == torch.arange(experts + 1, device=ids.device)[:, None]).cumsum(1)
+        ids = ids.masked_fill(capacity < arrivals.gather(0, queue).view(ids.T.shape).T, -1)
+    return Routing(ids, gates, scores)
+
+
+class Balancer:
+    """Watches the routers from `watch` until `penalty`, so a recomputed layer counts once."""
+
+    def __init__(self, model: Transformer, balance: Balance) -> None:
+        self._balance, self._is_hashed = balance, model.config.hashed
+        self._routers = [layer.ffn.router for layer in model.layers if isinstance(layer.ffn, MoE)]
+        self._seen: list[tuple[Tensor, Routing]] | None = None
+        self.seed: int | None = None  # only while training, when tokens may be dropped
+        for index, router in enumerate(self._routers):
+            router.register_forward_hook(partial(self._routed, index))
+
+    def watch(self, seed: int) -> None:
+        self._seen, self.seed = [], seed
+
+    def penalty(self, packed: Packed, tokens: int, sequences: int) -> dict[str, Tensor]:
+        """This micro-batch's share of each loss, in a step of so many tokens and sequences.
+
+        `penalty` is their weighted sum, and `load` counts each layer's choices.
+        """
+        (seen, self._seen), b = (self._seen, None), self._balance
+        if not seen:
+            return {}
+        scores = torch.stack([routing.scores for _, routing in seen])
+        ids = torch.stack([routing.ids for _, routing in seen])
+        picks, rows = torch.zeros_like(scores).scatter_(2, ids, 1), len(packed.owners)
+        if self._is_hashed:
+            return {"load": picks.sum(1)}
+        members, share = scores.new_ones(1, rows), rows / tokens
+        if b.by_sequence:
+            members, share = F.one_hot(packed.owners, packed.sequences).T.float(), 1 / sequences
+        scores = scores if b.expert or b.device else scores.detach()
+        expert, device = balance_losses(scores, picks, members, b.device_groups if b.device else 1)
+        losses = {"balance_loss": (b.expert, expert * share)}
+        if b.device:
+            losses["device_loss"] = b.device, device * share
+        if b.z:
+            inputs = zip((x for x, _ in seen), self._routers, strict=True)
+            logits = torch.stack([F.linear(x.float(), router.weight) for x, router in inputs])
+            losses["z_loss"] = b.z, logits.logsumexp(-1).square().sum() / tokens
+        penalty = torch.stack([factor * loss for factor, loss in losses.values()]).sum()
+        means = {name: loss / len(seen) for name, (_, loss) in losses.items()}
+        return means | {"penalty": penalty, "load": picks.sum(1)}
+
+    def move_biases(self, load: Tensor) -> None:
+        """Up for each expert that had less than its share of the step, and down for the rest."""
+        for router, counts in zip(self._routers, load, strict=True):
+            if router.bias is not None:
+                router.bias.data += self._balance.bias_rate * (counts.mean() - counts).sign()
+
+    def _routed(self, index: int, _: Router, inputs: tuple[Any, ...], routing: Routing) -> Routing:
+        if self._seen is not None:
+            self._seen.append((inputs[0], routing))
+        if self.seed is None:
+            return routing
+        return with_drops(routing, self._balance, self.seed + index)

@@ -1,0 +1,157 @@
+"""A run's data: read and checked before it starts, split, and dealt into steps."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moekit import console, hardware
+from moekit.errors import MoekitError
+from moekit.text.layouts import is_known
+from moekit.text.records import Data, Record, name_of, read_records
+from moekit.training.encoding import Encoder, Example, document
+from moekit.training.store import Store
+
+MOST_HELD_OUT = 200
+RECORDS_AT_ONCE = 128
+
+
+class Corpus(NamedTuple):
+    data: Data
+    weight: float = 1.0  # how often an epoch goes through it
+
+    def records(self) -> Iterator[Record]:
+        return read_records(self.data, is_known)
+
+    def documents(self) -> Iterator[str]:
+        for record in self.records():
+            with naming(record):
+                text = document(record)
+            yield text
+
+
+def corpora_of(given: Any) -> list[Corpus]:
+    """One source or a list of them, each as `data`, `"name=weight"` or `(data, weight)`."""
+
+    def corpus(item: Any) -> Corpus:
+        if isinstance(item, str) and "=" in item and not os.path.exists(item):  # noqa: PTH110
+            item = tuple(item.rsplit("=", 1))
+        if not isinstance(item, tuple):
+            return Corpus(item)
+        with suppress(ValueError, TypeError):
+            data, weight = item
+            if 0 < float(weight) <= 1000:
+                return Corpus(data, float(weight))
+        raise MoekitError(f"The weight of {name_of(item[0])} is {item[-1]}. Give up to 1,000.")
+
+    is_list = isinstance(given, list) and len(given) > 0 and not isinstance(given[0], dict)
+    return [corpus(item) for item in (given if is_list else [given])]
+
+
+@contextmanager
+def naming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except MoekitError as error:
+        raise MoekitError(f"{record.place}: {error}") from None
+
+
+class Examples:
+    """Which examples a step gets follows from the seed alone, so resuming needs no state."""
+
+    def __init__(
+        self,
+        task: str,
+        encoder: Encoder,
+        corpora: Sequence[Corpus],
+        for_evaluation: Sequence[Corpus],
+        held_out: float,
+        seed: int,
+    ) -> None:
+        self.store, self._task, self._encoder, self._seed = Store(), task, encoder, seed
+        spans = [self._read(corpus) for corpus in corpora]
+        everything = np.arange(len(self.store))
+        if for_evaluation:
+            self.held_out = np.concatenate([self._read(corpus) for corpus in for_evaluation])
+        else:
+            self.held_out = self._split(everything, held_out)
+        kept = [np.setdiff1d(span, self.held_out) for span in spans]
+        self._mixture = [(each, corpus.weight) for each, corpus in zip(kept, corpora, strict=True)]
+        self._epoch = 0, self._order(0)
+        self.per_epoch = len(self._epoch[1])
+        lengths = self.store.lengths
+        self.longest = int(lengths.max())
+        tokens = [round(lengths[each].sum() * weight) for each, weight in self._mixture]
+        self.tokens_per_epoch = sum(tokens)
+        self.shares = [
+            (name_of(corpus.data), count / sum(tokens))
+            for corpus, count in zip(corpora, tokens, strict=True)
+        ]
+
+    def indices(self, start: int, stop: int) -> list[int]:
+        """A stretch of the endless order in which examples are trained on."""
+        result = []
+        for position in range(start, stop):
+            epoch, within = divmod(position, self.per_epoch)
+            if epoch != self._epoch[0]:
+                self._epoch = epoch, self._order(epoch)
+            result.append(int(self._epoch[1][within]))
+        return result
+
+    def __getitem__(self, index: int) -> Example:
+        return self.store[index]
+
+    def _order(self, epoch: int) -> np.ndarray:
+        random = np.random.default_rng([self._seed, epoch])
+        repeated = [
+            np.resize(random.permutation(each), math.ceil(len(each) * weight))
+            for each, weight in self._mixture
+        ]
+        return random.permutation(np.concatenate(repeated))
+
+    def _split(self, indices: np.ndarray, share: float) -> np.ndarray:
+        """Whole groups, in the order of their hashes, as far as they fit in the share."""
+        groups, room = np.asarray(self.store.groups), min(int(share * len(indices)), MOST_HELD_OUT)
+        keys, counts = np.unique(groups, return_counts=True)
+        keys, counts = keys[counts <= room], counts[counts <= room]
+        chosen = indices[np.isin(groups, keys[counts.cumsum() <= room])]
+        return chosen[groups[chosen].argsort(kind="stable")]
+
+    def _read(self, corpus: Corpus) -> np.ndarray:
+        store, encoder, name = self.store, self._encoder, name_of(corpus.data)
+        first, before = len(store), store.tokens
+        encoder.notes.clear()
+        if self._task == "train":
+            self._write_text(corpus.records())
+            store.cut_windows(before, encoder.context)
+        else:
+            for record in corpus.records():
+                with naming(record):
+                    for example in (encoder.pair if self._task == "dpo" else encoder.answers)(
+                        record
+                    ):
+                        store.append(*example)
+        notes = "".join(f"; {count:,} {what}" for what, count in encoder.notes.items() if count)
+        if len(store) == first:
+            raise MoekitError(f"{name} has nothing to train on{notes}. Check the data.")
+        unit = {"train": "windows", "sft": "examples", "dpo": "pairs"}[self._task]
+        console.note(
+            f"{name}: {len(store) - first:,} {unit}, {store.tokens - before:,} tokens{notes}"
+        )
+        return np.arange(first, len(store))
+
+    def _write_text(self, records: Iterator[Record]) -> None:
+        def encoded(record: Record) -> np.ndarray:
+            with naming(record):
+                return self._encoder.text(record)
+
+        with ThreadPoolExecutor(hardware.usable_cores()) as pool:
+            while some := list(islice(records, RECORDS_AT_ONCE)):
+                for ids in pool.map(encoded, some):
+                    self.store.write(ids)
+                    self._encoder.notes["skipped as empty"] += not len(ids)

@@ -1,0 +1,126 @@
+"""Where a run computes, in which types, and whether it fits."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from moekit import console, hardware
+from moekit.checkpoint import formats
+from moekit.checkpoint.tensors import parameter_shapes
+from moekit.config import ModelConfig
+from moekit.engine.placement import Wishes, gpu_for
+from moekit.errors import MoekitError
+from moekit.ops.cpu.training.operations import CpuTraining, has_bf16
+from moekit.ops.cuda.gpu import Gpu
+from moekit.ops.training.operations import Training
+from moekit.training.settings import Settings
+
+MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 8192}
+RESERVE = {"cpu": 2**29, "gpu": 2**31}
+"""For the libraries, a piece of the logits, and the allocator's slack."""
+
+TRAINED_BYTES = 18
+"""A weight, its gradient and two moments in float32, and the weight again for the products."""
+
+
+@dataclass(frozen=True)
+class Footing:
+    config: ModelConfig
+    settings: Settings
+    trained: int  # parameters
+    longest: int  # example, in tokens
+    gpu: Gpu | None
+    memory: int
+    weights: str
+    recompute: bool
+
+    def __str__(self) -> str:
+        products = "bf16" if self.dtype == torch.bfloat16 else "f32"
+        frozen = "" if self.settings.full else f"{self.weights} weights, "
+        where = f"{self.gpu.device} ({self.gpu.name})" if self.gpu else "cpu"
+        return f"{frozen}{products} products on {where}" + ", recomputing" * self.recompute
+
+    @property
+    def dtype(self) -> torch.dtype:
+        is_fast = self.gpu is not None or has_bf16()
+        return torch.bfloat16 if is_fast and self.weights != "f32" else torch.float32
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.settings.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if self.gpu else "cpu"]
+
+    def back_end(self) -> Training:
+        if self.gpu is None:
+            return CpuTraining(self.dtype)
+        from moekit.ops.cuda.training import GpuTraining
+
+        return GpuTraining(self.gpu, self.dtype)
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """The bytes that it needs, by use."""
+        frozen = 0 if self.settings.full else self._frozen_bytes
+        return {
+            "frozen weights": frozen,
+            "trained weights and optimiser": self.trained * TRAINED_BYTES,
+            "activations": self._activation_bytes + RESERVE["gpu" if self.gpu else "cpu"],
+        }
+
+    @property
+    def needed(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.memory
+
+    def shortage(self) -> MoekitError:
+        smaller = "--lora" if self.settings.full else "--weights q4" * (self.weights != "q4")
+        return MoekitError(
+            f"This run needs {console.size(self.needed)} of {'GPU ' * bool(self.gpu)}memory, and "
+            f"{console.size(self.memory)} was free. Use {smaller or 'a smaller model'}, "
+            "--recompute, or a lower --context and --micro-batch-tokens."
+        )
+
+    @property
+    def _frozen_bytes(self) -> int:
+        return sum(
+            formats.bytes_of(self.config, name, shape, self.weights)
+            if formats.is_bulk(self.config, name, shape)
+            else math.prod(shape) * self.dtype.itemsize
+            for name, shape in parameter_shapes(self.config).items()
+        )
+
+    @property
+    def _activation_bytes(self) -> int:
+        c, size = self.config, self.dtype.itemsize
+        most = min(self.micro_batch_tokens, self.settings.batch_size * self.longest)
+        hidden = max(c.chosen * c.expert_width + c.shared_width, c.dense_width)
+        heads = 3 * (c.heads + c.kv_heads) * c.head_size
+        kept = (2 * hidden + heads + 2 * c.width) * size + 12 * c.width + 16 * c.experts
+        between = (4 + size) * c.width if self.recompute else kept
+        passing = kept + (4 * hidden + 3 * max(c.chosen, 1) * c.width) * size
+        # A layer's experts again: their gradient, or on a GPU, their blocks expanded.
+        is_copied = self.settings.full or (self.gpu and self.weights not in formats.FLOAT_TYPES)
+        stacks = 3 * c.experts * c.expert_width * c.width * size if is_copied else 0
+        return max(most, self.longest) * (c.layers * between + passing) + stacks
+
+
+def find_footing(config: ModelConfig, settings: Settings, trained: int, longest: int) -> Footing:
+    """The most exact, and then the fastest, that fits. If none does, the smallest of them."""
+    gpu, _ = gpu_for(Wishes(device=settings.device))
+    memory = gpu.free_memory() if gpu else hardware.available_memory()
+    candidates: list[str] = [settings.weights]
+    if settings.weights == "auto":
+        candidates = (
+            ["f32"] * (not gpu and not has_bf16()) + ["bf16"] + ["q8"] * (not settings.full)
+        )
+    first = Footing(config, settings, trained, longest, gpu, memory, candidates[0], False)
+    options = [
+        replace(first, weights=weights, recompute=recompute)
+        for weights in candidates
+        for recompute in (False, True)
+        if settings.recompute in (None, recompute)
+    ]
+    return next((option for option in options if option.fits), options[-1])

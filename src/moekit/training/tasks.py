@@ -1,0 +1,100 @@
+"""`train`, `sft` and `dpo`.
+
+Each takes its command's options as keywords, calls each of `callbacks` with every step's metrics,
+and returns the last step's. With `dry_run`, it returns what it would do.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moekit import console, hardware
+from moekit.errors import MoekitError, needing_extra
+from moekit.training.data import corpora_of
+from moekit.training.folder import RunFolder
+from moekit.training.plan import Plan
+from moekit.training.run import Callback, Run
+from moekit.training.settings import KINDS, checked, gather
+
+Out = str | os.PathLike[str] | None
+
+
+def train(data: Any = None, out: Out = None, **options: Any) -> dict[str, Any]:
+    """Pre-train a new model on text, or go on with the one given as `model`."""
+    return perform("train", data=data, out=out, **options)
+
+
+def sft(data: Any = None, out: Out = None, **options: Any) -> dict[str, Any]:
+    """Tune a model on the assistant's part of conversations."""
+    return perform("sft", data=data, out=out, **options)
+
+
+def dpo(data: Any = None, out: Out = None, **options: Any) -> dict[str, Any]:
+    """Tune a model towards chosen answers, and away from rejected ones."""
+    return perform("dpo", data=data, out=out, **options)
+
+
+def perform(
+    task: str, *, callbacks: Sequence[Callback] = (), dry_run: bool = False, **given: Any
+) -> dict[str, Any]:
+    values = gather(given)
+    data, eval_data, out = (values.pop(name, None) for name in ("data", "eval_data", "out"))
+    settings = checked(KINDS[task], values)
+    if data is None or (out is None and not dry_run):
+        raise MoekitError(f"{task} needs {'--data FILE' if data is None else '--out DIR'}. Add it.")
+    corpora = corpora_of(data), [] if eval_data is None else corpora_of(eval_data)
+    if dry_run:
+        return Plan(task, settings, *corpora, datetime.now()).facts()
+
+    with needing_extra("train"):
+        import tensorboard  # noqa: F401
+    folder, identity = RunFolder(Path(out).expanduser()), {"task": task, **settings.identity()}
+    folder.require_same(identity)
+    # Templates write the date, so a run that resumes another day keeps the first.
+    date = datetime.fromisoformat(folder.record["date"]) if folder.record else datetime.now()
+    return _carry_out(Plan(task, settings, *corpora, date), folder, identity, callbacks)
+
+
+def _carry_out(
+    plan: Plan, folder: RunFolder, identity: Mapping[str, Any], callbacks: Sequence[Callback]
+) -> dict[str, Any]:
+    footing = plan.footing
+    if not footing.fits and "result" not in folder.record:
+        raise footing.shortage()
+    data = [plan.examples.store.fingerprint, plan.weights_of_corpora]
+    identity = {**identity, "model": plan.origin.fingerprint, "data": data}
+    with folder.claimed():
+        folder.require_same(identity)
+        if "result" in folder.record:
+            console.note(f"{folder.path} holds this run, which has finished.")
+            return dict(folder.record["result"])
+        console.note(
+            f"Training {plan.origin.trained:,} parameters for {plan.schedule.steps:,} steps: "
+            f"{footing}"
+        )
+        try:
+            with (
+                _threads(plan.settings.threads),
+                footing.gpu.current() if footing.gpu else nullcontext(),
+            ):
+                run = Run(plan, folder)
+                folder.note(date=plan.date.isoformat(), identity=identity)
+                return run.complete(callbacks)
+        except torch.OutOfMemoryError as error:
+            raise footing.shortage() from error
+
+
+@contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or hardware.usable_cores())
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(before)

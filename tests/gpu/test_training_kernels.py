@@ -1,0 +1,84 @@
+"""The GPU's training back end."""
+
+import gradients
+import pytest
+import torch
+from checkpoints import Small, error_of, tokens
+
+import moekit
+from moekit.ops.cuda.training import GpuTraining
+from moekit.training.vocabulary import train_tokenizer
+
+
+@pytest.mark.parametrize(
+    ("routing", "rank", "dtype"),
+    [
+        ("spread", 8, torch.bfloat16),
+        ("spread", 3, torch.float32),
+        ("one takes all", 0, torch.bfloat16),
+        ("some skipped", 3, torch.bfloat16),
+        ("all skipped", 0, torch.bfloat16),
+    ],
+)
+def test_experts(each_gpu, routing, rank, dtype):
+    gradients.check_experts(GpuTraining(each_gpu, dtype), routing, rank)
+
+
+def test_experts_of_many_tiles(each_gpu):
+    ops = GpuTraining(each_gpu, torch.bfloat16)
+    gradients.check_experts(ops, "spread", 0, tokens=150, width=264, hidden=136, experts=3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_and_loss(gpu, dtype):
+    gradients.check_rows(GpuTraining(gpu, dtype))
+    gradients.check_loss(GpuTraining(gpu, dtype))
+
+
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+}
+PAIRS = [{"prompt": f"Q{n}", "chosen": "Yes", "rejected": "Not at all"} for n in range(2)]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 16}
+    model = Small(tmp_path_factory.mktemp("tiny"), "qwen2_moe", vocab_size=258, **TINY, **sizes)
+    train_tokenizer([["a"]], 258, model.folder)
+    return model.folder
+
+
+@pytest.mark.parametrize(
+    ("task", "weights", "full", "tolerance"),
+    [("sft", "f32", True, 1e-3), ("dpo", "q8", False, 0.05), ("sft", "q4", False, 0.05)],
+)
+def test_a_run_is_the_cpus(gpu, tiny, tmp_path, task, weights, full, tolerance):
+    settings = {"model": tiny, "weights": weights, "full": full, "steps": 2, "batch_size": 2}
+    ours, expected = (
+        getattr(moekit, task)(PAIRS, tmp_path / device, device=device, lr=1e-3, **settings)
+        for device in ("cuda", "cpu")
+    )
+    for name in ("loss", "balance_loss", "grad_norm"):
+        assert ours[name] == pytest.approx(expected[name], tolerance)
+
+
+@pytest.mark.parametrize(("weights", "tolerance"), [("f32", 1e-4), ("q8", 0.03)])
+@pytest.mark.parametrize("length", [2, 9])
+def test_an_adapter_is_served(gpu, tiny, tmp_path, weights, tolerance, length):
+    moekit.sft(PAIRS, tmp_path, model=tiny, device="cpu", lr=0.05, steps=1, batch_size=2)
+    ids = tokens(length)
+    expected, base = (moekit.load(each, "f32", "cpu").logits(ids) for each in (tmp_path, tiny))
+    ours = moekit.load(tmp_path, weights, "cuda").logits(ids)
+    assert error_of(ours, expected) < tolerance < error_of(base, expected) / 3
+
+
+@pytest.mark.parametrize("settings", [{"architecture": "hash"}, {"bias_rate": 0.05}])
+def test_hashed_and_biased_routers_are_served(gpu, tmp_path, settings):
+    shape = {"width": 32, "layers": 1, "experts": 4, "vocab_size": 258, "context": 16}
+    moekit.train(PAIRS, tmp_path, device="cpu", steps=3, init_std=0.1, **shape, **settings)
+    ours, expected = (moekit.load(tmp_path, "f32", on).logits(tokens(9)) for on in ("cuda", "cpu"))
+    assert error_of(ours, expected) < 1e-4

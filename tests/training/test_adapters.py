@@ -1,0 +1,236 @@
+"""Adapters and checkpoints on their way to transformers and PEFT, and back."""
+
+import json
+import math
+import shutil
+from itertools import product
+
+import peft
+import pytest
+import torch
+import transformers
+from checkpoints import FAMILIES, Small, edit_json, edit_tensors, error_of, tokens
+from runs import SUMS, assert_same, gradients_of, metrics
+from safetensors.torch import load_file, save_file
+
+import moekit
+from moekit.checkpoint import export
+from moekit.checkpoint.families import read_config
+from moekit.checkpoint.source import locate
+from moekit.checkpoint.tensors import Checkpoint
+from moekit.describe import describe
+
+IDS = tokens(40)
+THEIRS = [family for family in FAMILIES if family != "deepseek"]
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def logits(folder, weights="f32", **options):
+    return moekit.load(folder, weights, **options).logits(IDS)
+
+
+@torch.no_grad()
+def their_logits(folder, adapter=None):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values())
+    model = peft.PeftModel.from_pretrained(model, adapter) if adapter else model
+    return model(torch.tensor([IDS])).logits[0]
+
+
+def their_adapter(base, folder, **config):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **config))
+    tuned.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tuned(small, tmp_path_factory):
+    """`tuned(family)` is a base model, and an adapter that moekit has trained on it."""
+    letters, made = tmp_path_factory.mktemp("letters"), {}
+    moekit.train(SUMS, letters, steps=1, width=8, layers=1, vocab_size=258, context=8)
+
+    def make(family, **settings):
+        key = family, *settings.items()
+        if key not in made:
+            base, out = small(family, vocab_size=260), tmp_path_factory.mktemp("adapter")
+            for file in letters.glob("tokenizer*"):
+                shutil.copy(file, base.folder)
+            moekit.sft(SUMS[:8], out, model=base.folder, steps=2, lr=0.01, rank=3, **settings)
+            made[key] = base, out
+        return made[key]
+
+    return make
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_attached_merged_and_in_peft_all_agree(tuned, tmp_path, family):
+    base, adapter = tuned(family)
+    ours, report = logits(adapter), moekit.convert(adapter, tmp_path)
+    assert error_of(ours, base.logits(IDS)) > 0.02
+    assert error_of(logits(tmp_path), ours) < 1e-4
+    assert error_of(moekit.load_model(adapter)(torch.tensor(IDS)), ours) < 1e-4
+    assert report["adapter_kl"] > 1e-3 > 1e-9 > report["conversion_kl"]
+    if family in THEIRS:
+        assert error_of(their_logits(base.folder, adapter), ours) < 1e-4
+        assert error_of(their_logits(tmp_path), ours) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "weights"), [("qwen2_moe", "q8"), ("deepseek", "q4")])
+def test_the_kernels_apply_factors_to_blocks(tuned, family, weights):
+    def median_error(ours, expected):
+        return (ours - expected).abs().median()
+
+    (base, adapter), exact = tuned(family), logits(tuned(family)[1])
+    ours = logits(adapter, weights)
+    assert median_error(ours, exact) < 1.5 * median_error(
+        logits(base.folder, weights), base.logits(IDS)
+    )
+    assert torch.equal(
+        ours, logits(base.folder, weights, adapter=adapter, step_tokens=7, threads=1)
+    )
+
+
+@pytest.mark.parametrize(("weights", "tolerance"), [("q8", 0.01), ("q4", 0.05)])
+def test_tuning_over_blocks_follows_tuning_over_floats(tuned, weights, tolerance):
+    exact, rounded = (metrics(tuned("deepseek", weights=each)[1]) for each in ("f32", weights))
+    assert rounded[0]["loss"] == pytest.approx(exact[0]["loss"], tolerance)
+    assert rounded[0]["grad_norm"] == pytest.approx(exact[0]["grad_norm"], 5 * tolerance)
+    assert rounded[1]["loss"] < rounded[0]["loss"] != exact[0]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("mixtral", {"target_modules": ["v_proj"], "use_rslora": True}),
+        ("mixtral", {"target_modules": "all-linear", "lora_alpha": 4}),
+        ("qwen2_moe", {"target_modules": "all-linear"}),
+        ("granitemoe", {"target_modules": [], "target_parameters": [*STACKS, "router.weight"]}),
+        ("olmoe", {"target_modules": ["q_proj"], "target_parameters": STACKS[:1], "r": 2}),
+        ("llama", {"target_modules": ["up_proj", "o_proj"], "alpha_pattern": {"o_proj": 30}}),
+    ],
+)
+def test_pefts_adapters_load_and_go_on_here(tuned, tmp_path, family, config):
+    base = tuned(family)[0].folder
+    adapter = their_adapter(base, tmp_path / "theirs", **config)
+    assert error_of(logits(adapter), their_logits(base, adapter)) < 1e-4
+    moekit.sft(SUMS[:8], tmp_path / "ours", model=adapter, lr=1e-9)
+    assert error_of(their_logits(base, tmp_path / "ours"), logits(adapter)) < 1e-4
+
+
+def test_an_adapter_with_a_pair_for_each_expert(small, tmp_path):
+    base, tensors = small().folder, {}
+    shapes = {"w1": (80, 96), "w3": (80, 96), "w2": (96, 80)}
+    for layer, expert, (name, (rows, width)) in product(range(2), range(8), shapes.items()):
+        module = f"base_model.model.model.layers.{layer}.block_sparse_moe.experts.{expert}.{name}"
+        tensors[f"{module}.lora_A.weight"] = torch.randn(2, width) / 9
+        tensors[f"{module}.lora_B.weight"] = torch.randn(rows, 2) / 9
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    peft.LoraConfig(r=2, lora_alpha=5, target_modules=[*shapes]).save_pretrained(tmp_path)
+    assert error_of(logits(base, adapter=tmp_path), their_logits(base, tmp_path)) < 1e-4
+
+
+def test_dpo_from_an_adapter_holds_both_stages(tuned, tmp_path):
+    base, first = tuned("mixtral")
+    moekit.dpo(SUMS[:8], tmp_path, model=first, lr=1e-5)
+    assert metrics(tmp_path)[0]["loss"] == pytest.approx(math.log(2), 1e-6)
+    assert (
+        0
+        < error_of(logits(tmp_path), logits(first))
+        < error_of(logits(first), base.logits(IDS)) / 5
+    )
+
+
+def test_adapters_that_do_not_fit_are_refused(tuned, small, tmp_path):
+    base, adapter = tuned("mixtral")
+    with pytest.raises(moekit.MoekitError, match=r"do not fit .* such as .*experts"):
+        logits(small("olmoe", intermediate_size=48).folder, adapter=adapter)
+    with pytest.raises(moekit.MoekitError, match="use_dora"):
+        logits(
+            their_adapter(base.folder, tmp_path / "dora", target_modules=["q_proj"], use_dora=True)
+        )
+
+    moved, changed = shutil.copytree(adapter, tmp_path / "moved"), base.copy(tmp_path)
+    edit_tensors(changed, lambda t: t | {"model.norm.weight": t["model.norm.weight"] * 2})
+    edit_json(moved / "adapter_config.json", base_model_name_or_path=str(changed))
+    assert "has changed since" in describe(moved)["faults"][0]
+    shutil.rmtree(changed)
+    with pytest.raises(moekit.MoekitError, match="use -m BASE --adapter"):
+        logits(moved)
+
+
+def test_a_fingerprint_never_changes(small, tmp_path):
+    folder = small().copy(tmp_path)
+    edit_tensors(folder, lambda t: {k: torch.full_like(v, len(k)) for k, v in t.items()})
+    assert (
+        Checkpoint(locate(folder), read_config(locate(folder))).fingerprint
+        == "2c0d7175db5d4d95ddaf"
+    )
+
+
+def test_small_updates_survive_bf16(tmp_path):
+    """Each is a hundredth of the gap between neighbouring bf16 values."""
+    base = Small(tmp_path / "base", "mixtral", vocab_size=32000)
+    base.add_tokenizer()
+    edit_tensors(base.folder, lambda t: {name: w.bfloat16() for name, w in t.items()})
+    options = {"weights": "bf16", "full": True, "lr": 4e-6, "steps": 1}
+    moekit.sft(SUMS, tmp_path / "full", model=base.folder, **options)
+    moekit.convert(tmp_path / "full", tmp_path / "half", weights="bf16")
+
+    def experts(name):
+        tensors = load_file(tmp_path / name / "model.safetensors")
+        return torch.cat(
+            [w.double().flatten() for k, w in sorted(tensors.items()) if "experts" in k]
+        )
+
+    meant, kept = (experts(name) - experts("base") for name in ("full", "half"))
+    assert meant.abs().max() == pytest.approx(4e-6, 0.02)
+    assert kept @ meant / (meant @ meant) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "deepseek"])
+def test_an_export_in_shards_is_exact(small, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(export, "SHARD_BYTES", 400_000)
+    moekit.convert(small(family).folder, tmp_path)
+    shards = [load_file(path) for path in tmp_path.glob("*.safetensors")]
+    written = {name: tensor for shard in shards for name, tensor in shard.items()}
+    assert len(shards) > 1
+    assert torch.equal(logits(tmp_path), logits(small(family).folder))
+    if family != "granitemoe":  # transformers has renamed its tensors
+        assert_same(written, load_file(small(family).folder / "model.safetensors"), 0)
+    with pytest.raises(moekit.MoekitError, match="exists"):
+        moekit.convert(small(family).folder, tmp_path)
+
+
+@pytest.mark.parametrize(("dense", "family"), [("mistral", "mixtral"), ("llama", "moekit")])
+def test_upcycling_keeps_the_logits(small, tmp_path, dense, family):
+    """Mixtral has no place for this Llama's biases."""
+    report, expected = (
+        moekit.convert(small(dense).folder, tmp_path, upcycle=4),
+        small(dense).logits(IDS),
+    )
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == family
+    assert (describe(tmp_path)["experts"], report["conversion_kl"] < 1e-9) == (4, True)
+    assert error_of((their_logits if family == "mixtral" else logits)(tmp_path), expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_our_experts_inside_transformers(small, family, adapted):
+    moekit.register_experts()
+    gradients, ids = [], torch.tensor([IDS])
+    for implementation in ("eager", "moekit"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            small(family).folder, experts_implementation=implementation
+        )
+        if adapted:
+            torch.manual_seed(0)
+            config = peft.LoraConfig(
+                target_modules=[], target_parameters=STACKS, init_lora_weights=False
+            )
+            model = peft.get_peft_model(model, config)
+        model(ids, labels=ids).loss.backward()
+        gradients.append(gradients_of(model))
+    assert_same(*gradients)

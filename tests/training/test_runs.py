@@ -1,0 +1,252 @@
+"""New models, settings, and runs that are stopped."""
+
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+import transformers
+from checkpoints import error_of, tokens
+from commands import COMMAND, heed_ctrl_c, refuse, succeed
+from runs import LICENSE, NEW, SUMS, metrics, write_lines
+from safetensors.torch import load_file
+
+import moekit
+from moekit.checkpoint.formats import parameter_counts
+from moekit.ops.cuda.gpu import Gpu
+from moekit.training import memory
+from moekit.training.architectures import new_config
+from moekit.training.progress import Progress
+from moekit.training.settings import SftSettings, TrainSettings, checked, gather
+
+ARCHITECTURES = {
+    "dense": "llama",
+    "hash": "moekit",
+    "switch": "moekit",
+    "gshard": "moekit",
+    "mixtral": "mixtral",
+    "deepseek": "deepseek",
+}
+
+
+def config_of(**given):
+    settings = checked(TrainSettings, gather(given))
+    return new_config(settings, settings.vocab_size, 64)
+
+
+def weights_in(folder):
+    (path,) = folder.glob("*model.safetensors")
+    return {name: tensor.numpy().tobytes() for name, tensor in load_file(path).items()}
+
+
+@pytest.mark.parametrize(("architecture", "family"), ARCHITECTURES.items())
+def test_each_architecture_learns_and_then_runs(tmp_path, architecture, family):
+    result = moekit.train(
+        LICENSE, tmp_path, architecture=architecture, steps=30, weights="f32", **NEW
+    )
+    assert result["eval_loss"] < result["before"]["eval_loss"] - 0.5
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == family
+    llm, ids = moekit.load(tmp_path, "f32"), tokens(30)
+    assert error_of(moekit.load(tmp_path).logits(ids), llm.logits(ids)) < 0.05
+    answer = moekit.load(tmp_path).generate(
+        "the", max_tokens=9, return_experts=family != "llama", seed=0
+    )
+    if architecture == "hash":
+        again = llm.generate(answer.token_ids[::-1], echo=True, max_tokens=0, return_experts=True)
+        assert again.experts == answer.experts[::-1]
+    if family in ("llama", "mixtral"):
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        assert error_of(theirs(torch.tensor([ids])).logits[0], llm.logits(ids)) < 1e-4
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+        assert tokenizer.encode("the Work") == llm.tokenizer.encode("the Work")
+
+
+def test_architectures_are_equal_in_size():
+    sizes = {name: parameter_counts(config_of(architecture=name)) for name in ARCHITECTURES}
+    total, active = sizes["mixtral"]
+    assert sizes.pop("dense")[1] == pytest.approx(active, 0.01)
+    sizes["hash"] = tuple(count - 4 * 8192 * 8 for count in sizes["hash"])  # its tables
+    assert all(size == pytest.approx((total, active), 0.01) for size in sizes.values())
+
+
+@pytest.mark.parametrize(
+    ("preset", "total", "active", "error"),
+    [
+        ("mixtral-8x7b", 46_702_792_704, 12_879_925_248, 0),
+        ("deepseek-moe-16b", 16_375_728_128, 2_828_650_496, 0),
+        ("deepseek-moe-2b", 2.0e9, 0.3e9, 0.07),
+        ("deepseek-moe-145b", 144.6e9, 22.2e9, 0.01),
+    ],
+)
+def test_presets_have_the_papers_sizes(preset, total, active, error):
+    assert parameter_counts(config_of(preset=preset)) == pytest.approx((total, active), error, 0)
+
+
+def test_a_bias_balances_without_a_loss(tmp_path):
+    def busiest(name, **settings):
+        moekit.train(LICENSE, tmp_path / name, architecture="mixtral", steps=40, **NEW, **settings)
+        return torch.tensor([m["load"] for m in metrics(tmp_path / name)[-9:]]).sum(0).max()
+
+    assert busiest("biased", bias_rate=0.01) < 0.8 * busiest("left", balance=0)
+    ids, model = tokens(30), moekit.load_model(tmp_path / "biased")
+    router, x = model.layers[1].ffn.router, torch.randn(50, 32)
+    routing = router(x)
+    assert torch.equal(routing.ids, (routing.scores + router.bias).topk(2).indices)
+    assert not torch.equal(routing.ids, routing.scores.topk(2).indices)
+    assert (
+        moekit.load(tmp_path / "biased").logits(ids) - model(torch.tensor(ids))
+    ).abs().median() < 0.01
+
+
+def test_collapse_is_said_once(capsys):
+    progress = Progress(config_of(architecture="mixtral", layers=2, experts=4), 9)
+    for step in (1, 2):
+        progress(
+            {"step": step, "loss": 1, "tokens_per_second": 1, "load": [[5] * 4, [10, 10, 0, 0]]}
+        )
+    said = capsys.readouterr().err
+    assert (said.count("collapsed in layer 1:"), "load █▁" in said) == (1, True)
+
+
+def test_mixtral_tunes_on_one_card(monkeypatch):
+    card = Gpu(torch.device("cuda"), "a card", (9, 0), 132)
+    monkeypatch.setattr(Gpu, "free_memory", lambda _: 79 * 10**9)
+    monkeypatch.setattr(memory, "gpu_for", lambda _: (card, ""))
+    footing = memory.find_footing(config_of(preset="mixtral-8x7b"), SftSettings(), 10**8, 2048)
+    assert (footing.weights, footing.recompute, footing.fits) == ("q8", True, True)
+
+
+class Crash(Exception):
+    pass
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, Crash])
+@pytest.mark.parametrize("task", ["train", "dpo"])
+def test_a_resumed_run_ends_bit_for_bit_the_same(talker, tmp_path, task, stop):
+    def at_step_five(metrics):
+        if metrics["step"] == 5:
+            raise stop
+
+    options = (
+        NEW | {"architecture": "gshard", "bias_rate": 0.01}
+        if task == "train"
+        else {"model": talker.folder}
+    )
+    options, run = options | {"steps": 7, "save_every": 3}, getattr(moekit, task)
+    run(SUMS, tmp_path / "whole", **options)
+    with pytest.raises(stop):
+        run(SUMS, tmp_path / "cut", callbacks=[at_step_five], **options)
+    steps = []
+    run(
+        SUMS, tmp_path / "cut", callbacks=[lambda metrics: steps.append(metrics["step"])], **options
+    )
+    assert steps == ([4, 5, 6, 7] if stop is Crash else [6, 7])
+    assert weights_in(tmp_path / "cut") == weights_in(tmp_path / "whole")
+    logs = [[m | {"tokens_per_second": 0} for m in metrics(tmp_path / n)] for n in ("cut", "whole")]
+    assert logs[0] == logs[1]
+
+
+def test_the_command_survives_signals(tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    lines = [f"{name.replace('_', '-')} = {value}" for name, value in NEW.items()]
+    recipe.write_text("\n".join([f"data = '{LICENSE}'", "steps = 5", "[model]", *lines]))
+    arguments = [
+        "train",
+        "--recipe",
+        recipe,
+        "--out",
+        tmp_path / "cut",
+        "--steps",
+        150,
+        "--save-every",
+        7,
+    ]
+    log = tmp_path / "cut" / "metrics.jsonl"
+    for sent, steps in ((signal.SIGINT, 10), (signal.SIGKILL, 40)):
+        with subprocess.Popen([*COMMAND, *map(str, arguments)], preexec_fn=heed_ctrl_c) as process:
+            while not log.exists() or log.read_text().count("\n") < steps:
+                assert process.poll() is None
+                time.sleep(0.005)
+            process.send_signal(sent)
+        assert process.returncode != 0
+    finished = succeed(*arguments, "--json")
+    assert "Resuming after step" in finished.stderr
+    assert json.loads(finished.stdout)["step"] == len(metrics(tmp_path / "cut")) == 150
+    moekit.train(LICENSE, tmp_path / "whole", steps=150, **NEW)
+    assert weights_in(tmp_path / "cut") == weights_in(tmp_path / "whole")
+
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(tmp_path / "cut" / "tensorboard")).Reload().Scalars("loss")
+    assert events[-1].step == 150
+
+
+def test_a_folder_keeps_to_its_run(talker, tmp_path):
+    options, out = {"model": talker.folder, "steps": 1}, tmp_path / "out"
+    result = moekit.sft(SUMS, out, **options)
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    for task, data, changed, message in [
+        (moekit.sft, SUMS[1:], {}, "other data"),
+        (moekit.sft, SUMS, {"steps": 2}, "steps = 1"),
+        (moekit.sft, SUMS, {"model": out}, "another model"),
+        (moekit.dpo, SUMS, {}, 'task = "sft"'),
+    ]:
+        with pytest.raises(moekit.MoekitError, match=message):
+            task(data, out, **options | changed)
+    assert moekit.sft(SUMS, out, **options, threads=1) == result
+    assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
+    with pytest.raises(moekit.MoekitError, match="holds no run"):
+        moekit.sft(SUMS, talker.folder, **options)
+
+
+def test_a_loss_that_is_not_finite_leaves_the_last_good_state(tmp_path):
+    with pytest.raises(moekit.MoekitError, match="not finite at step"):
+        moekit.train(LICENSE, tmp_path, lr=1e30, steps=9, save_every=1, **NEW)
+    assert all(t.isfinite().all() for t in load_file(tmp_path / "state.safetensors").values())
+    assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
+    assert not (tmp_path / "config.json").exists()
+
+
+def test_training_goes_on_from_a_model_or_starts_from_a_config(tmp_path):
+    first = moekit.train(LICENSE, tmp_path / "a", steps=9, **NEW)
+    second = moekit.train(LICENSE, tmp_path / "b", model=tmp_path / "a", steps=9, batch_size=4)
+    assert second["before"]["eval_loss"] == pytest.approx(first["eval_loss"])
+    (tmp_path / "a" / "model.safetensors").unlink()
+    third = moekit.train(LICENSE, tmp_path / "c", model=tmp_path / "a", steps=9, batch_size=4)
+    assert third["before"] == first["before"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lr": -1}, "lr is -1"),
+        ({"lr": float("inf")}, "lr is inf"),
+        ({"step": 3}, "Did you mean steps"),
+        ({"architecture": "moe"}, "'gshard'"),
+        ({"weights": "q4"}, "Use --lora"),
+        ({"full": False}, "needs a trained model"),
+        ({"experts": 1}, "Raise --experts"),
+        ({"model": "anything", "width": 64}, "shapes a new model"),
+        ({"preset": "deepseek-moe-145b", "vocab_size": 300}, "This run needs"),
+    ],
+)
+def test_bad_settings(tmp_path, settings, message):
+    with pytest.raises(moekit.MoekitError, match=message):
+        moekit.train(LICENSE, tmp_path / "out", **settings)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_tuning_commands(talker, tmp_path):
+    data = "--data", write_lines(tmp_path / "sums.jsonl", SUMS), "-m", talker.folder
+    shown = succeed("sft", *data, "--dry-run").stdout
+    assert all(part in shown for part in ("<assistant>⟦It is ", "LoRA", "which fits"))
+    assert (
+        "held-out accuracy" in succeed("dpo", *data, "--out", tmp_path / "a", "--steps", 2).stdout
+    )
+    assert (
+        "moves the output"
+        in succeed("convert", "-m", tmp_path / "a", "--out", tmp_path / "b").stdout
+    )
+    assert "needs --out" in refuse("sft", *data)
