@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -20,6 +21,7 @@ from tables import header, row
 
 import moekit
 from moekit.training.data import Corpus
+from moekit.training.memory import keeping_freed_memory
 from moekit.training.origin import Origin
 from moekit.training.settings import SftSettings
 
@@ -57,7 +59,7 @@ Step = Callable[[torch.Tensor], object]
 
 def ours(case: str, model: str, setting: str, device: str) -> Step:
     from moekit.training.balance import Balance
-    from moekit.training.memory import find_footing, keeping_freed_memory
+    from moekit.training.memory import find_footing
     from moekit.training.optimiser import Optimiser
     from moekit.training.trainer import Trainer
 
@@ -71,7 +73,6 @@ def ours(case: str, model: str, setting: str, device: str) -> Step:
     ops = footing.back_end()
     trainer = Trainer(origin.build(footing.weights, ops), ops, Balance(0.01), sequences * length)
     optimiser = Optimiser(trainer.model, 0.1, 0.95, 1.0)
-    keeping_freed_memory()
 
     def step(ids: torch.Tensor) -> float:
         measures = trainer.gradients([[each] for each in ids.int().numpy()])
@@ -117,10 +118,11 @@ def measure(side: str, case: str, model: str, setting: str, device: str, steps: 
     step, (_, sequences, length) = globals()[side](case, model, setting, device), CASES[case]
     torch.manual_seed(0)
     seconds = []
-    for ids in torch.randint(8192, (int(steps) + 2, sequences, length + 1)):
-        began = time.perf_counter()
-        step(ids)
-        seconds.append(time.perf_counter() - began)
+    with keeping_freed_memory() if side == "ours" else nullcontext():
+        for ids in torch.randint(8192, (int(steps) + 2, sequences, length + 1)):
+            began = time.perf_counter()
+            step(ids)
+            seconds.append(time.perf_counter() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak
     print(json.dumps([sequences * length / median(seconds[2:]), peak]))

@@ -5,7 +5,9 @@ import pytest
 import torch
 from packing import pack, unpack
 
+from moekit.ops.batch import Batch
 from moekit.ops.cpu.training.operations import CpuTraining, Expanding
+from moekit.ops.interface import AttentionSpec
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16])
@@ -16,7 +18,7 @@ def ops(request):
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("rank", [0, 3])
+@pytest.mark.parametrize("rank", [0, 3, 20])
 @pytest.mark.parametrize("routing", gradients.ROUTINGS)
 def test_experts(ops, routing, rank):
     gradients.check_experts(ops, routing, rank)
@@ -24,6 +26,15 @@ def test_experts(ops, routing, rank):
 
 def test_norms_and_rotations(ops):
     gradients.check_rows(ops)
+
+
+@pytest.mark.parametrize(("window", "size"), [(None, 64), (1, 10), (37, 40)])
+def test_attention(ops, window, size):
+    spec, bounds = AttentionSpec(0, 6, 2, size, 0.3, window), torch.tensor([0, 1, 33, 140, 147])
+    batch = Batch(None, None, bounds)
+    gradients.assert_gradients_match(
+        ops, lambda o, heads: [o.attend(heads, batch, spec)], [torch.randn(147, 10, size)], [0]
+    )
 
 
 def test_loss(ops):

@@ -58,8 +58,10 @@ class Reference:
         heads = self.rotate(
             qkv.unflatten(1, (-1, spec.head_size)), rotations, spec.heads + spec.kv_heads
         )
+        return self.attend(heads, batch, spec)
 
-        # Whole sequences of one length attend side by side.
+    def attend(self, heads: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
+        """Whole sequences of one length attend side by side."""
         lengths, outputs = batch.bounds.diff().tolist(), []
         runs = [[*run] for _, run in groupby(lengths)] if batch.cache is None else [*zip(lengths)]
         for index, rows in enumerate(heads.split([sum(run) for run in runs])):

@@ -1,6 +1,10 @@
 """Where a run computes, in which types, and whether it fits."""
 
+import ctypes
 import math
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -124,3 +128,20 @@ def find_footing(config: ModelConfig, settings: Settings, trained: int, longest:
         if settings.recompute in (None, recompute)
     ]
     return next((option for option in options if option.fits), options[-1])
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """glibc gives large blocks back at once, and faulting them in again costs a tenth of a step."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(mmap_max, 2**16)
+        libc.mallopt(trim_threshold, 2**26)
+        libc.malloc_trim(0)

@@ -17,6 +17,7 @@ from moekit import console, hardware
 from moekit.errors import MoekitError, needing_extra
 from moekit.training.data import corpora_of
 from moekit.training.folder import RunFolder
+from moekit.training.memory import keeping_freed_memory
 from moekit.training.plan import Plan
 from moekit.training.run import Callback, Run
 from moekit.training.settings import KINDS, checked, gather
@@ -79,7 +80,7 @@ def _carry_out(
         )
         try:
             with (
-                _threads(plan.settings.threads),
+                _computing(plan.settings.threads),
                 footing.gpu.current() if footing.gpu else nullcontext(),
             ):
                 run = Run(plan, folder)
@@ -90,11 +91,11 @@ def _carry_out(
 
 
 @contextmanager
-def _threads(count: int | None) -> Iterator[None]:
+def _computing(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count or hardware.usable_cores())
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), keeping_freed_memory():
             yield
     finally:
         torch.set_num_threads(before)

@@ -52,7 +52,10 @@ def kernels() -> Library:
 
 @functools.cache
 def training_kernels() -> Library:
-    return _cached("training-kernels", lambda: _compile_kernels(["training.kernels"]))
+    return _cached(
+        "training-kernels",
+        lambda: _compile_kernels(["training.attention", "training.narrow", "training.rows"]),
+    )
 
 
 def _compile_kernels(modules: list[str]) -> bytes:

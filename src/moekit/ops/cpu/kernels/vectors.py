@@ -44,7 +44,7 @@ def _constant(value: float, kind: ir.VectorType = FLOATS) -> ir.Constant:
     return kind([value] * LANES)
 
 
-def _spread(b: ir.IRBuilder, value: ir.Value, kind: ir.VectorType = FLOATS) -> ir.Value:
+def spread(b: ir.IRBuilder, value: ir.Value, kind: ir.VectorType = FLOATS) -> ir.Value:
     """A vector as it is, or a scalar in every lane."""
     if value.type == kind:
         return value
@@ -58,7 +58,7 @@ def _define_operator(function: Callable[..., Any], instruction: str) -> None:
         return vector if vector in (left, right) else None
 
     def lower(context: Any, b: Any, signature: Any, values: Any) -> Any:
-        return getattr(b, instruction)(*(_spread(b, value) for value in values))
+        return getattr(b, instruction)(*(spread(b, value) for value in values))
 
     type_callable(function)(lambda _: typer)
     for kinds in ((VectorType, VectorType), (VectorType, types.Float), (types.Float, VectorType)):
@@ -70,13 +70,13 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
     _define_operator(getattr(operator, f"i{_name}"), _instruction)
 
 
-def _address(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
+def vector_at(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
     return b.bitcast(b.gep(pointer, [index]), kind.as_pointer())
 
 
 @primitive(vector)
 def splat(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return _spread(b, value)
+    return spread(b, value)
 
 
 @primitive(vector)
@@ -84,24 +84,24 @@ def load(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
     """Sixteen float32 values, or signed integers as floats."""
     if isinstance(pointer.type.pointee, ir.IntType):
         kind = ir.VectorType(pointer.type.pointee, LANES)
-        return b.sitofp(b.load(_address(b, pointer, index, kind), align=1), FLOATS)
-    return b.load(_address(b, pointer, index, FLOATS), align=4)
+        return b.sitofp(b.load(vector_at(b, pointer, index, kind), align=1), FLOATS)
+    return b.load(vector_at(b, pointer, index, FLOATS), align=4)
 
 
 @primitive(types.void)
 def store(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
     """Write float32, or the nearest int16."""
-    value = _spread(b, value)
+    value = spread(b, value)
     if pointer.type.pointee == SHORTS.element:
         value = b.trunc(b.bitcast(b.fadd(value, _constant(ROUNDER)), WORDS), SHORTS)
-    b.store(value, _address(b, pointer, index, value.type), align=2)
+    b.store(value, vector_at(b, pointer, index, value.type), align=2)
 
 
 @primitive(vector)
 def load_some(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value, count: ir.Value) -> ir.Value:
     """Up to sixteen float32 or bf16 values, and zeros after `count` of them."""
     kind = ir.VectorType(pointer.type.pointee, LANES)
-    source, result = _address(b, pointer, index, kind), cgutils.alloca_once(b, kind)
+    source, result = vector_at(b, pointer, index, kind), cgutils.alloca_once(b, kind)
     with b.if_else(b.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
         with whole:
             b.store(b.load(source, align=2), result)
@@ -123,7 +123,7 @@ def store_some(
         bits, sixteen = b.bitcast(value, WORDS), _constant(16, WORDS)
         half = b.add(b.and_(b.lshr(bits, sixteen), _constant(1, WORDS)), _constant(0x7FFF, WORDS))
         value = b.trunc(b.lshr(b.add(bits, half), sixteen), SHORTS)
-    target = _address(b, pointer, index, value.type)
+    target = vector_at(b, pointer, index, value.type)
     with b.if_else(b.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
         with whole:
             b.store(value, target, align=2)
@@ -135,7 +135,7 @@ def store_some(
 @primitive(vector)
 def load_float16(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
     """Finite ones, widened without the hardware that some processors lack."""
-    halves = b.sext(b.load(_address(b, pointer, index, SHORTS), align=2), WORDS)
+    halves = b.sext(b.load(vector_at(b, pointer, index, SHORTS), align=2), WORDS)
     moved = b.and_(b.shl(halves, _constant(13, WORDS)), _constant(0x8FFFE000, WORDS))
     return b.fmul(b.bitcast(moved, FLOATS), _constant(2.0**112))
 
@@ -145,22 +145,22 @@ def bit_field(b: ir.IRBuilder, pointer: ir.Value, first: ir.Value, bits: ir.Valu
     """So many bits of each of sixteen 32-bit words, as a whole number."""
     words = b.load(b.bitcast(pointer, WORDS.as_pointer()), align=4)
     mask = b.sub(b.shl(bits.type(1), bits), bits.type(1))
-    field = b.and_(b.lshr(words, _spread(b, first, WORDS)), _spread(b, mask, WORDS))
+    field = b.and_(b.lshr(words, spread(b, first, WORDS)), spread(b, mask, WORDS))
     return b.sitofp(field, FLOATS)
 
 
 @primitive(vector)
 def multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
-    return _multiply_add(b, _spread(b, x), _spread(b, y), _spread(b, z))
+    return fused(b, spread(b, x), spread(b, y), spread(b, z))
 
 
-def _multiply_add(b: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
+def fused(b: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
     return call_intrinsic(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *operands)
 
 
 @primitive(vector)
 def maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    return _maximum(b, _spread(b, x), _spread(b, y))
+    return _maximum(b, spread(b, x), spread(b, y))
 
 
 def _maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
@@ -170,7 +170,7 @@ def _maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
 @primitive(vector)
 def clamp(b: ir.IRBuilder, x: ir.Value, bound: ir.Value) -> ir.Value:
     """Within `bound` of zero. NaN stays NaN."""
-    bound = _spread(b, bound)
+    bound = spread(b, bound)
     return _maximum(b, b.fneg(bound), b.select(b.fcmp_ordered("<", bound, x), bound, x))
 
 
@@ -202,20 +202,20 @@ def keep(
     """The lanes of `x` from `start` up to `stop`, and `other` in the rest."""
     lanes = WORDS(list(range(LANES)))
     inside = b.and_(
-        b.icmp_signed(">=", lanes, _spread(b, start, WORDS)),
-        b.icmp_signed("<", lanes, _spread(b, stop, WORDS)),
+        b.icmp_signed(">=", lanes, spread(b, start, WORDS)),
+        b.icmp_signed("<", lanes, spread(b, stop, WORDS)),
     )
-    return b.select(inside, x, _spread(b, other))
+    return b.select(inside, x, spread(b, other))
 
 
 @primitive(vector)
 def exp2(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """`2**x` for `x` up to 127. It is exactly 1 at 0, and exactly 0 below -126."""
-    x = _maximum(b, _constant(-127), _spread(b, x))
+    x = _maximum(b, _constant(-127), spread(b, x))
     whole = call_intrinsic(b, f"llvm.floor.v{LANES}f32", FLOATS, x)
     part, total = b.fsub(x, whole), _constant(EXP2_TERMS[0])
     for term in EXP2_TERMS[1:]:
-        total = _multiply_add(b, total, part, _constant(term))
+        total = fused(b, total, part, _constant(term))
     exponent = b.bitcast(b.fadd(whole, _constant(ROUNDER + 127)), WORDS)
     return b.fmul(total, b.bitcast(b.shl(exponent, _constant(23, WORDS)), FLOATS))
 

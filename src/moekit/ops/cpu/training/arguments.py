@@ -4,6 +4,11 @@ from typing import NamedTuple
 
 from moekit.ops.cpu.arguments import Address, Bytes, Floats, Ints, Matrices
 
+TILE_ROWS, TILE_COLUMNS = 8, 32
+
+GROUP_TILE = 16
+"""Each expert's rows are padded to this: oneDNN generates code for every new number of them."""
+
 NORM_ROWS = 32
 """Rows whose share of a norm's gradient one task adds up."""
 
@@ -23,7 +28,9 @@ class Shared(NamedTuple):
     arguments: Ints
     tasks: int
     turn: int
-    claimed: Ints
+    claimed: Ints  # tasks, and then places in the scratch
+    scratch: Floats
+    scratch_stride: int
 
 
 class Activate(NamedTuple):
@@ -40,6 +47,29 @@ class Sum(NamedTuple):
     places: Ints
     chosen: int
     out: Table
+
+
+class Operands(NamedTuple):
+    wide: Table
+    short: Table
+    factors: Floats  # [experts, rank, size]
+    rank: int  # the short rows' width, padded to whole tiles
+    size: int  # the wide rows', likewise
+
+
+class Narrow(NamedTuple):
+    operands: Operands
+    owners: Ints
+
+
+class Widen(NamedTuple):
+    operands: Operands
+    owners: Ints
+
+
+class Outer(NamedTuple):
+    operands: Operands
+    ends: Ints
 
 
 class Norm(NamedTuple):
@@ -73,6 +103,23 @@ class Rotate(NamedTuple):
     rotations: Table  # a row of cosines and a row of sines for each token
     direction: float
     out: Table
+
+
+class Attention(NamedTuple):
+    qkv: Table  # a row for each head of each token
+    bounds: Ints
+    heads: int
+    kv_heads: int
+    size: int  # of a head, padded
+    window: int
+    scale: float
+    out: Table  # in the backward pass, its gradient
+    d_qkv: Table  # absent in the forward pass
+
+
+def attention_scratch(longest: int, size: int) -> int:
+    """Floats for keys, values, scores and their gradients, and three tiles of queries."""
+    return (longest + TILE_COLUMNS) * (4 * size + 2 * TILE_COLUMNS) + 3 * size * TILE_COLUMNS
 
 
 class CrossEntropy(NamedTuple):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moekit.ops.cpu import libraries
 from moekit.ops.cpu.buffers import ABSENT, as_struct
+from moekit.ops.cpu.layout import padded
 from moekit.ops.cpu.training.arguments import Shared, Table
 
 TURNS = 8
@@ -29,10 +30,19 @@ def table(tensor: Tensor | None, width: int = 0) -> Table:
     return Table(values, width or tensor.shape[-1], tensor.dtype == torch.bfloat16)
 
 
-def launch(arguments: tuple[Any, ...], tasks: int) -> None:
+def launch(arguments: tuple[Any, ...], tasks: int, scratch_floats: int = 0) -> None:
     threads, work = torch.get_num_threads(), _address(f"{type(arguments).__name__}_work")
     turn = max(tasks // (TURNS * threads), 1)
-    shared = Shared(work, as_struct(arguments), tasks, turn, np.zeros(1, np.int64))
+    scratch = torch.empty(threads, padded(scratch_floats), dtype=torch.float32)
+    shared = Shared(
+        work,
+        as_struct(arguments),
+        tasks,
+        turn,
+        np.zeros(2, np.int64),
+        scratch.numpy(),
+        scratch.shape[1],
+    )
     struct = as_struct(shared)
     _parallel(_address("Shared_share"), struct.ctypes.data, threads, 0)
 

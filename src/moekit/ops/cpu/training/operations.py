@@ -4,15 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from moekit.ops.batch import Batch
 from moekit.ops.cpu.buffers import ABSENT
+from moekit.ops.cpu.layout import padded
 from moekit.ops.cpu.panels import Panels
 from moekit.ops.cpu.training import arguments as kernel
 from moekit.ops.cpu.training.launch import launch, table
-from moekit.ops.interface import Weight
+from moekit.ops.interface import AttentionSpec, Weight
 from moekit.ops.training.groups import Groups
 from moekit.ops.training.operations import Training
+
+SHORT = 16
+"""With a side up to this long, a product is quicker in one kernel than in oneDNN's many calls."""
 
 
 def has_bf16() -> bool:
@@ -28,8 +34,7 @@ class CpuTraining(Training):
         self.dtype, self.device = dtype, torch.device("cpu")
 
     def tile(self, rows_each: float) -> int:
-        """oneDNN generates code for each new number of rows, so there should be few."""
-        return 16
+        return kernel.GROUP_TILE
 
     def add_norm(
         self, stream: Tensor, branch: Tensor | None, branch_scale: float, weight: Tensor, eps: float
@@ -41,6 +46,12 @@ class CpuTraining(Training):
         turned: Tensor = _Rotate.apply(heads, rotations, count, 1.0)
         return turned
 
+    def attend(self, heads: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
+        if batch.cache is not None or int(batch.bounds[-1]) != len(heads):
+            raise ValueError("training needs whole sequences, and no cache")
+        out: Tensor = _Attend.apply(heads, batch.bounds.contiguous(), spec)
+        return out
+
     def multiply(
         self,
         groups: Groups,
@@ -50,6 +61,12 @@ class CpuTraining(Training):
         onto: Tensor | None = None,
     ) -> Tensor:
         out = rows.new_empty(len(rows), stack.shape[1 + back]) if onto is None else onto
+        if isinstance(stack, Tensor) and onto is None and out.shape[1] <= SHORT:
+            _short_product(kernel.Narrow, groups, rows, out, stack.mT if back else stack)
+            return out
+        if isinstance(stack, Tensor) and onto is not None and rows.shape[1] <= SHORT:
+            _short_product(kernel.Widen, groups, out, rows, stack if back else stack.mT)
+            return out
         pairs = zip(rows.split(groups.sizes), out.split(groups.sizes), strict=True)
         for expert, (x, y) in enumerate(pairs):
             if groups.sizes[expert]:
@@ -58,6 +75,11 @@ class CpuTraining(Training):
         return out
 
     def outer(self, groups: Groups, left: Tensor, right: Tensor) -> Tensor:
+        if left.shape[1] <= SHORT:
+            out = torch.empty(len(groups.ends), left.shape[1], right.shape[1], dtype=torch.float32)
+            return _short_product(kernel.Outer, groups, right, left, out)
+        if right.shape[1] <= SHORT:
+            return self.outer(groups, right, left).mT
         out = left.new_empty(len(groups.sizes), left.shape[1], right.shape[1])
         for a, b, product in zip(
             left.split(groups.sizes), right.split(groups.sizes), out, strict=True
@@ -106,6 +128,22 @@ class CpuTraining(Training):
             len(logits),
         )
         return losses, logits
+
+
+def _short_product(
+    kind: Any, groups: Groups, wide: Tensor, short: Tensor, factors: Tensor
+) -> Tensor:
+    """Returns the factors, `[experts, short width, wide width]`, as the kernel left them."""
+    _, rank, size = factors.shape
+    factors = factors.detach().to(torch.float32, memory_format=torch.contiguous_format)
+    if rank % kernel.TILE_ROWS or size % kernel.TILE_COLUMNS:
+        factors = F.pad(factors, (0, -size % kernel.TILE_COLUMNS, 0, -rank % kernel.TILE_ROWS))
+    factors = factors.contiguous()
+    operands = kernel.Operands(table(wide), table(short), factors.numpy(), *factors.shape[1:])
+    tasks = groups.ends if kind is kernel.Outer else groups.owners.long()
+    scratch = kernel.GROUP_TILE * (kernel.TILE_COLUMNS + operands.size)
+    launch(kind(operands, tasks.numpy()), len(tasks), scratch)
+    return factors[:, :rank, :size]
 
 
 class Expanding:
@@ -159,6 +197,36 @@ class _AddNorm(torch.autograd.Function):
         gradients = map(table, (d_total, d_normed, d_stream, d_branch, shares))
         launch(kernel.NormBack(*given, *gradients), tasks)
         return d_stream, d_branch, None if shares is None else shares.sum(0), None, None, None
+
+
+class _Attend(torch.autograd.Function):
+    """Only the heads are kept. The backward pass scores them again."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, bounds: Tensor, spec: AttentionSpec) -> Tensor:
+        ctx.save_for_backward(heads)
+        ctx.bounds, ctx.spec = bounds, spec
+        out = heads.new_empty(len(heads), spec.heads * spec.head_size)
+        _Attend.launch(ctx, heads, out, None)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (heads,) = ctx.saved_tensors
+        d_heads = heads.new_empty(heads.shape)
+        _Attend.launch(ctx, heads, d_out, d_heads)
+        return d_heads, None, None
+
+    @staticmethod
+    def launch(ctx: Any, heads: Tensor, out: Tensor, d_heads: Tensor | None) -> None:
+        spec, longest = ctx.spec, int(ctx.bounds.diff().max())
+        size, window = padded(spec.head_size), spec.window or longest
+        arguments = kernel.Attention(
+            table(heads), ctx.bounds.numpy(), spec.heads, spec.kv_heads, size, window, spec.scale,
+            table(out, spec.head_size), table(d_heads),
+        )  # fmt: skip
+        tasks = (len(ctx.bounds) - 1) * spec.kv_heads
+        launch(arguments, tasks, kernel.attention_scratch(longest, size))
 
 
 class _Rotate(torch.autograd.Function):

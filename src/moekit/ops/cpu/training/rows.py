@@ -45,10 +45,11 @@ from moekit.weights import BLOCK
 
 @entry_point("share")
 def share(s: Shared) -> int:
+    scratch = s.scratch[atomic_add(s.claimed[1:], 1) * s.scratch_stride :]
     first = atomic_add(s.claimed, s.turn)
     while first < s.tasks:
         for task in range(first, min(first + s.turn, s.tasks)):
-            call(s.work, s.arguments, task, s.claimed)  # none of these kernels needs scratch
+            call(s.work, s.arguments, task, scratch)
         first = atomic_add(s.claimed, s.turn)
     return 0
 
