@@ -58,6 +58,8 @@ def convert(
     read = lora.merging(before, checkpoint.tensor) if lora else checkpoint.tensor
     read = _as_experts(read, after, seed) if upcycle else read
     fields = export.config_fields(after, read_json(source.folder / "config.json"))
+    if upcycle and fields["model_type"] == "mixtral":
+        fields["router_aux_loss_coef"] = 0.02  # as Mixtral 8x7B's
 
     partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
     partial.mkdir(parents=True)

@@ -38,7 +38,7 @@ def table(rows, separator=",", above="", header=("prompt", "completion")):
 
 
 def fields_in(path):
-    return [record.fields for record in read_records(path, layouts.is_known)]
+    return [record.fields for record in read_records(path, layouts.known_names)]
 
 
 def encoder_of(folder, context=2048):
@@ -74,11 +74,12 @@ def test_files_as_people_save_them(tmp_path, name, text):
     assert fields_in(tmp_path / name) == fields_in(tmp_path) == ROWS
 
 
-def test_parquet_and_a_hub_id(tmp_path, monkeypatch):
+def test_parquet_a_frame_and_a_hub_id(tmp_path, monkeypatch):
     import datasets
 
     datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
     assert fields_in(tmp_path / "a.parquet") == ROWS
+    assert fields_in(datasets.Dataset.from_list(ROWS).to_pandas()) == ROWS
     asked = []
     monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or ROWS)
     assert fields_in("owner/name/english:test") == ROWS
@@ -241,5 +242,5 @@ def test_a_base_model_gets_a_template_that_it_keeps(tmp_path):
     moekit.sft(SUMS, tmp_path / "out", model=base.folder, steps=1)
     prompts = moekit.load(tmp_path / "out").prompts
     assert prompts.tokenizer.decode(prompts.conversation([USER])) == "<s> User: Q\n\nAssistant:"
-    pieces = moekit.sft(SUMS[:1], model=base.folder, raw=True, dry_run=True)["example"]
+    (pieces,) = moekit.sft(SUMS[:1], model=base.folder, raw=True, dry_run=True)["example"]
     assert [piece["text"] for piece in pieces] == ["<s> What is 0 and 0?", "It is 0.</s>"]

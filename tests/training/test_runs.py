@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import time
+from itertools import product
 
 import pytest
 import torch
@@ -199,6 +200,36 @@ def test_a_folder_keeps_to_its_run(talker, tmp_path):
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
     with pytest.raises(moekit.MoekitError, match="holds no run"):
         moekit.sft(SUMS, talker.folder, **options)
+
+
+def test_version_1_of_a_stopped_run(talker, tmp_path):
+    """Users keep these files. A change to any of this needs a new version, and a migration."""
+
+    def stop(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        moekit.dpo(SUMS, tmp_path, model=talker.folder, callbacks=[stop])
+    run, state = (
+        json.loads((tmp_path / "run.json").read_text()),
+        load_file(tmp_path / "state.safetensors"),
+    )
+    assert (run["moekit_format"], run["identity"]["data"]) == (1, ["DATA", [1.0]])
+    parts = {
+        "attention.qkv.": 3,
+        "attention.out.": 1,
+        "ffn.experts.gate_up_": 1,
+        "ffn.experts.down_": 1,
+    }
+    assert state.keys() - {"reference"} == {
+        f"layers.{layer}.{site}adapter.{factor}.{part}{moment}"
+        for layer, factor, site in product("01", "ab", parts)
+        for part in range(parts[site])
+        for moment in ("", "/step", "/exp_avg", "/exp_avg_sq")
+    }
+    (tmp_path / "run.json").write_text(json.dumps(run | {"moekit_format": 2}))
+    with pytest.raises(moekit.MoekitError, match="in format 2"):
+        moekit.dpo(SUMS, tmp_path, model=talker.folder)
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_good_state(tmp_path):

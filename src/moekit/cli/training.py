@@ -15,6 +15,7 @@ from moekit.console import size
 from moekit.training.settings import KINDS, preset_names
 
 SHOWN_CHARACTERS = 1500
+SHOWN = {"full=True": "full", "full=False": "lora", "raw=False": "no-raw"}
 FLAGS = {"model": ["--model", "-m"], "full": ["--full/--lora"]}
 SOURCES = {
     "data": Annotated[
@@ -49,12 +50,18 @@ def _command(task: str, summary: str) -> Callable[..., None]:
         result = perform(task, dry_run=dry_run, **given)
         if as_json:
             print(json.dumps(result, indent=2))
+        elif dry_run:
+            _print_plan(result, ["Chosen", "Rejected"] if task == "dpo" else ["An example"])
         else:
-            (_print_plan if dry_run else _print_result)(result)
+            _print_result(result)
 
     kinds = SOURCES | (PRESET if task == "train" else {}) | SWITCHES
     for field in dataclasses.fields(KINDS[task]):
-        shown = False if field.default is None else str(field.default).lower()
+        shown = (
+            False
+            if field.default is None
+            else SHOWN.get(f"{field.name}={field.default}", str(field.default))
+        )
         text, panel = field.metadata["help"], field.metadata["panel"]
         option = Option(
             *FLAGS.get(field.name, ()), help=text, rich_help_panel=panel, show_default=shown
@@ -89,15 +96,17 @@ def _print_result(result: dict[str, Any]) -> None:
     print(f"Use it with -m {result['out']}")
 
 
-def _print_plan(f: dict[str, Any]) -> None:
+def _print_plan(f: dict[str, Any], titles: list[str]) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    example, most = Text(), SHOWN_CHARACTERS
-    for piece in f["example"]:
-        text = piece["text"] if len(piece["text"]) <= most else piece["text"][:most] + "…"
-        example.append(*(f"⟦{text}⟧", "bold green") if piece["learned"] else (text, "dim"))
-    Console(soft_wrap=True).print("An example, with ⟦what is learned⟧:\n", example, "", sep="\n")
+    console, most = Console(soft_wrap=True), SHOWN_CHARACTERS
+    for title, pieces in zip(titles, f["example"], strict=False):
+        example = Text(f"{title}, with ⟦what is learned⟧:\n\n")
+        for piece in pieces:
+            text = piece["text"] if len(piece["text"]) <= most else piece["text"][:most] + "…"
+            example.append(*(f"⟦{text}⟧", "bold green") if piece["learned"] else (text, "dim"))
+        console.print(example, end="\n\n")
     method = (
         "every weight" if f["method"] == "full" else "LoRA on attention, experts and other FFNs"
     )

@@ -37,9 +37,11 @@ class Dialogue(NamedTuple):
         return next((m["content"].strip() for m in self.messages if m["role"] == "user"), "")
 
 
-def is_known(names: set[str]) -> bool:
+def known_names(names: set[str]) -> int:
+    """How many are fields of a layout, if there are enough of them for one."""
     is_pair = not names.isdisjoint(PROMPTS) and not names.isdisjoint(ANSWERS)
-    return is_pair or not names.isdisjoint((*CONVERSATIONS, *TEXTS, "rejected"))
+    wholes = names & {*CONVERSATIONS, *TEXTS, "rejected"}
+    return len(wholes | names & {*PROMPTS, *ANSWERS}) if is_pair or wholes else 0
 
 
 def text_of(fields: Mapping[str, Any]) -> str | None:

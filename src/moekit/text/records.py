@@ -15,6 +15,9 @@ from moekit.errors import MoekitError, needing_extra
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any] | str]
 """A file, a folder, a dataset's hub id, or the records themselves."""
 
+Rating = Callable[[set[str]], int]
+"""How many of a row's cells are names that a table's header might have. 0 is no header."""
+
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(/(?P<subset>[\w.-]+))?(:(?P<split>\w+))?")
 SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".gz")
 PIECE_CHARACTERS = 2**16
@@ -32,8 +35,9 @@ def name_of(data: Data) -> str:
     return os.fspath(data) if isinstance(data, str | os.PathLike) else "the dataset"
 
 
-def read_records(data: Data, is_header: Callable[[set[str]], bool]) -> Iterator[Record]:
-    """`is_header` knows a table's header by its names, whatever lies above it."""
+def read_records(data: Data, rate_header: Rating) -> Iterator[Record]:
+    if hasattr(data, "itertuples"):  # a DataFrame would give its columns' names
+        data = (row.dropna().to_dict() for _, row in data.iterrows())  # type: ignore[union-attr]
     if isinstance(data, Mapping):
         if "train" not in data:
             raise MoekitError("The data is a mapping with no train split. Give its records.")
@@ -43,9 +47,9 @@ def read_records(data: Data, is_header: Callable[[set[str]], bool]) -> Iterator[
     elif (path := Path(data).expanduser()).is_dir():
         for file in sorted(filter(Path.is_file, path.rglob("*"))):
             if not any(part.startswith(".") for part in file.relative_to(path).parts):
-                yield from _file(file, is_header)
+                yield from _file(file, rate_header)
     elif path.exists():
-        yield from _file(path, is_header)
+        yield from _file(path, rate_header)
     elif (hub_id := HUB_ID.fullmatch(str(data))) and path.suffix.lower() not in SUFFIXES:
         yield from _rows(str(data), _from_hub(hub_id))
     else:
@@ -68,7 +72,7 @@ def _rows(name: str, rows: Iterable[Any]) -> Iterator[Record]:
     return (_record(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _file(path: Path, is_header: Callable[[set[str]], bool]) -> Iterator[Record]:
+def _file(path: Path, rate_header: Rating) -> Iterator[Record]:
     is_packed = path.suffix.lower() == ".gz"
     kind = Path(path.stem if is_packed else path).suffix.lower()
     if kind == ".parquet":
@@ -79,7 +83,7 @@ def _file(path: Path, is_header: Callable[[set[str]], bool]) -> Iterator[Record]
             if kind in (".json", ".jsonl", ".ndjson"):
                 yield from _json(path, file)
             elif kind in (".csv", ".tsv"):
-                yield from _table(path, file, is_header)
+                yield from _table(path, file, rate_header)
             else:
                 yield from _text(path, file)
     except UnicodeError as error:
@@ -136,7 +140,7 @@ def _json_values(path: Path, text: str, line: int) -> Iterator[Record]:
         raise MoekitError(f"{path} ends in the middle of its list. Copy it again, or add the ].")
 
 
-def _table(path: Path, file: TextIO, is_header: Callable[[set[str]], bool]) -> Iterator[Record]:
+def _table(path: Path, file: TextIO, rate_header: Rating) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     opening = list(islice(file, HEADER_WITHIN))
     headers = (
@@ -144,14 +148,13 @@ def _table(path: Path, file: TextIO, is_header: Callable[[set[str]], bool]) -> I
         for index, line in enumerate(opening)
         for separator in ",;\t|"
     )
-    # A title may be a known name too, so the header with the most columns wins.
-    found = [header for header in headers if is_header(set(header[2]))]
+    found = [header for header in headers if rate_header(set(header[2]))]
     if not found:
         raise MoekitError(
             f"{path} has no header that names its columns. "
             "Add one, such as prompt,completion or text."
         )
-    index, separator, names = max(found, key=lambda header: sum(map(bool, header[2])))
+    index, separator, names = max(found, key=lambda h: (rate_header(set(h[2])), len(h[2])))
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise MoekitError(f"{path} has two columns named {repeated[0]}. Rename one.")
     rows = csv.reader(chain(opening[index + 1 :], file), delimiter=separator, strict=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from moekit import console, hardware
 from moekit.errors import MoekitError
-from moekit.text.layouts import is_known
+from moekit.text.layouts import known_names
 from moekit.text.records import Data, Record, name_of, read_records
 from moekit.training.encoding import Encoder, Example, document
 from moekit.training.store import Store
@@ -26,7 +26,7 @@ class Corpus(NamedTuple):
     weight: float = 1.0  # how often an epoch goes through it
 
     def records(self) -> Iterator[Record]:
-        return read_records(self.data, is_known)
+        return read_records(self.data, known_names)
 
     def documents(self) -> Iterator[str]:
         for record in self.records():

@@ -5,7 +5,7 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -172,6 +172,10 @@ class Origin:
             return locate(Path(s.tokenizer).parent if Path(s.tokenizer).is_file() else s.tokenizer)
         if self.source and any(map(self.source.has, ("tokenizer.json", "tokenizer.model"))):
             return self.source
+        if any(isinstance(corpus.data, Iterator) for corpus in corpora):
+            raise MoekitError(
+                "A new tokenizer would use up the iterator. Give a list, or a tokenizer."
+            )
         folder = Path(tempfile.mkdtemp())
         weakref.finalize(self, shutil.rmtree, folder)
         size = read_config(self.source).vocab_size if self.source else s.vocab_size

@@ -77,9 +77,11 @@ class Plan:
     def facts(self) -> dict[str, Any]:
         examples, (total, active) = self.examples, parameter_counts(self.origin.config)
         sample = [
-            {"learned": bool(learned), "text": self._decoded([*run])}
+            [
+                {"learned": bool(learned), "text": self._decoded([*run])}
+                for learned, run in groupby(sequence, lambda token: token >= 0)
+            ]
             for sequence in examples[self.step(1)[0]]
-            for learned, run in groupby(sequence, lambda token: token >= 0)
         ]
         return {
             "total_parameters": total,

@@ -76,7 +76,7 @@ def _carry_out(
             return dict(folder.record["result"])
         console.note(
             f"Training {plan.origin.trained:,} parameters for {plan.schedule.steps:,} steps: "
-            f"{footing}"
+            f"{footing}; {len(plan.held_out):,} examples held out"
         )
         try:
             with (
