@@ -48,7 +48,7 @@ CASES = {
 
 OURS = {"lora": ["auto", "q8", "q4"], "small": ["auto", "f32"], "full": ["auto"]}
 THEIRS = {
-    "lora": ["bf16 grouped_mm", "bf16 eager", "bf16 moekit"],
+    "lora": ["bf16 grouped_mm", "bf16 moekit"],
     "small": ["mixed grouped_mm", "mixed eager", "f32 grouped_mm", "f32 eager", "mixed moekit"],
     "full": ["mixed grouped_mm", "mixed moekit"],
 }

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 # Workers share the cores, and torch's spinning threads would hold them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -84,3 +85,17 @@ def granite():
             raise
         pytest.skip(str(error))
     return source.folder
+
+
+@pytest.fixture
+def browser():
+    from selenium import webdriver
+
+    if not (driver := shutil.which("chromedriver")) and not os.environ.get("CI"):
+        pytest.skip("needs chromium and its driver")
+    options = webdriver.ChromeOptions()
+    for argument in ("--headless", "--no-sandbox", "--disable-background-networking"):
+        options.add_argument(argument)
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        yield browser

@@ -47,6 +47,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("analysis", "evaluation"):
+        return import_module(f"moekit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'moekit' has no attribute {name!r}")
     return getattr(import_module(f"moekit.{_HOMES[name]}"), name)

@@ -31,3 +31,22 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
     with Progress(console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+@contextmanager
+def counting(description: str, unit: str) -> Iterator[Callable[[int], None]]:
+    """For work whose size is not known in advance."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn
+
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), f"{description}: {{task.completed:,}} {unit}"
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda amount: bar.advance(task, amount)

@@ -1,4 +1,4 @@
-"""One checkpoint from another: an adapter merged, the layout changed, or a dense model upcycled."""
+"""One checkpoint from another: an adapter merged, the layout changed, experts added or pruned."""
 
 import os
 import shutil
@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.analysis.pruning import Pruning
 from moekit.checkpoint import export, formats, peft
 from moekit.checkpoint.adapters import Adapter
-from moekit.checkpoint.families import read_config
+from moekit.checkpoint.families import EXPERT_COUNTS, read_config
 from moekit.checkpoint.frozen import frozen_model
 from moekit.checkpoint.source import Name, locate
 from moekit.checkpoint.tensors import Band, Checkpoint, Reader
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.files import read_json
+from moekit.llm import load
 from moekit.model.layers import INIT_STD
 from moekit.ops.cpu.training.operations import CpuTraining
+from moekit.text.records import Data
 from moekit.text.tokenizer import Tokenizer
 
 SAMPLE = (
@@ -39,8 +42,16 @@ def convert(
     upcycle: int | None = None,
     experts_per_token: int = 2,
     seed: int = 0,
+    prune: int | None = None,
+    data: Data | None = None,
+    max_tokens: int = 65536,
+    device: str = "auto",
 ) -> dict[str, Any]:
-    """Write `out`, which appears whole or not at all. `upcycle` is a number of experts."""
+    """Write `out`, which appears whole or not at all.
+
+    `upcycle` and `prune` are the experts that each layer is to have. Pruning keeps those that
+    the first `max_tokens` of `data` need most.
+    """
     target = Path(out).expanduser().absolute()
     if weights not in ("auto", *formats.FLOAT_TYPES):
         raise MoekitError(
@@ -52,12 +63,29 @@ def convert(
     source = locate(model, adapter)
     before = read_config(source)
     after = _upcycled(before, upcycle, experts_per_token) if upcycle else before
+    if (prune is None) != (data is None):
+        raise MoekitError("Pruning needs a number of experts and a text. Give --prune and --data.")
+    pruning = None
+    if prune is not None and data is not None:
+        if not before.chosen <= prune < before.experts or before.hashed:
+            raise MoekitError(
+                f"Cannot keep {prune} of {before.experts} experts, with {before.chosen} chosen by a "
+                "router. Give a number from those chosen up to one fewer than all."
+            )
+        context = min(before.context, 4096)
+        pruning = Pruning(
+            load(model, device=device, adapter=adapter, context=context), prune, data, max_tokens
+        )
+        after = replace(before, experts=prune)
     lora, checkpoint = peft.read_adapter(source, before), peft.open_checkpoint(source, before)
     if weights == "auto":
         weights = "bf16" if checkpoint.is_bf16 and not lora else "f32"
     read = lora.merging(before, checkpoint.tensor) if lora else checkpoint.tensor
     read = _as_experts(read, after, seed) if upcycle else read
-    fields = export.config_fields(after, read_json(source.folder / "config.json"))
+    read = pruning.reading(read) if pruning else read
+    inherited = read_json(source.folder / "config.json")
+    inherited |= {name: after.experts for name in EXPERT_COUNTS if pruning and name in inherited}
+    fields = export.config_fields(after, inherited)
     if upcycle and fields["model_type"] == "mixtral":
         fields["router_aux_loss_coef"] = 0.02  # as Mixtral 8x7B's
 
@@ -67,10 +95,14 @@ def convert(
         export.copy_text_files(source, partial)
         export.write_checkpoint(partial, fields, read, formats.FLOAT_TYPES[weights])
         is_changed = lora or upcycle or (weights == "bf16" and not checkpoint.is_bf16)
-        changes = _changes(checkpoint, before, lora, partial) if is_changed else {}
+        changes: dict[str, Any] = (
+            _changes(checkpoint, before, lora, partial) if is_changed and not pruning else {}
+        )
         partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    if pruning:
+        changes = pruning.cost(load(target, device=device, context=context))
     total, active = formats.parameter_counts(after)
     result = {"out": os.fspath(out), "family": fields["model_type"], "weights": weights}
     return result | {"total_parameters": total, "active_parameters": active} | changes

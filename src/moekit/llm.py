@@ -1,9 +1,10 @@
 """`load`, and the object that it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import torch
 
@@ -12,7 +13,7 @@ from moekit.checkpoint import formats
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.load import read_model
 from moekit.checkpoint.peft import open_checkpoint, read_adapter
-from moekit.checkpoint.source import Name, locate
+from moekit.checkpoint.source import Name, Source, locate
 from moekit.checkpoint.upload import upload_factors, upload_model
 from moekit.completion import Completion
 from moekit.engine.engine import Engine
@@ -26,6 +27,8 @@ from moekit.order import Order, prepare
 from moekit.prompts import Prompt, Prompts, is_batch, is_conversation
 from moekit.text.messages import Message
 from moekit.text.tokenizer import Tokenizer, end_of_text_ids
+
+R = TypeVar("R", bound=Awaited)
 
 
 def load(
@@ -104,14 +107,22 @@ class Loader:
             engine = Engine.around(model, placement)
         adapted = f" with {self._source.adapter.name}" if self._source.adapter else ""
         console.note(f"{self._source.name}{adapted}: {placement}")
-        return LLM(engine, self.prompts, self.defaults)
+        return LLM(engine, self.prompts, self.defaults, model, self._source)
 
 
 class LLM:
     """A loaded model. Any number of threads may call it, and their requests share its steps."""
 
-    def __init__(self, engine: Engine, prompts: Prompts, defaults: Sampling) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        prompts: Prompts,
+        defaults: Sampling,
+        model: Transformer,
+        source: Source | None = None,
+    ) -> None:
         self.engine, self.prompts, self.defaults = engine, prompts, defaults
+        self.model, self._source = model, source
         self.config, self.context = prompts.config, prompts.context
         self.tokenizer, self.eos_ids = prompts.tokenizer, prompts.eos_ids
 
@@ -156,6 +167,34 @@ class LLM:
     def prepare(self, prompt: Any, is_chat: bool, options: Mapping[str, Any]) -> Order:
         """Everything about a request that can be checked or compiled before it runs."""
         return prepare(self.prompts, self.defaults, prompt, is_chat, options)
+
+    @property
+    def identity(self) -> dict[str, str | None]:
+        """What a result should say of the model."""
+        source, weights = self._source, self.engine.runner.placement.weights
+        return {
+            "model": source and source.name,
+            "revision": source and source.identity[1],
+            "adapter": source.adapter.name if source and source.adapter else None,
+            "weights": weights,
+        }
+
+    def in_turn(self, requests: Iterable[R], at_once: int) -> Iterator[R]:
+        """Run any number of requests, with only so many in the engine, and yield each when done."""
+        running: deque[R] = deque()
+        try:
+            for request in requests:
+                running.append(request)
+                self.engine.submit([request])
+                if len(running) >= at_once:
+                    running[0].wait()
+                    yield running.popleft()
+            while running:
+                running[0].wait()
+                yield running.popleft()
+        finally:
+            for request in running:
+                request.cancelled = True
 
     def _complete(self, orders: list[Order]) -> list[Completion]:
         generations = [Generation(order) for order in orders]

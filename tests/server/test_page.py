@@ -1,10 +1,5 @@
 """The chat page, in headless Chromium."""
 
-import os
-import shutil
-
-import pytest
-from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import WebDriverWait
 from serving import Server
@@ -12,18 +7,6 @@ from serving import Server
 import moekit
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
-
-
-@pytest.fixture
-def browser():
-    if not (driver := shutil.which("chromedriver")) and not os.environ.get("CI"):
-        pytest.skip("needs chromium and its driver")
-    options = webdriver.ChromeOptions()
-    for argument in ("--headless", "--no-sandbox", "--disable-background-networking"):
-        options.add_argument(argument)
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
 
 
 def test_a_conversation_coloured_by_expert(browser, talker, tmp_path):

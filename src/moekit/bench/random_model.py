@@ -48,8 +48,9 @@ def random_llm(config: ModelConfig, wishes: Wishes) -> LLM:
                 )
                 for name, shape in parameter_shapes(config).items()
             }
-        engine = Engine.around(assemble(config, parameters), placement)
-    return LLM(engine, Prompts(config, placement.context), Sampling())
+        model = assemble(config, parameters)
+        engine = Engine.around(model, placement)
+    return LLM(engine, Prompts(config, placement.context), Sampling(), model)
 
 
 def randomise(name: str, weight: Tensor | Matrices) -> None:

@@ -11,6 +11,7 @@ from moekit.files import read_json, require_version
 Settings = dict[str, Any]
 
 OWN_VERSION = 1
+EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 
 ROPE_FIELDS = {
     "default": (),
@@ -117,9 +118,9 @@ def _window(f: Fields) -> Settings:
 
 
 def _experts(f: Fields, width: str, renormalise: bool | None = None) -> Settings:
-    counts = [name for name in ("n_routed_experts", "num_experts") if f.get(name, int) is not None]
+    counts = [name for name in EXPERT_COUNTS if f.get(name, int) is not None]
     return {
-        "experts": f.need(counts[0] if counts else "num_local_experts"),
+        "experts": f.need(counts[0] if counts else EXPERT_COUNTS[-1]),
         "chosen": f.need("num_experts_per_tok"),
         "expert_width": f.need(width),
         "renormalise": f.get("norm_topk_prob", bool, False) if renormalise is None else renormalise,

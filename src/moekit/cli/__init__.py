@@ -9,24 +9,27 @@ from typing import Annotated
 import typer
 
 from moekit import __version__, console
+from moekit.cli import evaluate
 from moekit.cli.bench import bench
 from moekit.cli.cache import cache
 from moekit.cli.chat import chat
 from moekit.cli.convert import convert
 from moekit.cli.generate import generate
 from moekit.cli.info import info
+from moekit.cli.routing import routing
 from moekit.cli.serve import serve
 from moekit.cli.training import dpo, sft, train
 from moekit.errors import MoekitError
 
 app = typer.Typer(
-    help="Run, serve and tune sparse mixture-of-experts language models.",
+    help="Run, serve, tune and analyse sparse mixture-of-experts language models.",
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, serve, train, sft, dpo, convert, info, bench, cache):
+for command in (generate, chat, serve, train, sft, dpo, convert, routing, info, bench, cache):
     app.command()(command)
+app.add_typer(evaluate.app, name="eval")
 
 
 def _print_version(asked: bool) -> None:

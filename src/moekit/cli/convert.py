@@ -15,16 +15,23 @@ def convert(
     weights: Annotated[
         str, Option(help="f32 or bf16. auto loses nothing: f32 for a merge, else the model's own.")
     ] = "auto",
-    device: Annotated[str, Option(hidden=True)] = "auto",
+    device: o.Device = "auto",
     upcycle: Annotated[
         int | None,
         Option(min=2, help="Turn each dense FFN into this many experts.", metavar="EXPERTS"),
     ] = None,
     experts_per_token: Annotated[int, Option(min=1, help="With --upcycle.")] = 2,
     seed: Annotated[int, Option(min=0, help="For the new routers.")] = 0,
+    prune: Annotated[
+        int | None, Option(min=1, help="Keep this many experts in each layer.", metavar="EXPERTS")
+    ] = None,
+    data: Annotated[
+        str | None, Option(help="With --prune: the text that they are kept for.")
+    ] = None,
+    max_tokens: Annotated[int, Option(min=1, help="With --prune: read this many.")] = 65536,
     as_json: o.Json = False,
 ) -> None:
-    """Write a checkpoint for transformers: merge an adapter, change the layout, or upcycle."""
+    """Write a checkpoint for transformers: merge an adapter, change the layout, upcycle or prune."""
     from moekit.conversion import convert
 
     result = convert(
@@ -35,6 +42,10 @@ def convert(
         upcycle=upcycle,
         experts_per_token=experts_per_token,
         seed=seed,
+        prune=prune,
+        data=data,
+        max_tokens=max_tokens,
+        device=device,
     )
     if as_json:
         print(json.dumps(result, indent=2))
@@ -43,6 +54,12 @@ def convert(
         f"Wrote {result['out']}: {result['family']} in {result['weights']}, with "
         f"{result['total_parameters']:,} parameters, {result['active_parameters']:,} active."
     )
+    if prune:
+        print(
+            f"The kept experts had {result['gate_share']:.1%} of the gates. On "
+            f"{result['held_out_tokens']:,} held-out tokens, perplexity goes from "
+            f"{result['perplexity_before']:.2f} to {result['perplexity']:.2f}."
+        )
     if "adapter_kl" in result:
         print(f"The adapter moves the output by a KL of {result['adapter_kl']:.2g} on a sample.")
     if "conversion_kl" in result:

@@ -31,6 +31,10 @@ Threads = Annotated[
     int | None, Option(min=1, max=1024, help="By default, the cores that this process may use.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is in the way.")]
+Limit = Annotated[
+    int | None, Option(min=1, help="Take only this many of each subject, category or group.")
+]
 System = Annotated[str | None, Option(help="A system message.")]
 
 MaxTokens = Annotated[int | None, _sampling("By default, an answer runs to its end.")]

@@ -105,7 +105,7 @@ class Engine:
         predictions, routes = flight.launch.wait(), flight.launch.routes()
         self.tally.steps += 1
         if self._load:
-            self._load.add(routes)
+            self._load.add(routes[: len(routes) // 2])
         if any(request.wants_experts for request, _ in flight.step.work):
             predictions = _with_experts(predictions, flight.jobs, routes)
         for (request, count), job, prediction in zip(
@@ -122,6 +122,7 @@ class Engine:
         self.tally.drafted += len(draft)
         self.scheduler.advance(request, count)
         try:
+            request.observe(prediction)
             if certain:
                 request.receive(prediction.rows(0, certain))
             for row, token in enumerate(draft, certain):
@@ -145,17 +146,14 @@ class Engine:
 def _with_experts(
     predictions: list[Prediction], jobs: list[Job], routes: list[np.ndarray]
 ) -> list[Prediction]:
-    """The last layer's router may have seen only the wanted rows."""
-    chunks = [job.chunk for job in jobs]
-    tokens = spans([len(chunk.ids) for chunk in chunks])
-    rows = [
-        r for c, t in zip(chunks, tokens, strict=True) for r in range(t.stop - c.wanted, t.stop)
+    layers, tokens = len(routes) // 2, spans([len(job.chunk.ids) for job in jobs])
+    ids, gates = np.stack(routes[:layers], 1), np.stack(routes[layers:], 1)
+    return [
+        p._replace(
+            experts=ids[own.stop - job.chunk.wanted : own.stop], trace=(ids[own], gates[own])
+        )
+        for p, job, own in zip(predictions, jobs, tokens, strict=True)
     ]
-    experts = np.stack(
-        [ids[rows] if len(ids) == tokens[-1].stop else ids[: len(rows)] for ids in routes], 1
-    )
-    wanted = spans([chunk.wanted for chunk in chunks])
-    return [p._replace(experts=experts[own]) for p, own in zip(predictions, wanted, strict=True)]
 
 
 @atexit.register

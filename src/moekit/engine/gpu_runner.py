@@ -44,8 +44,9 @@ class GpuRunner:
             return self._predict(jobs, logits, self._send(routes) if trace and routes else list)
 
     def _send(self, routes: list[Tensor]) -> Callable[[], list[np.ndarray]]:
-        sent, lengths = self._gpu.download(torch.cat(routes)), [len(ids) for ids in routes]
-        return lambda: [ids.numpy() for ids in sent().split(lengths)]
+        halves = routes[: len(routes) // 2], routes[len(routes) // 2 :]
+        ids, gates = (self._gpu.download(torch.stack(half)) for half in halves)
+        return lambda: [*ids().numpy(), *gates().numpy()]
 
     def _predict(
         self, jobs: Sequence[Job], logits: Tensor, routes: Callable[[], list[np.ndarray]]

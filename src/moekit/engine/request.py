@@ -31,6 +31,10 @@ class Request(Sequence, ABC):
         """At the tokens that it will append."""
         return iter(())
 
+    def observe(self, prediction: Prediction) -> None:
+        """Called for every chunk, whether or not it has wanted rows."""
+        return
+
     @abstractmethod
     def receive(self, prediction: Prediction) -> None:
         """Take the wanted rows up to `cached`. A request that appends a token is run again."""

@@ -34,6 +34,7 @@ class Prediction(NamedTuple):
     logits: np.ndarray  # no rows if they were not asked for
     tokens: list[int]  # one for each draw
     experts: np.ndarray = np.empty(0)  # if asked for: [rows, layers with experts, most chosen]
+    trace: tuple[np.ndarray, ...] = ()  # with those: the ids and the gates of the whole chunk
 
     def rows(self, start: int, stop: int) -> "Prediction":
         return Prediction(
@@ -46,7 +47,7 @@ class Launch:
     """A step that may still be running."""
 
     wait: Callable[[], list[Prediction]]
-    routes: Callable[[], list[np.ndarray]]  # if traced: the ids that each router chose
+    routes: Callable[[], list[np.ndarray]]  # if traced: each router's ids, and then their gates
     tokens: Tensor | None = None  # those of all draws, on the device
 
 

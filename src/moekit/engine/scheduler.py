@@ -22,6 +22,7 @@ class Sequence:
     reused: int | None = None  # tokens that were cached already when it first ran
     pages: list[int] = field(default_factory=list)
     variant: bytes = b""  # sequences share a prefix only if this is equal too
+    is_private: bool = False  # it computes all its own tokens, and leaves none in the cache
 
 
 S = TypeVar("S", bound=Sequence)
@@ -105,7 +106,8 @@ class Scheduler(Generic[S]):
         if not self.waiting or len(self.running) == self.most_running:
             return False
         sequence, pool = self.waiting[0], self.pool
-        match = pool.match(sequence.variant, sequence.tokens[: sequence.logits_from])
+        reusable = 0 if sequence.is_private else sequence.logits_from
+        match = pool.match(sequence.variant, sequence.tokens[:reusable])
         needed = pool.pages_for(len(sequence.tokens)) - sum(map(pool.in_use, match.pages))
         # A page to spare for each running sequence keeps a newcomer from being preempted at once.
         if needed + len(self.running) > pool.available:
@@ -143,6 +145,8 @@ class Scheduler(Generic[S]):
         sequence.pages, sequence.cached = [], 0
 
     def _publish(self, sequence: S, index: int) -> None:
+        if sequence.is_private:
+            return
         start, pages = index * self.pool.page_size, sequence.pages
         tokens = sequence.tokens[start : min(start + self.pool.page_size, sequence.cached)]
         pages[index] = self.pool.publish(

@@ -13,7 +13,7 @@ from moekit.errors import MoekitError
 from moekit.model.moe import MoE
 from moekit.model.transformer import Transformer
 from moekit.ops.batch import Batch, SteeringLimits
-from moekit.ops.interface import Ops
+from moekit.ops.interface import Ops, Routing
 
 
 def steering_limits(config: ModelConfig) -> SteeringLimits:
@@ -59,15 +59,15 @@ def routing_rule(config: ModelConfig, chosen: int | None, disabled: Any) -> np.n
 
 
 def traced(model: Transformer, batch: Batch, ops: Ops) -> tuple[Tensor, ...]:
-    """The logits, and then the ids that each router chose."""
-    routes: list[Tensor] = []
+    """The logits, then the ids that each router chose, and then their gates."""
+    routes: list[Routing] = []
     hooks = [
-        layer.ffn.router.register_forward_hook(lambda _, __, routing: routes.append(routing.ids))
+        layer.ffn.router.register_forward_hook(lambda _, __, routing: routes.append(routing))
         for layer in model.layers
         if isinstance(layer.ffn, MoE)
     ]
     try:
-        return model(batch, ops), *routes
+        return model(batch, ops), *(each.ids for each in routes), *(each.gates for each in routes)
     finally:
         for hook in hooks:
             hook.remove()
@@ -85,7 +85,7 @@ class Load:
         self._steps: list[list[np.ndarray]] = []
         self._lock = threading.Lock()
 
-    def add(self, routes: list[np.ndarray]) -> None:
+    def add(self, routes: Sequence[np.ndarray]) -> None:
         with self._lock:
             self._steps.append([ids.flatten() for ids in routes])
         if len(self._steps) >= self.SAVED_STEPS or any(len(ids) > 256 for ids in routes[:1]):

@@ -46,11 +46,8 @@ class Attention(nn.Module):
             config.norm_eps,
         )
 
-    def forward(
-        self, x: Tensor, rotations: Tensor, batch: Batch, ops: Ops, rows: Tensor | None = None
-    ) -> Tensor:
-        """Every token writes its key and value, but only `rows` get an output."""
+    def forward(self, x: Tensor, rotations: Tensor, batch: Batch, ops: Ops) -> Tensor:
         norms = (self.q_norm, self.k_norm) if self.has_norms else None
         heads = ops.attention(self.qkv(x, ops), rotations, batch, self.spec, norms)
-        y: Tensor = self.out(heads if rows is None else ops.select(heads, rows), ops)
+        y: Tensor = self.out(heads, ops)
         return y

@@ -32,6 +32,7 @@ class Router(nn.Module):
         self.bias = nn.Parameter(torch.zeros(experts)) if biased else None
         self.adapter: Adapter | None = None
         self.chosen, self.renormalise = chosen, renormalise
+        self.passed_over = 0  # each token's best experts, for an ablation
         self.scoring: Scoring = scoring
 
     def forward(self, x: Tensor, ops: Ops = REFERENCE, steering: Steering | None = None) -> Routing:
@@ -39,7 +40,7 @@ class Router(nn.Module):
         weight: Tensor = self.weight
         if factors := factors_of(self.adapter):  # a router is small, and float32
             weight = torch.addmm(weight, factors.b, factors.a)
-        return ops.route(x, weight, *settings, steering, self.bias)
+        return ops.route(x, weight, *settings, steering, self.bias, self.passed_over)
 
 
 class Experts(nn.Module):
@@ -69,8 +70,7 @@ class MoE(nn.Module):
     """Maps `[..., width]` to `[..., width]`.
 
     `shared_width` is that of all shared experts together. With `shared_gate`, as in Qwen2-MoE,
-    a sigmoid of the input scales their output. With `key_width`, the router reads `keys` of that
-    width in place of the input.
+    a sigmoid of the input scales their output.
     """
 
     def __init__(
@@ -102,7 +102,9 @@ class MoE(nn.Module):
         ops: Ops = REFERENCE,
         steering: Steering | None = None,
         keys: Tensor | None = None,
+        rows: Tensor | None = None,
     ) -> Tensor:
+        """The router reads `keys`, by default `x`. `rows` says which of them `x` has, if not all."""
         keys = x if keys is None else keys
         if x.ndim != 2:
             x_rows, key_rows = (each.reshape(-1, each.shape[-1]) for each in (x, keys))
@@ -112,5 +114,7 @@ class MoE(nn.Module):
             shared = self.shared(x, ops, self.shared_router(x, ops) if self.shared_router else None)
         # A router that a user has fitted need not know of steering.
         routing = self.router(keys, ops, steering) if steering else self.router(keys, ops)
+        if rows is not None:
+            routing = Routing(*(ops.select(each, rows) for each in routing[:2]), routing.scores)
         y: Tensor = self.experts(x, ops, routing, onto=shared)
         return y

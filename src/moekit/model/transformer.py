@@ -49,17 +49,16 @@ class Layer(nn.Module):
         ops: Ops,
         rows: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        """With `rows`, every token is routed, but only those go through the experts."""
         stream, x = self.attention_norm(stream, branch, ops)
-        branch = self.attention(x, rotations, batch, ops, rows)
-        stream, x = self.ffn_norm(stream if rows is None else ops.select(stream, rows), branch, ops)
-        steering = batch.steering and batch.steering._replace(layer=self.index, rows=rows)
-        if self.hashes is not None:
-            keys = ops.embed(batch.ids, self.hashes, 1.0)
-            keys = keys if rows is None else ops.select(keys, rows)
-            return stream, self.ffn(x, ops, steering, keys)
-        if steering and isinstance(self.ffn, MoE):
-            return stream, self.ffn(x, ops, steering)
-        return stream, self.ffn(x, ops)
+        stream, x = self.ffn_norm(stream, self.attention(x, rotations, batch, ops), ops)
+        keys = x if self.hashes is None else ops.embed(batch.ids, self.hashes, 1.0)
+        if rows is not None:
+            stream, x = ops.select(stream, rows), ops.select(x, rows)
+        if not isinstance(self.ffn, MoE):
+            return stream, self.ffn(x, ops)
+        steering = batch.steering and batch.steering._replace(layer=self.index)
+        return stream, self.ffn(x, ops, steering, keys, rows)
 
 
 class Transformer(nn.Module):

@@ -28,7 +28,6 @@ class Steering(NamedTuple):
     picks: Tensor  # each token's rule, or -1
     most: int  # chosen under any rule
     layer: int = 0
-    rows: Tensor | None = None  # the tokens that are being routed; by default, all
 
     @classmethod
     def of_chunks(cls, chunks: Sequence[Chunk]) -> "Steering | None":

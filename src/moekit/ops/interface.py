@@ -90,10 +90,12 @@ class Ops(Protocol):
         renormalise: bool,
         steering: Steering | None = None,
         bias: Tensor | None = None,
+        passed_over: int = 0,
     ) -> Routing:
         """Always in float32. Ties go to the lower id.
 
-        Steering, and a bias that is added to the scores for ranking, change only the choices.
+        Steering, a bias that is added to the scores for ranking, and passing over each token's
+        best experts change only the choices.
         """
 
     def experts(

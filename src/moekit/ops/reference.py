@@ -85,20 +85,18 @@ class Reference:
         renormalise: bool,
         steering: Steering | None = None,
         bias: Tensor | None = None,
+        passed_over: int = 0,
     ) -> Routing:
         logits = F.linear(x.float(), weight.float())
         scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
         merits = (logits if bias is None else scores + bias).detach()
         if steering is None:
-            ids = self.best(merits, chosen)
+            ids = _ranked(merits)[:, passed_over : passed_over + chosen]
             gates = scores.gather(-1, ids)
         else:
-            ids = _steered(merits, chosen, steering)
+            ids = _steered(merits, chosen, steering, passed_over)
             gates = scores.gather(-1, ids.clamp(min=0)) * (ids >= 0)
         return Routing(ids, gates / gates.sum(-1, keepdim=True) if renormalise else gates, scores)
-
-    def best(self, merits: Tensor, count: int) -> Tensor:
-        return merits.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
     def experts(
         self,
@@ -139,11 +137,15 @@ class Reference:
 REFERENCE = Reference()
 
 
-def _steered(merits: Tensor, chosen: int, steering: Steering) -> Tensor:
-    picks = steering.picks if steering.rows is None else steering.picks[steering.rows]
+def _ranked(merits: Tensor) -> Tensor:
+    return merits.argsort(dim=-1, descending=True, stable=True)
+
+
+def _steered(merits: Tensor, chosen: int, steering: Steering, passed_over: int) -> Tensor:
+    picks = steering.picks
     rules, is_steered = steering.rules[picks, steering.layer], picks[:, None] >= 0
     allowed = merits.masked_fill(is_steered & rules[:, 1:].bool(), -torch.inf)
-    ids = allowed.argsort(dim=-1, descending=True, stable=True)[:, : max(chosen, steering.most)]
+    ids = _ranked(allowed)[:, passed_over : passed_over + max(chosen, steering.most)]
     counts = torch.where(is_steered, rules[:, :1], chosen)
     return ids.masked_fill(torch.arange(ids.shape[1], device=ids.device) >= counts, -1)
 

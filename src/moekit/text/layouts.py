@@ -49,6 +49,15 @@ def text_of(fields: Mapping[str, Any]) -> str | None:
     return None if name is None else _text(fields[name], name)
 
 
+def running_text(fields: Mapping[str, Any]) -> str:
+    """Any record as a document."""
+    if (text := text_of(fields)) is not None:
+        return text
+    if dialogue := dialogue_of(fields):
+        return "\n\n".join(message["content"] for message in without_tools(dialogue).messages)
+    raise unknown(fields, "a field named text")
+
+
 def dialogue_of(fields: Mapping[str, Any]) -> Dialogue | None:
     """Of a preference, the better side."""
     prompt, answer = _prompt(fields), _first(fields, ANSWERS)

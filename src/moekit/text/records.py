@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -26,13 +27,27 @@ HEADER_WITHIN = 20
 
 class Record(NamedTuple):
     place: str
-    fields: dict[str, Any]  # by lower-case name, without those that are null
+    given: dict[str, Any]
     opens: bool = True  # a long text comes in pieces
     closes: bool = True
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """By lower-case name, without those that are null."""
+        return {_plain(key): item for key, item in self.given.items() if item is not None}
 
 
 def name_of(data: Data) -> str:
     return os.fspath(data) if isinstance(data, str | os.PathLike) else "the dataset"
+
+
+@contextmanager
+def naming(record: Record) -> Iterator[None]:
+    """Any fault in here is that record's."""
+    try:
+        yield
+    except MoekitError as error:
+        raise MoekitError(f"{record.place}: {error}") from None
 
 
 def read_records(data: Data, rate_header: Rating) -> Iterator[Record]:
@@ -61,7 +76,7 @@ def _record(place: str, value: Any) -> Record:
         return Record(place, {"text": value})
     if not isinstance(value, Mapping):
         raise MoekitError(f"{place} is {value!r:.40}, not a record. Make it an object with fields.")
-    return Record(place, {_plain(key): item for key, item in value.items() if item is not None})
+    return Record(place, dict(value))
 
 
 def _plain(name: object) -> str:
@@ -73,25 +88,34 @@ def _rows(name: str, rows: Iterable[Any]) -> Iterator[Record]:
 
 
 def _file(path: Path, rate_header: Rating) -> Iterator[Record]:
-    is_packed = path.suffix.lower() == ".gz"
-    kind = Path(path.stem if is_packed else path).suffix.lower()
+    kind = Path(path.stem if _is_packed(path) else path).suffix.lower()
     if kind == ".parquet":
         yield from _rows(str(path), _parquet(path))
         return
+    with reading(path) as file:
+        if kind in (".json", ".jsonl", ".ndjson"):
+            yield from _json(path, file)
+        elif kind in (".csv", ".tsv"):
+            yield from _table(path, file, rate_header)
+        else:
+            yield from _text(path, file)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[TextIO]:
     try:
-        with (gzip.open if is_packed else open)(path, "rt", encoding="utf-8-sig") as file:
-            if kind in (".json", ".jsonl", ".ndjson"):
-                yield from _json(path, file)
-            elif kind in (".csv", ".tsv"):
-                yield from _table(path, file, rate_header)
-            else:
-                yield from _text(path, file)
+        with (gzip.open if _is_packed(path) else open)(path, "rt", encoding="utf-8-sig") as file:
+            yield file
     except UnicodeError as error:
         raise MoekitError(
             f"{path} is not UTF-8 text. Save it as UTF-8 text, JSON or CSV, or as Parquet."
         ) from error
     except (gzip.BadGzipFile, EOFError) as error:
         raise MoekitError(f"{path} is damaged ({error}). Copy it again.") from error
+
+
+def _is_packed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
 
 
 def _text(path: Path, file: TextIO) -> Iterator[Record]:

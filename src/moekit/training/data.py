@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ import numpy as np
 
 from moekit import console, hardware
 from moekit.errors import MoekitError
-from moekit.text.layouts import known_names
-from moekit.text.records import Data, Record, name_of, read_records
-from moekit.training.encoding import Encoder, Example, document
+from moekit.text.layouts import known_names, running_text
+from moekit.text.records import Data, Record, name_of, naming, read_records
+from moekit.training.encoding import Encoder, Example
 from moekit.training.store import Store
 
 MOST_HELD_OUT = 200
@@ -31,7 +31,7 @@ class Corpus(NamedTuple):
     def documents(self) -> Iterator[str]:
         for record in self.records():
             with naming(record):
-                text = document(record)
+                text = running_text(record.fields)
             yield text
 
 
@@ -51,14 +51,6 @@ def corpora_of(given: Any) -> list[Corpus]:
 
     is_list = isinstance(given, list) and len(given) > 0 and not isinstance(given[0], dict)
     return [corpus(item) for item in (given if is_list else [given])]
-
-
-@contextmanager
-def naming(record: Record) -> Iterator[None]:
-    try:
-        yield
-    except MoekitError as error:
-        raise MoekitError(f"{record.place}: {error}") from None
 
 
 class Examples:

@@ -39,15 +39,6 @@ def unmarked(sequence: np.ndarray) -> np.ndarray:
     return np.where(sequence < 0, ~sequence, sequence)
 
 
-def document(record: Record) -> str:
-    """Any record as running text."""
-    if (text := layouts.text_of(record.fields)) is not None:
-        return text
-    if dialogue := layouts.dialogue_of(record.fields):
-        return "\n\n".join(m["content"] for m in layouts.without_tools(dialogue).messages)
-    raise layouts.unknown(record.fields, "a field named text")
-
-
 class Encoder:
     """`notes` counts the records that were skipped or changed, by what happened to them."""
 
@@ -63,7 +54,7 @@ class Encoder:
 
     def text(self, record: Record) -> np.ndarray:
         """Threads may share this method."""
-        text, tokenizer = document(record), self._tokenizer
+        text, tokenizer = layouts.running_text(record.fields), self._tokenizer
         if record.opens and record.closes and not text.strip():
             return np.empty(0, np.int32)
         ids = self._bos + tokenizer.encode(text) if record.opens else tokenizer.encode_within(text)

@@ -76,9 +76,11 @@ class Rotations(NamedTuple):
 
 
 class Select(NamedTuple):
-    x: Rows
+    x: Floats  # whatever they hold, as 32-bit words
+    stride: int
     wanted: Ints
-    out: Rows
+    live: Ints
+    out: Floats
 
 
 class AddNorm(NamedTuple):
@@ -136,7 +138,6 @@ class Rules(NamedTuple):
     values: Bytes
     stride: int
     picks: Ints  # absent: no row is steered
-    rows: Ints  # absent: all tokens
 
 
 class Choose(NamedTuple):
@@ -145,6 +146,7 @@ class Choose(NamedTuple):
     sigmoid: int
     renormalise: int
     bias: Floats
+    passed_over: int
     rules: Rules
     ids: Ints
     gates: Rows

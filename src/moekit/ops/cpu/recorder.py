@@ -142,17 +142,17 @@ class Recorder:
         renormalise: bool,
         steering: Steering | None = None,
         bias: Tensor | None = None,
+        passed_over: int = 0,
     ) -> Routing:
         experts, width = weight.shape
-        _require(1 <= chosen <= experts, f"1 to {experts} chosen experts")
+        _require(1 <= chosen <= experts - passed_over, f"1 to {experts} chosen experts")
         rows = _rows(x, width)
-        most, rules = chosen, kernel.Rules(ABSENT, 0, ABSENT, ABSENT)
+        most, rules = chosen, kernel.Rules(ABSENT, 0, ABSENT)
         if steering:
             _require(steering.rules.shape[2] == 1 + experts, "rules for these experts")
-            picks = _rows(steering.picks, live=rows.live if steering.rows is None else None)
-            routed = NO_ROWS if steering.rows is None else _rows(steering.rows, live=rows.live)
+            picks = _rows(steering.picks, live=rows.live)
             most, table = max(chosen, steering.most), steering.rules.numpy()[:, steering.layer]
-            rules = kernel.Rules(table, table.strides[0], picks.values, routed.values)
+            rules = kernel.Rules(table, table.strides[0], picks.values)
         ids = self._buffers.tensor(rows.live, most, np.int64)
         gates, scores = (self._buffers.tensor(rows.live, size) for size in (most, experts))
         self._need_scratch(experts)
@@ -165,7 +165,7 @@ class Recorder:
         )
         self.entries += [
             kernel.Score(rows, _floats(weight), scores.rows),
-            kernel.Choose(scores.rows, *settings, rules, ids.rows.values, gates.rows),
+            kernel.Choose(scores.rows, *settings, passed_over, rules, ids.rows.values, gates.rows),
         ]
         return Routing(ids, gates, scores)
 
@@ -209,8 +209,13 @@ class Recorder:
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         _require(rows is self._inputs.batch.wanted, "the batch's wanted rows")
         source, wanted = _rows(x, live=self._inputs.tokens), _rows(rows)
-        out = self._buffers.tensor(wanted.live, source.width)
-        self.entries.append(kernel.Select(source, wanted.values, out.rows))
+        out = self._buffers.tensor(wanted.live, source.width, source.values.dtype.type)
+        source_words, out_words = (each.values.view(np.float32) for each in (source, out.rows))
+        self.entries.append(
+            kernel.Select(
+                source_words, source_words.shape[1], wanted.values, wanted.live, out_words
+            )
+        )
         return out
 
     def on_host(self, function: Callable[..., object], *tensors: Tensor) -> None:

@@ -80,13 +80,14 @@ class Kernels:
         renormalise: bool,
         steering: Steering | None = None,
         bias: Tensor | None = None,
+        passed_over: int = 0,
     ) -> Routing:
         matrix = Matrices("f32", tuple(weight.shape), weight, precise=True)
         if len(x) * weight.nbytes <= REREAD_BYTES:
             logits = multiply_vectors(x, matrix, torch.float32)
         else:
             logits = self.linear(x, matrix)
-        return choose(logits, chosen, scoring, renormalise, steering, bias, self.live)
+        return choose(logits, chosen, scoring, renormalise, steering, bias, passed_over, self.live)
 
     def experts(
         self,

@@ -18,20 +18,21 @@ def choose(
     renormalise: bool,
     steering: Steering | None,
     bias: Tensor | None,
+    passed_over: int,
     live: Tensor | None,
 ) -> Routing:
     """Rows from `live` on are padding, and choose nobody."""
     (tokens, experts), most, rules, picks = logits.shape, chosen, None, None
     if steering:
         most, rules = max(chosen, steering.most), steering.rules[:, steering.layer].contiguous()
-        picks = steering.picks if steering.rows is None else steering.picks[steering.rows]
+        picks = steering.picks
     ids, gates = logits.new_empty(tokens, most, dtype=torch.int64), logits.new_empty(tokens, most)
     scores = torch.empty_like(logits)
     _choose[(triton.cdiv(tokens, TOKENS),)](
         logits, bias, rules, picks, ids, gates, scores, live, tokens, EXPERTS=experts,
         CHOSEN=chosen, MOST=most, SIGMOID=scoring == "sigmoid", RENORMALISE=renormalise,
         TOKENS=TOKENS, ALL_EXPERTS=triton.next_power_of_2(experts),
-        ALL_CHOSEN=triton.next_power_of_2(most),
+        ALL_CHOSEN=triton.next_power_of_2(most), PASSED_OVER=passed_over,
     )  # fmt: skip
     return Routing(ids, gates, scores)
 
@@ -42,7 +43,7 @@ def _choose(
     gates_out: tl.tensor, scores_out: tl.tensor, live: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, MOST: tl.constexpr, SIGMOID: tl.constexpr,
     RENORMALISE: tl.constexpr, TOKENS: tl.constexpr, ALL_EXPERTS: tl.constexpr,
-    ALL_CHOSEN: tl.constexpr,
+    ALL_CHOSEN: tl.constexpr, PASSED_OVER: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     experts, choices = tl.arange(0, ALL_EXPERTS)[None, :], tl.arange(0, ALL_CHOSEN)[None, :]
@@ -65,7 +66,7 @@ def _choose(
         left &= tl.load(rule + 1 + experts, inside & (pick >= 0), 0) == 0
     ids = tl.full((TOKENS, ALL_CHOSEN), -1, tl.int32)
     gates = tl.zeros((TOKENS, ALL_CHOSEN), tl.float32)
-    for choice in tl.static_range(MOST):
+    for choice in tl.static_range(-PASSED_OVER, MOST):
         left &= count > choice
         highest = tl.max(tl.where(left, merits, -float("inf")), 1, keep_dims=True)
         best = tl.min(tl.where(left & (merits == highest), experts, ALL_EXPERTS), 1, keep_dims=True)

@@ -79,7 +79,7 @@ def choose(a: Choose, token: int, scratch: Floats) -> None:
             store(scratch, i, load(scores, i) + load(a.bias, i))
 
     if present(a.rules.picks):
-        pick = a.rules.picks[a.rules.rows[token] if present(a.rules.rows) else token]
+        pick = a.rules.picks[token]
         if pick >= 0:
             rule = a.rules.values[pick * a.rules.stride :]
             chosen = min(int(rule[0]), a.gates.width)
@@ -87,12 +87,12 @@ def choose(a: Choose, token: int, scratch: Floats) -> None:
                 scratch[expert] = LOWEST if rule[1 + expert] else scratch[expert]
     for choice in range(chosen, a.gates.width):
         ids[choice], gates[choice] = -1, 0
-    for choice in range(chosen):
+    for choice in range(-a.passed_over, chosen):
         best, highest = 0, scratch[0]
         for expert in range(1, experts):
             if scratch[expert] > highest:
                 best, highest = expert, scratch[expert]
-        ids[choice], scratch[best] = best, LOWEST
+        ids[max(choice, 0)], scratch[best] = best, LOWEST
 
     chosen_total = np.float32(1e-37)  # in case every expert that is left has underflowed
     for choice in range(chosen):

@@ -106,14 +106,13 @@ def rotations(a: Rotations, token: int, scratch: Floats) -> None:
 
 @plan
 def plan_select(a: Select) -> int:
-    return a.out.live[0]
+    return a.live[0]
 
 
 @work
 def select(a: Select, index: int, scratch: Floats) -> None:
-    source, out = row(a.x, a.wanted[index]), row(a.out, index)
-    for i in range(0, columns(a.x), LANES):
-        store(out, i, load(source, i))
+    for i in range(a.stride):
+        a.out[index * a.stride + i] = a.x[a.wanted[index] * a.stride + i]
 
 
 @plan

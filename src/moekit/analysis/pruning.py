@@ -1,0 +1,65 @@
+"""Keeping the experts that a corpus needs most, and what that costs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moekit import console
+from moekit.analysis.report import routing
+from moekit.checkpoint.tensors import Band, Reader
+from moekit.errors import MoekitError
+from moekit.evaluation.perplexity import perplexity
+from moekit.llm import LLM
+from moekit.text.documents import passages
+from moekit.text.records import Data
+
+WINDOW, HELD_OUT_EVERY = 512, 5
+
+
+class Pruning:
+    """An expert's worth is the sum of its gates. Every fifth window is kept to measure the cost."""
+
+    def __init__(self, llm: LLM, keep: int, data: Data, max_tokens: int) -> None:
+        tokenizer, self._window = llm.prompts.require_tokenizer(), min(WINDOW, llm.context - 1)
+        texts = [
+            tokenizer.decode(p.ids) for p in passages(data, tokenizer, self._window, max_tokens)
+        ]
+        self._held_out = texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
+        if not self._held_out:
+            raise MoekitError(
+                f"There is too little text to prune by. Give {HELD_OUT_EVERY} windows of {self._window} tokens or more."
+            )
+        del texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
+        with console.counting("Tracing", "tokens") as advance:
+            numbers = routing(llm, {"": texts}, window=self._window, advance=advance).numbers
+        worth = np.array(numbers["mean_gate"])
+        best = np.sort(np.argsort(-worth, kind="stable")[:, :keep])
+        self._kept: dict[int, list[int]] = dict(zip(numbers["layers"], best.tolist(), strict=True))
+        self._gate_share = float(np.take_along_axis(worth, best, 1).sum() / worth.sum())
+        self._before = perplexity(llm, self._held_out, window=self._window)
+
+    def reading(self, read: Reader) -> Reader:
+        """The kept experts, and their rows of each router."""
+
+        def pruned(band: Band) -> Tensor:
+            if ".ffn.experts." not in band.parameter and ".ffn.router." not in band.parameter:
+                return read(band)
+            kept = self._kept[int(band.parameter.split(".")[1])]
+            if ".experts." in band.parameter:
+                return read(band._replace(matrix=kept[band.matrix]))
+            rows = kept[band.start : band.stop]
+            return torch.cat([read(band._replace(start=row, stop=row + 1)) for row in rows])
+
+        return pruned
+
+    def cost(self, pruned: LLM) -> dict[str, Any]:
+        after = perplexity(pruned, self._held_out, window=self._window)
+        return {
+            "kept": self._kept,
+            "gate_share": self._gate_share,
+            "held_out_tokens": after["tokens"],
+            "perplexity_before": self._before["perplexity"],
+            "perplexity": after["perplexity"],
+        }

@@ -1,0 +1,159 @@
+"""Each token's experts and gates, a window at a time: from a model, or from a saved trace.
+
+A trace file is a zip of one `.npy` for each window, and then `trace.json`, which describes them.
+"""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moekit.engine.runner import Prediction
+from moekit.errors import MoekitError
+from moekit.files import replacing, require_version
+from moekit.generation import Awaited
+from moekit.llm import LLM
+from moekit.text.documents import Passage, passages
+from moekit.text.records import Data
+
+VERSION, DESCRIPTION = 1, "trace.json"
+
+
+class Window(NamedTuple):
+    domain: int
+    document: int
+    tokens: np.ndarray
+    ids: np.ndarray  # [tokens, layers with experts, chosen], best first
+    gates: np.ndarray
+
+
+@dataclass(frozen=True)
+class Setting:
+    identity: dict[str, Any]
+    window: int
+    domains: list[str]
+    layers: list[int]  # those with experts
+    experts: int
+    chosen: int
+    pieces: dict[int, bytes] = field(default_factory=dict)  # of the tokens met so far
+
+
+class Trace(NamedTuple):
+    setting: Setting
+    windows: Iterator[Window]
+
+
+class Tracing(Awaited):
+    """Records every token's routing, and asks for no logits."""
+
+    wants_experts = True
+
+    def __init__(self, domain: int, passage: Passage, opening: list[int]) -> None:
+        super().__init__(opening + passage.ids, len(opening) + len(passage.ids))
+        self.is_private, self.domain, self.passage = True, domain, passage
+        self._chunks: list[tuple[np.ndarray, ...]] = []
+
+    def observe(self, prediction: Prediction) -> None:
+        if self.cached == len(prediction.trace[0]):  # also after it has had to start again
+            self._chunks.clear()
+        self._chunks.append(prediction.trace)
+
+    def receive(self, prediction: Prediction) -> None:
+        raise AssertionError("no row was wanted")
+
+    def window(self, chosen: int) -> Window:
+        ids, gates = (
+            np.concatenate([chunk[i][..., :chosen] for chunk in self._chunks])[
+                -len(self.passage.ids) :
+            ]
+            for i in range(2)
+        )
+        return Window(self.domain, self.passage.document, np.array(self.passage.ids), ids, gates)
+
+
+def trace(
+    llm: LLM, domains: Mapping[str, Data], window: int = 512, max_tokens: int | None = None
+) -> Trace:
+    """A window starts afresh, after a BOS if the model takes one. That token is left out."""
+    config, tokenizer = llm.config, llm.prompts.require_tokenizer()
+    if not config.sparse_layers:
+        raise MoekitError("This model has no experts. Give one that has.")
+    opening = tokenizer.encode_prompt("")
+    if not 2 <= window <= llm.context - len(opening):
+        raise MoekitError(
+            f"The window is {window}. Give 2 to {llm.context - len(opening):,} tokens."
+        )
+    layers = [layer for layer in range(config.layers) if layer not in config.dense_layers]
+    setting = Setting(llm.identity, window, list(domains), layers, config.experts, config.chosen)
+
+    def requests() -> Iterator[Tracing]:
+        for domain, data in enumerate(domains.values()):
+            for passage in passages(data, tokenizer, window, max_tokens):
+                llm.prompts.check_vocabulary(passage.ids)
+                new = set(passage.ids) - setting.pieces.keys()
+                setting.pieces.update({token: tokenizer.token_bytes(token) for token in new})
+                yield Tracing(domain, passage, opening)
+
+    at_once = 2 + 4 * llm.engine.scheduler.step_tokens // min(window, 128)
+    return Trace(setting, (done.window(config.chosen) for done in llm.in_turn(requests(), at_once)))
+
+
+def saving(source: Trace, path: Path) -> Trace:
+    """The same trace, which is in the file once it has been read to its end."""
+
+    def windows() -> Iterator[Window]:
+        with (
+            replacing(path) as partial,
+            zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as file,
+        ):
+            for number, window in enumerate(source.windows):
+                rows = np.empty(len(window.tokens), _row(*window.ids.shape[1:]))
+                rows["token"], rows["ids"], rows["gates"] = window[2:]
+                with file.open(f"{number}-{window.domain}-{window.document}.npy", "w") as entry:
+                    np.save(entry, rows)
+                yield window
+            pieces = {token: piece.hex() for token, piece in source.setting.pieces.items()}
+            fields = asdict(source.setting) | {"moekit_format": VERSION, "pieces": pieces}
+            file.writestr(DESCRIPTION, json.dumps(fields))
+
+    return Trace(source.setting, windows())
+
+
+def is_trace(path: object) -> bool:
+    return isinstance(path, str | Path) and zipfile.is_zipfile(path)
+
+
+def read_trace(path: str | Path) -> Trace:
+    damaged = MoekitError(f"{path} is not a trace, or is damaged. Make it again with --save-trace.")
+    try:
+        with zipfile.ZipFile(path) as file:
+            fields = json.loads(file.read(DESCRIPTION))
+    except (zipfile.BadZipFile, KeyError, ValueError):
+        raise damaged from None
+    require_version(fields.pop("moekit_format", None), VERSION, path)
+    pieces = {int(token): bytes.fromhex(piece) for token, piece in fields["pieces"].items()}
+
+    def windows() -> Iterator[Window]:
+        with zipfile.ZipFile(path) as file:
+            for name in file.namelist()[:-1]:
+                _, domain, document = map(int, name.removesuffix(".npy").split("-"))
+                try:
+                    with file.open(name) as entry:
+                        rows = np.load(entry)
+                except (zipfile.BadZipFile, zlib.error, ValueError):
+                    raise damaged from None
+                yield Window(
+                    domain, document, rows["token"], rows["ids"].astype(int), rows["gates"]
+                )
+
+    return Trace(Setting(**fields | {"pieces": pieces}), windows())
+
+
+def _row(layers: int, chosen: int) -> np.dtype[Any]:
+    each = layers, chosen
+    return np.dtype([("token", "<i4"), ("ids", "<i2", each), ("gates", "<f4", each)])

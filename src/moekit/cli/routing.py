@@ -1,0 +1,117 @@
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from moekit import DEFAULT_MODEL, console
+from moekit.cli import options as o
+from moekit.cli.loading import Loading, require_data
+from moekit.cli.tables import described, print_json, print_table, shown
+from moekit.errors import MoekitError, needing_extra
+from moekit.files import replacing, require_vacant
+
+
+def routing(
+    files: Annotated[
+        list[str],
+        Argument(help="Each file or folder is a domain. Or one saved trace.", show_default=False),
+    ],
+    model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
+    weights: o.Weights = "auto",
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    out: Annotated[
+        Path | None, Option(help="The page. By default routing.html, and with --json, none.")
+    ] = None,
+    window: Annotated[int, Option(min=2, help="Tokens that are read together.")] = 512,
+    max_tokens: Annotated[int | None, Option(min=2, help="Read this many of each domain.")] = None,
+    against: Annotated[
+        str | None, Option(help="Compare with a weight format, another model or a saved trace.")
+    ] = None,
+    save_trace: Annotated[
+        Path | None, Option(help="Keep each token's experts in this file.")
+    ] = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Show what the routers do with some texts, and write it up as one page."""
+    if out is None and not as_json:
+        out = next(
+            p
+            for n in range(1, 10**6)
+            if not (p := Path(f"routing{f'-{n}' * (n > 1)}.html")).exists()
+        )
+    for path in (out, save_trace):
+        require_vacant(path, overwrite)
+    if out:
+        with needing_extra("analysis"):
+            import plotly  # noqa: F401
+    from moekit import analysis
+    from moekit.analysis.traces import is_trace
+
+    is_saved = any(map(is_trace, files))
+    if is_saved and (len(files) > 1 or (against and not is_trace(against))):
+        raise MoekitError(
+            "A trace goes alone, or against another. To compare it, give it as --against."
+        )
+    require_data([] if is_saved else files)
+    loader = Loading(model, adapter, weights, device, threads, room=8 * (window + 1))
+    source = files[0] if is_saved else loader.load()
+    other = against if against is None or is_trace(against) else loader.other(against)
+    with console.counting("Tracing", "tokens") as advance:
+        options: dict[str, Any] = {
+            "window": window,
+            "max_tokens": max_tokens,
+            "save_trace": save_trace,
+        }
+        report = analysis.routing(source, files, against=other, advance=advance, **options)
+    if out:
+        with replacing(out) as partial:
+            partial.write_text(report.html(), "utf-8")
+    (print_json if as_json else _summarise)(report.numbers)
+    if out:
+        console.note(f"Wrote {out}")
+
+
+def _summarise(n: dict[str, Any]) -> None:
+    layers, kinds = n["layers"], ("first", "any")
+    print(
+        f"{described(n)}: {n['chosen']} of {n['experts']} experts, in windows of {n['window']:,}\n"
+    )
+    columns = [
+        (kind, i) for kind in kinds for i in sorted({0, (len(layers) - 1) // 2, len(layers) - 1})
+    ]
+    rows = [
+        [d["name"], f"{d['tokens']:,}", *(shown(d["repeats"][kind][i]) for kind, i in columns)]
+        for d in n["domains"]
+    ]
+    rows.append(["random", "", *(shown(n["random_repeats"][kind]) for kind, _ in columns)])
+    print_table(["Repeats", "tokens", *(f"{kind} L{layers[i]}" for kind, i in columns)], rows)
+
+    busiest, where = max((max(each), layer) for each, layer in zip(n["load"], layers, strict=True))
+    token, domain = (fmean(n[f"explained_by_{cause}"]) for cause in ("token", "domain"))
+    devices = ", ".join(
+        f"{fmean(each):.2f}× on {count}" for count, each in n["device_imbalance"].items()
+    )
+    print(
+        f"\nThe busiest expert, in layer {where}, has {busiest * n['experts']:.1f}× an even share.",
+        end=" ",
+    )
+    print(f"{sum(map(len, n['dead_experts']))} of {len(layers) * n['experts']:,} are dead.")
+    print(f"The token explains {token:.0%} of the first choice, and the domain {domain:.0%}.")
+    print(f"The busiest device has {devices or 'all the load'}.")
+    if comparison := n.get("comparison"):
+        print(f"\nAgainst {described(comparison['with'])}:")
+        print_table(
+            ["", "same first choice", "experts in common", "largest change of a share"],
+            (
+                [
+                    d["name"],
+                    *(shown(fmean(d["agreement"][kind])) for kind in kinds),
+                    f"{100 * max(d['largest_share_difference']):.2f} points",
+                ]
+                for d in comparison["domains"]
+            ),
+        )

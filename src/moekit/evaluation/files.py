@@ -1,0 +1,88 @@
+"""Benchmarks from local files, in their makers' forms or with the fields that the hub's copies have."""
+
+import csv
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from moekit.errors import MoekitError
+from moekit.text.records import SUFFIXES, read_records, reading
+
+Rows = list[dict[str, Any]]
+
+SPLITS = {
+    "test": "test",
+    "val": "validation",
+    "validation": "validation",
+    "dev": "dev",
+    "train": "train",
+}
+
+
+def files_in(path: Path) -> list[Path]:
+    if not path.exists():
+        raise MoekitError(f"There is no file or folder {path}. Check the name.")
+    found = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+    kinds = set(SUFFIXES) - {".txt", ".md"}
+    return [f for f in found if f.suffix.lower() in kinds and not f.name.startswith(".")]
+
+
+def rows_of(file: Path) -> Rows:
+    """With their fields' names as they are written."""
+    return [record.given for record in read_records(file, len)]
+
+
+def read_splits(path: Path, subset: str | None = None) -> dict[str, Rows]:
+    """By the split that each file's name or folder has, which is `test` if it has none.
+
+    With `subset`, only from the files that are named for it.
+    """
+    splits: dict[str, Rows] = defaultdict(list)
+    for file in files_in(path):
+        words = _words(file.name.partition(".")[0])
+        around = _words(str(file.parent.relative_to(path))) if path.is_dir() else []
+        names = [[w for w in each if w not in SPLITS] for each in (words, around)]
+        if subset is None or _words(subset) in names:
+            split = next((SPLITS[word] for word in words + around if word in SPLITS), "test")
+            splits[split] += _mmlu(file) or [_as_on_the_hub(row) for row in rows_of(file)]
+    return splits
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", name.lower())
+
+
+def _as_on_the_hub(row: dict[str, Any]) -> dict[str, Any]:
+    """ARC and its kin nest their choices in the question."""
+    if not isinstance(question := row.get("question"), dict) or "stem" not in question:
+        return row
+    choices = {key: [choice[key] for choice in question["choices"]] for key in ("text", "label")}
+    return row | {
+        "question": question["stem"],
+        "question_stem": question["stem"],
+        "choices": choices,
+    }
+
+
+def _mmlu(file: Path) -> Rows:
+    """A question, four choices and a letter in each row. Any other file gives no rows."""
+
+    def is_question(cells: list[str]) -> bool:
+        return len(cells) == 6 and cells[5].strip().upper() in [*"ABCD"]
+
+    for separator in ",;\t" if file.suffix.lower() in (".csv", ".tsv") else "":
+        with reading(file) as text:
+            rows = [cells for cells in csv.reader(text, delimiter=separator) if any(cells)]
+        if questions := [*filter(is_question, rows)]:
+            # A title or a header may come first.
+            if strays := [r for r in rows[rows.index(questions[0]) :] if not is_question(r)]:
+                raise MoekitError(
+                    f"{file} has a row that begins {strays[0][0]!r:.40}, and is not a question, "
+                    "four choices and a letter. Correct it."
+                )
+            return [
+                {"question": text, "choices": choices, "answer": "ABCD".index(key.strip().upper())}
+                for text, *choices, key in questions
+            ]
+    return []

@@ -1,0 +1,206 @@
+"""The benchmarks whose protocol in the Mixtral paper is not lm-evaluation-harness's, as its tasks."""
+
+import re
+import string
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moekit.evaluation.files import Rows
+
+Doc = dict[str, Any]
+
+VOTING_TEMPERATURE = 0.7
+"""The paper does not give its own."""
+
+RUN_SECONDS = 10
+PASSED = "all the tests passed"
+MATH_SUBJECTS = (
+    "algebra", "counting_and_probability", "geometry", "intermediate_algebra", "number_theory",
+    "prealgebra", "precalculus",
+)  # fmt: skip
+
+
+class OwnTask(NamedTuple):
+    hub: list[tuple[str, str | None]]  # datasets and their subsets
+    prompt: Callable[[Doc], str]
+    solution: Callable[[Doc], str]  # as a shot shows it
+    until: list[str]
+    score: Callable[[Doc, Sequence[str]], float]
+    votes: int = 1
+    most_tokens: int = 512
+    prepare: Callable[[dict[str, Rows]], dict[str, Rows]] = dict
+
+
+def majority(votes: Sequence[str | None]) -> str | None:
+    """The commonest, or of those the earliest. An answer that gives none does not vote."""
+    return next((vote for vote, _ in Counter(filter(None, votes)).most_common(1)), None)
+
+
+def final_number(text: str) -> str | None:
+    """The first after GSM8K's `####`, or else the last."""
+    _, marker, after = text.partition("####")
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", re.sub(r"(?<=\d),(?=\d{3})", "", after or text))
+    return str(float(numbers[0 if marker else -1])) if numbers else None
+
+
+def boxed(text: str) -> str | None:
+    from lm_eval.tasks.hendrycks_math import utils
+
+    with suppress(AssertionError, TypeError, IndexError):  # its way to say that there is none
+        answer = utils.remove_boxed(utils.last_boxed_only_string(text))
+        with suppress(AssertionError, ValueError, IndexError):
+            return str(utils.strip_string(answer))
+        return str(answer)
+    return None
+
+
+def passes(program: str) -> bool:
+    """In a process and a folder of its own, with no environment. That is not a sandbox."""
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))"
+    runner = f"{limit}; import sys; exec(sys.stdin.read(), {{}}); open('{PASSED}', 'w')"
+    with tempfile.TemporaryDirectory() as folder, suppress(subprocess.TimeoutExpired):
+        quiet = subprocess.DEVNULL
+        subprocess.run(
+            [sys.executable, "-I", "-c", runner], input=program.encode(), stdout=quiet,
+            stderr=quiet, cwd=folder, env={}, timeout=RUN_SECONDS, check=False,
+        )  # fmt: skip
+        return Path(folder, PASSED).exists()
+    return False
+
+
+def overlap(answer: str, reference: str) -> float:
+    """F1 over words, without case, punctuation or articles."""
+    ours, theirs = (
+        Counter(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split())
+        for text in (answer, reference)
+    )
+    return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
+
+
+NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def _by_vote(
+    extract: Callable[[str], str | None], field: str
+) -> Callable[[Doc, Sequence[str]], float]:
+    def score(doc: Doc, texts: Sequence[str]) -> float:
+        vote = majority([*map(extract, texts)])
+        return float(vote is not None and vote == extract(doc[field]))
+
+    return score
+
+
+def _quac_score(doc: Doc, texts: Sequence[str]) -> float:
+    """As QuAC does it: the best match among all references but one, averaged over that one."""
+    given = [text for text in doc["references"] if text != "CANNOTANSWER"]
+    references = given if 2 * len(given) > len(doc["references"]) else ["CANNOTANSWER"]
+    scores = [overlap(texts[0], reference) for reference in references]
+    return sum(max(scores[:n] + scores[n + 1 :] or scores) for n in range(len(scores))) / len(
+        scores
+    )
+
+
+def _quac_turns(splits: dict[str, Rows]) -> dict[str, Rows]:
+    """QuAC's own file, as one question after each stretch of its true dialogue."""
+    turns = []
+    for article in (splits.get("validation") or splits.get("test") or [{"data": []}])[0]["data"]:
+        for paragraph in article["paragraphs"]:
+            text = f"{article['title']}\n\n{paragraph['context']}\n"
+            for turn in paragraph["qas"]:
+                text += f"\nQ: {turn['question']}\nA:"
+                turns.append({"text": text, "references": [a["text"] for a in turn["answers"]]})
+                text += f" {turn['orig_answer']['text']}\n"
+    return {"test": turns}
+
+
+def _mbpp_splits(splits: dict[str, Rows]) -> dict[str, Rows]:
+    """Its ids say what each task is for."""
+    rows = sorted((row for each in splits.values() for row in each), key=lambda row: row["task_id"])
+    return {
+        "train": [row for row in rows if row["task_id"] <= 10],
+        "test": [row for row in rows if 10 < row["task_id"] <= 510],
+    }
+
+
+def _mbpp_prompt(doc: Doc) -> str:
+    tests = "\n".join(doc["test_list"])
+    return (
+        f"Task: {doc.get('prompt') or doc['text']}\nIt must pass these tests:\n{tests}\n[BEGIN]\n"
+    )
+
+
+OWN_TASKS = {
+    "gsm8k": OwnTask(
+        [("openai/gsm8k", "main")],
+        lambda doc: f"Question: {doc['question']}\nAnswer:",
+        lambda doc: " " + re.sub(r"<<.*?>>", "", doc["answer"]),
+        ["Question:"],
+        _by_vote(final_number, "answer"),
+        votes=8,
+        most_tokens=256,
+    ),
+    "math": OwnTask(
+        [("EleutherAI/hendrycks_math", subject) for subject in MATH_SUBJECTS],
+        lambda doc: f"Problem:\n{doc['problem']}\n\nSolution:",
+        lambda doc: " " + doc["solution"],
+        ["Problem:"],
+        _by_vote(boxed, "solution"),
+        votes=4,
+    ),
+    "humaneval": OwnTask(
+        [("openai/openai_humaneval", None)],
+        lambda doc: doc["prompt"].rstrip(),
+        lambda doc: "\n" + doc["canonical_solution"],
+        ["\nclass", "\ndef", "\n#", "\nif", "\nprint", "\n```"],
+        lambda doc, texts: passes(
+            f"{doc['prompt'].rstrip()}{texts[0]}\n{doc['test']}\ncheck({doc['entry_point']})"
+        ),
+    ),
+    "mbpp": OwnTask(
+        [("google-research-datasets/mbpp", "sanitized")],
+        _mbpp_prompt,
+        lambda doc: doc["code"] + "\n[DONE]",
+        ["[DONE]"],
+        lambda doc, texts: passes("\n".join([*doc.get("test_imports", []), texts[0], *doc["test_list"]])),
+        prepare=_mbpp_splits,
+    ),
+    "quac": OwnTask(
+        [], lambda doc: doc["text"], lambda doc: " " + doc["references"][0], ["\n"], _quac_score,
+        most_tokens=64, prepare=_quac_turns,
+    ),
+}  # fmt: skip
+
+
+def task_config(name: str, splits: dict[str, Rows], shots: int, metric: str) -> dict[str, Any]:
+    """The shots are the first of the training set, or failing that, are taken out of the test."""
+    import datasets
+
+    task = OWN_TASKS[name]
+    splits = task.prepare(splits)
+    rows, examples = splits.get("test", []), splits.get("train") or splits.get("dev")
+    examples, rows = (examples, rows) if examples else (rows, rows[shots:])
+    opening = "".join(f"{task.prompt(row)}{task.solution(row)}\n\n" for row in examples[:shots])
+    docs = [{"index": i, "prompt": opening + task.prompt(row)} for i, row in enumerate(rows)]
+    sampling = {"do_sample": task.votes > 1, "temperature": VOTING_TEMPERATURE * (task.votes > 1)}
+    return {
+        "task": f"moekit_{name}",
+        "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(docs)},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "prompt",
+        "doc_to_target": "index",
+        "num_fewshot": 0,
+        "repeats": task.votes,
+        "generation_kwargs": {"until": task.until, "max_gen_toks": task.most_tokens, **sampling},
+        "filter_list": [{"name": "all", "filter": [{"function": "take_first_k", "k": task.votes}]}],
+        "process_results": lambda doc, texts: {
+            metric: float(task.score(rows[doc["index"]], texts[0]))
+        },
+        "metric_list": [{"metric": metric, "aggregation": "mean", "higher_is_better": True}],
+    }

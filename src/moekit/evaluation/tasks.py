@@ -1,0 +1,221 @@
+"""Benchmarks through lm-evaluation-harness, with data from the hub or from local files."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moekit import console
+from moekit.checkpoint.formats import parameter_counts
+from moekit.errors import MoekitError, needing_extra
+from moekit.evaluation.files import Rows, read_splits
+from moekit.evaluation.own_tasks import OWN_TASKS, task_config
+from moekit.evaluation.suite import PAPER_MODELS, RUN_CODE, SUITE, Benchmark
+from moekit.llm import LLM
+
+Paths = Mapping[str, str | os.PathLike[str]]
+
+
+class Prepared(NamedTuple):
+    name: str
+    benchmark: Benchmark
+    parts: dict[str, Any]  # the harness's tasks
+    runs_code: bool
+
+
+def tasks(
+    llm: LLM,
+    names: Sequence[str] = (),
+    *,
+    data: Paths | None = None,
+    limit: int | None = None,
+    shots: int | None = None,
+    run_code: bool = False,
+) -> dict[str, Any]:
+    """By default, those that `data` has files for, or else the whole suite of the Mixtral paper.
+
+    `limit` takes the first so many questions of each part, such as each subject of MMLU.
+    """
+    return run_tasks(llm, prepare_tasks(names, data or {}, shots, run_code), limit)
+
+
+def prepare_tasks(
+    names: Sequence[str], data: Paths, shots: int | None, run_code: bool
+) -> list[Prepared]:
+    """Reads all the data, so that any fault shows before a model loads."""
+    with needing_extra("eval"):
+        import lm_eval  # noqa: F401
+
+    wanted = list(dict.fromkeys([*names, *data]))
+    if not wanted:
+        left_out = ["quac", *(() if run_code else RUN_CODE)]
+        console.note(f"Leaving out {', '.join(left_out)}: quac needs --data, and code --run-code.")
+        wanted = [name for name in SUITE if name not in left_out]
+    if not run_code and (unsafe := [name for name in wanted if name in RUN_CODE]):
+        raise MoekitError(
+            f"{unsafe[0]} runs the code that the model writes, with your rights. "
+            "Add --run-code, best in a container."
+        )
+    prepared = []
+    for name in wanted:
+        benchmark = SUITE.get(name, Benchmark(name, "", -1, ""))
+        benchmark = benchmark if shots is None else benchmark._replace(shots=shots)
+        path = Path(data[name]).expanduser() if name in data else None
+        with _explaining(name, path):
+            parts = _own(name, benchmark, path) if name in OWN_TASKS else _theirs(benchmark, path)
+        if not run_code and any(getattr(task, "UNSAFE_CODE", False) for task in parts.values()):
+            raise MoekitError(f"{name} runs the code that the model writes. Add --run-code.")
+        prepared.append(Prepared(name, benchmark, parts, run_code))
+    return prepared
+
+
+def run_tasks(llm: LLM, prepared: Sequence[Prepared], limit: int | None) -> dict[str, Any]:
+    from moekit.evaluation.harness import MoekitLM
+
+    model = MoekitLM(llm)
+    scores = {each.name: score(model, each, limit) for each in prepared}
+    return llm.identity | {"active_parameters": parameter_counts(llm.config)[1], "tasks": scores}
+
+
+def score(model: Any, prepared: Prepared, limit: int | None) -> dict[str, Any]:
+    """With any model of the harness. Parts count by their sizes."""
+    from lm_eval import evaluate
+
+    name, benchmark, parts, runs_code = prepared
+    console.note(f"Running {name}…")
+    with _quiet():
+        raw = evaluate(
+            model,
+            {"tasks": parts},
+            limit,
+            bootstrap_iters=1,
+            log_samples=False,
+            confirm_run_unsafe_code=runs_code,
+        )
+    found = {}
+    for part in parts:
+        results, count = raw["results"][part], raw["n-samples"][part]["effective"]
+        keys = [key for key in results if "," in key and "_stderr" not in key]
+        key = next((key for key in keys if key.startswith(f"{benchmark.metric},")), keys[0])
+        found[part] = {"score": float(results[key]), "samples": count}
+    samples = sum(each["samples"] for each in found.values())
+    mean = sum(each["score"] * each["samples"] for each in found.values()) / samples
+    return {
+        "score": mean,
+        "interval": _wilson(mean, samples) if 0 <= mean <= 1 and "perplexity" not in key else None,
+        "metric": key.partition(",")[0],
+        "shots": max(benchmark.shots, *(raw["n-shot"].get(part) or 0 for part in parts)),
+        "samples": samples,
+        "parts": found,
+        "paper": {m: s / 100 for m, s in zip(PAPER_MODELS, benchmark.paper, strict=False)},
+    }
+
+
+def _wilson(rate: float, count: int) -> list[float]:
+    """The 95% interval of a share."""
+    pull = 1.96**2 / count
+    half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
+    return [(rate + pull / 2 + sign * half) / (1 + pull) for sign in (-1, 1)]
+
+
+def _own(name: str, benchmark: Benchmark, path: Path | None) -> dict[str, Any]:
+    import datasets
+    from lm_eval.api.task import ConfigurableTask
+
+    splits: dict[str, Rows] = read_splits(path) if path else {}
+    if not path and not OWN_TASKS[name].hub:
+        raise MoekitError(f"{name} needs its makers' file. Add --data {name}=FILE.")
+    for source in () if path else OWN_TASKS[name].hub:
+        for split, rows in datasets.load_dataset(*source).items():
+            splits.setdefault(split, []).extend(rows)
+    config = task_config(name, splits, benchmark.shots, benchmark.metric)
+    return {config["task"]: ConfigurableTask(config=config)}
+
+
+def _theirs(benchmark: Benchmark, path: Path | None) -> dict[str, Any]:
+    import lm_eval.tasks
+    from lm_eval.api.task import ConfigurableTask
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    # Indexing all of its thousands of tasks takes a while.
+    folder = Path(lm_eval.tasks.__path__[0]) / benchmark.folder
+    manager = lm_eval.tasks.TaskManager(include_path=folder, include_defaults=False)
+    if benchmark.task not in manager.task_index:
+        raise MoekitError(
+            f"Unknown task {benchmark.task!r}. Use any of lm-eval's, or {', '.join(SUITE)}."
+        )
+    parts = {} if path else manager.load([benchmark.task])["tasks"]
+    leaves = list(_leaves(manager.task_index, benchmark.task)) if path else []
+    for leaf in leaves:
+        config = load_yaml(manager.task_index[leaf].yaml_path)
+        subset = config.get("dataset_name") or leaf.partition("_")[2]
+        if path and (splits := read_splits(path, subset if len(leaves) > 1 else None)):
+            parts[leaf] = ConfigurableTask(config=_with_data(config, splits))
+    if not parts:
+        raise MoekitError(
+            f"{path} has no data for {benchmark.task}. Name each file after its subset."
+        )
+    for task in parts.values():
+        task.set_config(
+            "num_fewshot",
+            max(benchmark.shots, 0)
+            if benchmark.shots >= 0
+            else task.get_config("num_fewshot") or 0,
+        )
+        task.set_fewshot_seed(1234)  # the harness's default
+    return dict(parts)
+
+
+def _leaves(index: Mapping[str, Any], name: str) -> Iterator[str]:
+    entry = index[name]
+    if entry.kind.name not in ("GROUP", "TAG"):
+        yield name
+        return
+    for child in sorted(entry.tags) if entry.kind.name == "TAG" else entry.cfg["task"]:
+        yield from _leaves(
+            index, child if isinstance(child, str) else child.get("group") or child["task"]
+        )
+
+
+def _with_data(config: dict[str, Any], splits: dict[str, Rows]) -> dict[str, Any]:
+    """The last of the splits is scored, and the first gives the shots."""
+    import datasets
+
+    present = [splits[s] for s in ("train", "dev", "validation", "test") if splits.get(s)]
+    data = {"test": present[-1], "shots": present[0]}
+    tables = {split: datasets.Dataset.from_list(rows) for split, rows in data.items()}
+    roles = {"test_split": "test", "fewshot_split": "shots" if len(present) > 1 else "test"}
+    roles |= dict.fromkeys(("training_split", "validation_split"))
+    return (
+        config | roles | {"custom_dataset": lambda **_: datasets.DatasetDict(tables), "tag": None}
+    )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logger = logging.getLogger("lm_eval")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
+def _explaining(name: str, path: Path | None) -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except MoekitError:
+        raise
+    except Exception as error:  # the harness and datasets raise whatever they meet
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
+        if path:
+            raise MoekitError(
+                f"{path} does not hold {name} ({cause:.200}). Check its fields."
+            ) from error
+        raise MoekitError(f"Cannot fetch {name} ({cause:.200}). Add --data {name}=PATH.") from error

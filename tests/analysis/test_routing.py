@@ -1,0 +1,212 @@
+"""Traces against hooks on transformers, statistics against sums on paper, and the page."""
+
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import error_of, tokens
+from commands import refuse, succeed
+from hypothesis import given
+from hypothesis import strategies as st
+from selenium.webdriver.support.ui import WebDriverWait
+
+import moekit
+from moekit import analysis
+from moekit.analysis.ablation import altered
+from moekit.analysis.comparison import Comparison
+from moekit.analysis.report import plain
+from moekit.analysis.statistics import Statistics, explained, random_repeats
+from moekit.analysis.traces import Setting, Window, read_trace, trace
+from moekit.evaluation.intervals import Rate
+
+MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>{{ 7 * 7 }}</b>"
+
+
+def setting(experts=4, chosen=2, domains=("a",)):
+    return Setting({}, 8, list(domains), [0], experts, chosen, {n: b"%d" % n for n in range(9)})
+
+
+def window(tokens, choices, domain=0, document=0):
+    ids = np.array(choices)[:, None]
+    return Window(domain, document, np.array(tokens), ids, np.full(ids.shape, 0.5))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "deepseek"])
+def test_a_trace_is_what_hooks_on_transformers_see(reader, text, family):
+    model, seen = reader(family), []
+    llm = moekit.load(model.folder, "f32", step_tokens=48, context=256)
+    llm.generate(llm.tokenizer.encode(text.read_text())[:90], max_tokens=1)  # a cached prefix
+    routers = [m for m in model.oracle.modules() if type(m).__name__.endswith("Router")]
+    hooks = [
+        router.register_forward_hook(lambda _, __, out: seen.append(out)) for router in routers
+    ]
+    windows = list(trace(llm, {"a": text}, 100, 450).windows)
+    assert [len(each.tokens) for each in windows] == [100] * 4 + [50]
+    for each in windows:
+        seen.clear()
+        model.logits(each.tokens.tolist())
+        gates, ids = (torch.stack([out[field] for out in seen], 1).numpy() for field in (1, 2))
+        assert np.array_equal(each.ids, ids)
+        assert each.gates == pytest.approx(gates, abs=1e-5)
+    for hook in hooks:
+        hook.remove()
+
+
+def test_statistics_on_paper():
+    statistics = Statistics(setting())
+    statistics.add(window([1, 1, 2, 1], [[0, 1], [0, 2], [1, 3], [0, 1]]))
+    statistics.add(window([1, 2], [[0, 1], [1, 0]]))
+    n = plain(statistics.numbers())
+    (domain,) = n["domains"]
+    assert domain["shares"]["first"] == [pytest.approx([4 / 6, 2 / 6, 0, 0], abs=1e-5)]
+    assert domain["shares"]["second"] == [pytest.approx([1 / 6, 3 / 6, 1 / 6, 1 / 6], abs=1e-5)]
+    assert (
+        domain["shares"]["any"]
+        == n["load"]
+        == [pytest.approx([5 / 12, 5 / 12, 1 / 12, 1 / 12], abs=1e-5)]
+    )
+    # Four pairs: none spans the two windows.
+    assert (domain["repeats"]["first"], domain["repeats"]["any"]) == ([1 / 4], [3 / 4])
+    assert n["coactivation"][0][0] == [1, 4 / 5, 1 / 5, 0]
+    assert n["entropy"] == [pytest.approx(5 / 6 * np.log2(12 / 5) + np.log2(12) / 6, 1e-5)]
+    assert n["device_imbalance"]["2"] == [pytest.approx((4 * 1.5 + 2 * 2) / 6, 1e-5)]
+    assert (n["typical_tokens"], n["dead_experts"]) == ([[["1"], ["2"], [], []]], [[]])
+
+
+def test_mixtrals_random_baselines():
+    assert random_repeats(8, 2) == pytest.approx({"first": 0.125, "any": 1 - 6 / 8 * 5 / 7})
+    assert random_repeats(4, 3)["any"] == 1
+
+
+def test_tokens_that_occur_once_explain_nothing():
+    assert explained(np.tile(np.eye(4), (50, 1))) == 0
+    assert explained(np.array([[3, 0], [0, 3]])) == pytest.approx(1 + np.log2(2.5 / 3))
+
+
+@given(st.lists(st.integers(0, 9), min_size=8, max_size=40))
+def test_intervals_are_students_over_documents(hits):
+    from scipy import stats
+
+    rate = Rate()
+    for document, count in enumerate(hits):
+        for part in (count, 0):
+            rate.add(document, np.array(part), 10)
+    expected = stats.t.ppf(0.975, len(hits) - 1) * stats.sem(hits) / 20
+    assert rate.estimate() == pytest.approx((np.mean(hits) / 20, expected), rel=5e-3, abs=1e-7)
+    assert rate.clusters()[0] == "documents"
+
+
+def test_a_comparison_on_paper():
+    comparison = Comparison(setting(), setting())
+    comparison.add(window([1, 2], [[0, 1], [2, 3]]), window([1, 2], [[0, 2], [3, 2]]))
+    (domain,) = plain(comparison.numbers())["domains"]
+    assert (domain["agreement"]["first"], domain["agreement"]["any"]) == ([0.5], [0.75])
+    assert domain["largest_share_difference"] == [1]  # expert 2, as the second choice
+    with pytest.raises(moekit.MoekitError, match="different tokens"):
+        comparison.add(window([1], [[0, 1]]), window([2], [[0, 1]]))
+
+
+def test_a_saved_trace_gives_the_same_report(exact, text, tmp_path):
+    data, path = {"a": text, "b": ["Short.", "", "Text."]}, tmp_path / "a.trace"
+    report = analysis.routing(exact, data, window=64, max_tokens=300, save_trace=path)
+    assert analysis.routing(path) == report
+    again = analysis.routing(exact, data, window=64, max_tokens=300, against=path).numbers
+    assert again["comparison"]["domains"][0]["agreement"]["any"] == [1, 1]
+
+
+def test_version_1_of_a_trace(tmp_path):
+    import zipfile
+
+    rows = np.array(
+        [(7, [[1, 0]], [[0.75, 0.25]])],
+        [("token", "<i4"), ("ids", "<i2", (1, 2)), ("gates", "<f4", (1, 2))],
+    )
+    fields = {
+        "identity": {},
+        "window": 8,
+        "domains": ["a"],
+        "layers": [3],
+        "experts": 2,
+        "chosen": 2,
+    }
+    with zipfile.ZipFile(tmp_path / "old", "w") as file:
+        with file.open("0-0-5.npy", "w") as entry:
+            np.save(entry, rows)
+        file.writestr(
+            "trace.json", json.dumps(fields | {"moekit_format": 1, "pieces": {"7": "61"}})
+        )
+    found, (first,) = read_trace(tmp_path / "old")
+    assert (found.pieces, first.document, first.ids.tolist()) == ({7: b"a"}, 5, [[[1, 0]]])
+
+
+def test_memory_does_not_grow_with_the_corpus(reader, text):
+    llm, peaks = moekit.load(reader().folder), []
+    for copies in (2, 2, 20):
+        tracemalloc.start()
+        analysis.routing(llm, {"a": (text.read_text() for _ in range(copies))})
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.3 * peaks[1]
+    assert llm.engine.scheduler.pool.cached == 0
+
+
+@pytest.mark.parametrize("weights", ["f32", "q8"])
+def test_ablations_choose_as_the_paper_says(reader, weights):
+    llm, ids = moekit.load(reader("deepseek").folder, weights), tokens(20)
+    before, model = llm.logits(ids), moekit.load_model(reader("deepseek").folder)
+
+    def ablated(_, __, routing):
+        gates, chosen = (each[:, 2:] for each in routing.scores.topk(6))
+        return routing._replace(ids=chosen, gates=gates)
+
+    model.layers[1].ffn.router.register_forward_hook(ablated)
+    model.layers[1].ffn.shared = None
+    errors = (altered(llm, 64, 2, 4, False).logits(ids) - model(torch.tensor(ids))).abs()
+    assert errors.median() < (1e-5 if weights == "f32" else 0.03)
+    assert torch.equal(llm.logits(ids), before)
+
+
+def test_pruning_keeps_the_most_used(reader, exact, text, tmp_path):
+    import transformers
+
+    report, ids = moekit.convert(reader().folder, tmp_path, prune=5, data=text), tokens(30)
+    assert 5 / 8 < report["gate_share"] < 1
+    assert report["perplexity"] != report["perplexity_before"]
+    dropped = {layer: [*set(range(8)) - set(kept)] for layer, kept in report["kept"].items()}
+    options = {"echo": True, "max_tokens": 0, "logprobs": 0}
+    ours = moekit.load(tmp_path, "f32")
+    expected = exact.generate(ids, disabled_experts=dropped, **options).logprobs
+    assert [e.logprob for e in ours.generate(ids, **options).logprobs] == pytest.approx(
+        [e.logprob for e in expected], abs=1e-4
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert error_of(theirs(torch.tensor([ids])).logits[0], ours.logits(ids)) < 1e-4
+
+
+def test_the_command_and_its_page(browser, reader, text, tmp_path):
+    marked, page = tmp_path / "<i>&name.txt", tmp_path / "report.html"
+    marked.write_text(MARKUP + " 東京")
+    arguments = "routing", marked, text, "-m", reader().folder, "--out", page, "--against", "q4"
+    assert "same first choice" in succeed(*arguments).stdout
+    assert "add --overwrite" in refuse(*arguments)
+
+    def script(expression):
+        return browser.execute_script(f"return {expression}")
+
+    def texts(selector):
+        return script(f"[...document.querySelectorAll('{selector}')].map(e => e.textContent)")
+
+    browser.get(page.as_uri())
+    WebDriverWait(browser, 60, 0.05).until(lambda _: script("document.body.dataset.ready"))
+    assert ("".join(texts("#text span")), browser.title) == (MARKUP + " 東京", "Routing report")
+    assert texts("#shares .legendtext") == ["<i>&name", "LICENSE"]
+    assert "q4 weights" in texts("#other")[0]
+    hints = "[...document.querySelectorAll('#text span')].map(e => e.title)"
+    first = script(hints)
+    browser.find_element("id", "layer").send_keys("\ue014")  # the right arrow
+    assert texts("#layer-name") == ["1"]
+    assert script(hints) != first
+    assert browser.get_log("browser") == []
+    assert script("performance.getEntriesByType('resource').length") == 0
