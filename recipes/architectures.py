@@ -51,9 +51,7 @@ def over_seeds(values: list[float]) -> str:
 
 def compare(curves: dict[str, list[np.ndarray]], path: Path) -> None:
     budget = min(seconds[-1] for runs in curves.values() for _, seconds, _ in runs)
-    print(
-        f"| Held-out loss, with its 95% interval | At equal tokens | After {budget:.0f} s | Tokens a second |"
-    )
+    print(f"| Held-out loss | At equal tokens | After {budget:.0f} s | Tokens a second |")
     print("|---|---|---|---|")
     with charts.panels(
         path, "Architectures of equal size: the mean over seeds, and their range", 2

@@ -69,8 +69,8 @@ def convert(
     if prune is not None and data is not None:
         if not before.chosen <= prune < before.experts or before.hashed:
             raise MoekitError(
-                f"Cannot keep {prune} of {before.experts} experts, with {before.chosen} chosen by a "
-                "router. Give a number from those chosen up to one fewer than all."
+                f"Cannot keep {prune} of {before.experts} experts, with {before.chosen} chosen "
+                "by a router. Give a number from those chosen up to one fewer than all."
             )
         context = min(before.context, 4096)
         pruning = Pruning(

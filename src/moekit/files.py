@@ -56,13 +56,19 @@ def write_json(path: Path, fields: Mapping[str, Any]) -> None:
         partial.write_text(json.dumps(fields, indent=2) + "\n")
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+def own_metadata(file: Any) -> dict[str, Any]:
+    """What `write_tensors` kept in a safetensors file that is open."""
+    return dict(json.loads((file.metadata() or {}).get("moekit", "{}")))
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Any], **own: Any) -> None:
+    """`own` is one entry of the metadata, since several would come in any order."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as partial:
         try:
-            save_file(plain, partial, {"format": "pt", **metadata})
+            save_file(plain, partial, {"moekit": json.dumps(own)} if own else {"format": "pt"})
         except SafetensorError as error:
             raise MoekitError(f"Cannot write {path} ({error}). Check the disk.") from error

@@ -173,8 +173,8 @@ class LLM:
         """What a result should say of the model."""
         source, weights = self._source, self.engine.runner.placement.weights
         return {
-            "model": source and source.name,
-            "revision": source and source.identity[1],
+            "model": source.name if source else None,
+            "revision": source.identity[1] if source else None,
             "adapter": source.adapter.name if source and source.adapter else None,
             "weights": weights,
         }

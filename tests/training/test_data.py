@@ -113,6 +113,9 @@ def test_any_cells_come_back(tmp_path_factory, rows, separator):
         {"prompt": "Q", "messages": [USER, ANSWER], "chosen": [USER, ANSWER]},
         {"prompt": "Q", "messages": [USER, ANSWER], "response": "A"},
         {"question": "Q", "answer": "A"},
+        {"messages": [USER, ANSWER], "answer": "Only the result"},
+        {"instruction": "Q", "prompt": "### Instruction: Q", "output": "A"},
+        {"prompt": "Q", "text": "A"},
     ],
 )
 def test_layouts_of_conversations(fields):
@@ -144,6 +147,7 @@ def test_layouts_of_preferences(fields):
         ("a.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "line 1: .* role is 'usr'"),
         ("a.jsonl", '{"prompt": "a", "completion": {"b": 1}}', "line 1: Its completion is"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "a.csv, line 4 is malformed"),
+        ("a.json", json.dumps([USER, ANSWER]), "line 1: It is a single message"),
         ("a.csv", "a,b\n1,2\n", "no header"),
         ("a.txt", "\udcff", "not UTF-8"),
         ("a.jsonl", '{"prompt": "a", "completion": " "}', "nothing to train on; 1 skipped"),
@@ -154,6 +158,31 @@ def test_a_bad_record_is_named_before_anything_is_written(talker, tmp_path, name
     with pytest.raises(moekit.MoekitError, match=message):
         moekit.sft(tmp_path / name, tmp_path / "out", model=talker.folder)
     assert not (tmp_path / "out").exists()
+
+
+def test_no_prompt_is_lost_and_json_stays_text():
+    for completion in (
+        '{"from": "Paris", "to": "Rome"}',
+        json.dumps(ANSWER),
+        '[{"role": "admin"}]',
+    ):
+        fields = {"instruction": "Do", "question": "What?", "completion": completion}
+        assert [m["content"] for m in layouts.dialogue_of(fields).messages] == [
+            "Do\n\nWhat?",
+            completion,
+        ]
+
+
+def test_a_folder_gives_only_its_data(tmp_path):
+    write_lines(tmp_path / "train.jsonl", ROWS)
+    (tmp_path / "README.md").write_text("About")
+    moekit.train(tmp_path, tmp_path / "out", steps=1, **NEW)
+    assert fields_in(tmp_path) == ROWS
+    write_lines(tmp_path / "test.jsonl", ROWS)
+    with pytest.raises(moekit.MoekitError, match="both training and test"):
+        fields_in(tmp_path)
+    with pytest.raises(moekit.MoekitError, match="There is no file"):
+        fields_in("Some text. " * 99)
 
 
 def test_granite_learns_its_calls_and_its_end_but_no_spelled_token(granite):

@@ -39,7 +39,7 @@ def config_of(**given):
 
 def weights_in(folder):
     (path,) = folder.glob("*model.safetensors")
-    return {name: tensor.numpy().tobytes() for name, tensor in load_file(path).items()}
+    return path.read_bytes()
 
 
 @pytest.mark.parametrize(("architecture", "family"), ARCHITECTURES.items())
@@ -202,6 +202,31 @@ def test_a_folder_keeps_to_its_run(talker, tmp_path):
         moekit.sft(SUMS, talker.folder, **options)
 
 
+def test_a_resumed_run_keeps_its_split_and_its_precision(talker, tmp_path, monkeypatch):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    options = {"out": tmp_path, "model": talker.folder, "steps": 2}
+    with pytest.raises(KeyboardInterrupt):
+        moekit.sft(SUMS[:30], eval_data=SUMS[30:], callbacks=[stop], **options)
+    with pytest.raises(moekit.MoekitError, match="other data"):
+        moekit.sft(SUMS[:10], eval_data=SUMS[10:], **options)
+    monkeypatch.setattr(memory.Footing, "fits", property(lambda self: self.weights == "q8"))
+    with pytest.raises(moekit.MoekitError, match="This run needs"):
+        moekit.sft(SUMS[:30], eval_data=SUMS[30:], **options)
+
+
+def test_a_model_goes_on_with_its_own_balancing(tmp_path):
+    moekit.train(LICENSE, tmp_path / "a", architecture="gshard", bias_rate=0.01, steps=1, **NEW)
+    moekit.train(LICENSE, tmp_path / "b", model=tmp_path / "a", steps=1)
+    fields = json.loads((tmp_path / "b" / "config.json").read_text())
+    assert [fields[name] for name in ("bias_rate", "capacity_factor", "random_second")] == [
+        0.01,
+        1,
+        True,
+    ]
+
+
 def test_version_1_of_a_stopped_run(talker, tmp_path):
     """Users keep these files. A change to any of this needs a new version, and a migration."""
 
@@ -214,7 +239,10 @@ def test_version_1_of_a_stopped_run(talker, tmp_path):
         json.loads((tmp_path / "run.json").read_text()),
         load_file(tmp_path / "state.safetensors"),
     )
-    assert (run["moekit_format"], run["identity"]["data"]) == (1, ["DATA", [1.0]])
+    assert (run["moekit_format"], run["identity"]["data"]) == (
+        1,
+        ["6f224f3f97fdbd89ab61", [[38, 1.0]], 2],
+    )
     parts = {
         "attention.qkv.": 3,
         "attention.out.": 1,

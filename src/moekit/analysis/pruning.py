@@ -29,7 +29,8 @@ class Pruning:
         self._held_out = texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
         if not self._held_out:
             raise MoekitError(
-                f"There is too little text to prune by. Give {HELD_OUT_EVERY} windows of {self._window} tokens or more."
+                f"There is too little text to prune by. "
+                f"Give {HELD_OUT_EVERY} windows of {self._window} tokens or more."
             )
         del texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
         with console.counting("Tracing", "tokens") as advance:

@@ -134,10 +134,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, list):
         return [plain(item) for item in value]
     if isinstance(value, np.ndarray | np.generic | float):
-        rounded = np.round(value, 5)
-        return (
-            np.where(np.isnan(rounded), None, rounded).tolist()
-            if np.isnan(rounded).any()
-            else rounded.tolist()
-        )
+        rounded = np.asarray(value).round(5)
+        unknown, cells = np.isnan(rounded), np.asarray(rounded, object)
+        cells[unknown] = None
+        return cells.tolist()
     return value

@@ -97,7 +97,7 @@ def write_checkpoint(folder: Path, fields: Settings, read: Reader, dtype: torch.
         for number, names in enumerate(shards, 1):
             part = f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1)
             tensors = dict(pair for name in names for pair in _stored(config, name, whole))
-            write_tensors(folder / f"model{part}.safetensors", tensors, {})
+            write_tensors(folder / f"model{part}.safetensors", tensors)
             index |= dict.fromkeys(tensors, f"model{part}.safetensors")
             size += sum(tensor.nbytes for tensor in tensors.values())
             del tensors

@@ -19,7 +19,7 @@ from moekit.checkpoint.source import ADAPTER_CONFIG, Source
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.files import read_json, require_version, write_json, write_tensors
+from moekit.files import own_metadata, read_json, require_version, write_json, write_tensors
 from moekit.ops.interface import Factors
 
 WEIGHTS, VERSION = "adapter_model.safetensors", 1
@@ -59,7 +59,7 @@ def open_checkpoint(source: Source, config: ModelConfig) -> Checkpoint:
     checkpoint = Checkpoint(source, config)
     if source.adapter and source.is_implied:
         with safe_open(source.adapter.folder / WEIGHTS, "pt") as file:
-            recorded = (file.metadata() or {}).get("base_fingerprint")
+            recorded = own_metadata(file).get("base_fingerprint")
         if recorded not in (None, checkpoint.fingerprint):
             raise MoekitError(
                 f"{source.name} has changed since {source.adapter.name} was tuned on it. "
@@ -86,8 +86,7 @@ def write_adapter(
             modules.add(name.split(".", 2)[2])
         tensors[f"{PREFIX}{name}.lora_A.weight"] = a.flatten(0, -2)
         tensors[f"{PREFIX}{name}.lora_B.weight"] = b.movedim(0, -1).flatten(1) if b.ndim == 3 else b
-    metadata = {"moekit_format": str(VERSION), "base_fingerprint": fingerprint}
-    write_tensors(folder / WEIGHTS, tensors, metadata)
+    write_tensors(folder / WEIGHTS, tensors, format=VERSION, base_fingerprint=fingerprint)
     name, revision = base.identity
     fields = {
         "peft_type": "LORA",
@@ -123,7 +122,7 @@ class _Reader:
         source.fetch([WEIGHTS])
         try:
             with safe_open(path, "pt") as file:
-                require_version((file.metadata() or {}).get("moekit_format", 1), VERSION, path)
+                require_version(own_metadata(file).get("format", 1), VERSION, path)
                 self._unused: dict[str, Tensor] = {k: file.get_tensor(k) for k in file.keys()}  # noqa: SIM118
         except SafetensorError as error:
             raise MoekitError(f"{path} is damaged ({error}). Download or copy it again.") from error

@@ -31,7 +31,7 @@ def convert(
     max_tokens: Annotated[int, Option(min=1, help="With --prune: read this many.")] = 65536,
     as_json: o.Json = False,
 ) -> None:
-    """Write a checkpoint for transformers: merge an adapter, change the layout, upcycle or prune."""
+    """Write a checkpoint: merge an adapter, change the layout, upcycle or prune."""
     from moekit.conversion import convert
 
     result = convert(

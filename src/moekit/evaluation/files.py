@@ -1,4 +1,4 @@
-"""Benchmarks from local files, in their makers' forms or with the fields that the hub's copies have."""
+"""Benchmarks from local files, in their makers' forms or with the hub's fields."""
 
 import csv
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moekit.errors import MoekitError
-from moekit.text.records import SUFFIXES, read_records, reading
+from moekit.text.records import TABLES, read_records, reading
 
 Rows = list[dict[str, Any]]
 
@@ -24,8 +24,7 @@ def files_in(path: Path) -> list[Path]:
     if not path.exists():
         raise MoekitError(f"There is no file or folder {path}. Check the name.")
     found = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
-    kinds = set(SUFFIXES) - {".txt", ".md"}
-    return [f for f in found if f.suffix.lower() in kinds and not f.name.startswith(".")]
+    return [f for f in found if f.suffix.lower() in TABLES and not f.name.startswith(".")]
 
 
 def rows_of(file: Path) -> Rows:

@@ -70,7 +70,7 @@ def answer(llm: LLM, questions: Rows, seed: int = 0) -> Rows:
     """In FastChat's form."""
     chats: list[Rows] = [[] for _ in questions]
     for turn in range(2):
-        prompts = []
+        prompts: list[tuple[Rows, dict[str, Any]]] = []
         for chat, question in zip(chats, questions, strict=True):
             chat.append({"role": "user", "content": question["turns"][turn]})
             options = {

@@ -1,4 +1,4 @@
-"""The benchmarks whose protocol in the Mixtral paper is not lm-evaluation-harness's, as its tasks."""
+"""The benchmarks whose protocol in the Mixtral paper is not lm-evaluation-harness's."""
 
 import re
 import string
@@ -129,10 +129,8 @@ def _mbpp_splits(splits: dict[str, Rows]) -> dict[str, Rows]:
 
 
 def _mbpp_prompt(doc: Doc) -> str:
-    tests = "\n".join(doc["test_list"])
-    return (
-        f"Task: {doc.get('prompt') or doc['text']}\nIt must pass these tests:\n{tests}\n[BEGIN]\n"
-    )
+    task, tests = doc.get("prompt") or doc["text"], "\n".join(doc["test_list"])
+    return f"Task: {task}\nIt must pass these tests:\n{tests}\n[BEGIN]\n"
 
 
 OWN_TASKS = {

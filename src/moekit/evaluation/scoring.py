@@ -72,7 +72,7 @@ def log_likelihoods(
                     Likelihoods([*key[0]], [pairs[i][1] for i in askers[key]]) for key in wave
                 )
                 for key, done in zip(wave, llm.in_turn(requests, 4 * AT_ONCE), strict=True):
-                    sums, greedy = done.log_probabilities.sum(0), done.is_greedy.all(0)
+                    sums, greedy = done.log_probabilities.sum(0), done.is_greedy.min(0)
                     for column, index in enumerate(askers[key]):
                         results[index] = float(sums[column]), bool(greedy[column])
                     advance(len(askers[key]))

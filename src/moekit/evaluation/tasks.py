@@ -187,7 +187,10 @@ def _with_data(config: dict[str, Any], splits: dict[str, Rows]) -> dict[str, Any
     present = [splits[s] for s in ("train", "dev", "validation", "test") if splits.get(s)]
     data = {"test": present[-1], "shots": present[0]}
     tables = {split: datasets.Dataset.from_list(rows) for split, rows in data.items()}
-    roles = {"test_split": "test", "fewshot_split": "shots" if len(present) > 1 else "test"}
+    roles: dict[str, Any] = {
+        "test_split": "test",
+        "fewshot_split": "shots" if len(present) > 1 else "test",
+    }
     roles |= dict.fromkeys(("training_split", "validation_split"))
     return (
         config | roles | {"custom_dataset": lambda **_: datasets.DatasetDict(tables), "tag": None}

@@ -104,7 +104,7 @@ class MoE(nn.Module):
         keys: Tensor | None = None,
         rows: Tensor | None = None,
     ) -> Tensor:
-        """The router reads `keys`, by default `x`. `rows` says which of them `x` has, if not all."""
+        """The router reads `keys`, by default `x`. `rows` are those that `x` has, if not all."""
         keys = x if keys is None else keys
         if x.ndim != 2:
             x_rows, key_rows = (each.reshape(-1, each.shape[-1]) for each in (x, keys))
@@ -115,6 +115,8 @@ class MoE(nn.Module):
         # A router that a user has fitted need not know of steering.
         routing = self.router(keys, ops, steering) if steering else self.router(keys, ops)
         if rows is not None:
-            routing = Routing(*(ops.select(each, rows) for each in routing[:2]), routing.scores)
+            routing = Routing(
+                ops.select(routing.ids, rows), ops.select(routing.gates, rows), routing.scores
+            )
         y: Tensor = self.experts(x, ops, routing, onto=shared)
         return y

@@ -34,5 +34,5 @@ def passages(
     if (first := next(stream, None)) is None:
         raise MoekitError(f"{name_of(data)} has no text. Give a file with some.")
     for document, own in groupby(chain([first], stream), lambda pair: pair[0]):
-        while ids := [token for _, token in islice(own, length)]:  # noqa: B031
+        while ids := [token for _, token in islice(own, length)]:
             yield Passage(document, ids)

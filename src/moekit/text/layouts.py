@@ -61,11 +61,12 @@ def running_text(fields: Mapping[str, Any]) -> str:
 def dialogue_of(fields: Mapping[str, Any]) -> Dialogue | None:
     """Of a preference, the better side."""
     prompt, answer = _prompt(fields), _first(fields, ANSWERS)
+    if _first(fields, CONVERSATIONS) and (prompt[-1]["role"] == "assistant" or not answer):
+        return Dialogue(_with_system(fields, prompt), _tools(fields))
     if answer and (prompt or answer == "chosen"):
         return _answered(fields, prompt, answer)
-    if _first(fields, CONVERSATIONS):
-        return Dialogue(_with_system(fields, prompt), _tools(fields))
-    return None
+    text = _first(fields, TEXTS)
+    return _answered(fields, prompt, text) if prompt and text else None
 
 
 def preference_of(fields: Mapping[str, Any]) -> tuple[Dialogue, Dialogue]:
@@ -117,7 +118,9 @@ def _prompt(fields: Mapping[str, Any]) -> Messages:
         return []
     if _are_messages(fields[name]):
         return _messages(fields[name], name)
-    parts = [_text(fields.get(n, ""), n) for n in dict.fromkeys((name, *CONTEXTS))]
+    given = {n: _text(fields[n], n) for n in (*PROMPTS, *CONTEXTS) if n in fields}
+    # Some sets also hold the first again, inside a template of their own.
+    parts = [text for n, text in given.items() if n in (name, *CONTEXTS) or given[name] not in text]
     turns = [("user", "\n\n".join(filter(str.strip, parts)))]
     for question, answer in reversed(_history(fields)):
         turns[:0] = ("user", question), ("assistant", answer)
@@ -150,11 +153,14 @@ def _answered(fields: Mapping[str, Any], prompt: Messages, name: str) -> Dialogu
 
 
 def _are_messages(value: Any) -> bool:
-    if isinstance(value, str) and SPEAKER.match(value):
-        return True
-    value = parsed_if_json(value)
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, Mapping) and bool({"role", "from"} & first.keys()) and len(first) > 1
+    """Text that is JSON is just text, unless it is a list of messages, as in a table's cell."""
+    if not isinstance(value, str):
+        first = value[0] if isinstance(value, list) and value else value
+        return isinstance(first, Mapping) and bool({"role", "from"} & first.keys())
+    match parsed_if_json(value):
+        case [{"role": str(speaker), "content": _} | {"from": str(speaker), "value": _}, *_]:
+            return speaker.lower() in ROLES
+    return bool(SPEAKER.match(value))
 
 
 def _messages(value: Any, name: str) -> Messages:

@@ -20,7 +20,9 @@ Rating = Callable[[set[str]], int]
 """How many of a row's cells are names that a table's header might have. 0 is no header."""
 
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(/(?P<subset>[\w.-]+))?(:(?P<split>\w+))?")
-SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".gz")
+TABLES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".gz")
+"""The suffixes of files that hold records."""
+
 PIECE_CHARACTERS = 2**16
 HEADER_WITHIN = 20
 
@@ -59,16 +61,43 @@ def read_records(data: Data, rate_header: Rating) -> Iterator[Record]:
         data = data["train"]
     if not isinstance(data, str | os.PathLike):
         yield from _rows("the dataset", data)
-    elif (path := Path(data).expanduser()).is_dir():
-        for file in sorted(filter(Path.is_file, path.rglob("*"))):
-            if not any(part.startswith(".") for part in file.relative_to(path).parts):
-                yield from _file(file, rate_header)
-    elif path.exists():
+    elif os.path.isdir(path := Path(data).expanduser()):  # noqa: PTH112 (Path's raises for a long name)
+        for file in _files_in(path):
+            yield from _file(file, rate_header)
+    elif os.path.exists(path):  # noqa: PTH110
         yield from _file(path, rate_header)
-    elif (hub_id := HUB_ID.fullmatch(str(data))) and path.suffix.lower() not in SUFFIXES:
+    elif (hub_id := HUB_ID.fullmatch(str(data))) and path.suffix.lower() not in (
+        *TABLES,
+        ".txt",
+        ".md",
+    ):
         yield from _rows(str(data), _from_hub(hub_id))
     else:
-        raise MoekitError(f"There is no file {data}. Give a file, a folder or a dataset's hub id.")
+        raise MoekitError(
+            f"There is no file {data!s:.200}. Give a file, a folder, a hub id or a list of dicts."
+        )
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Without hidden files, the folders of runs, or the README of a dataset."""
+    runs = [
+        path.parent for path in folder.rglob("metrics.jsonl") if path.with_name("run.json").exists()
+    ]
+    files = [
+        file
+        for file in sorted(filter(Path.is_file, folder.rglob("*")))
+        if not any(part.startswith(".") for part in file.relative_to(folder).parts)
+        and not any(map(file.is_relative_to, runs))
+    ]
+    others = [file for file in files if not re.match(r"(?i)readme|licen[cs]e", file.name)]
+    if not others or any(file.suffix.lower() not in TABLES for file in others):
+        return files
+    words = {
+        w for file in others for w in re.findall("[a-z]+", str(file.relative_to(folder)).lower())
+    }
+    if "train" in words and words & {"test", "dev", "val", "valid", "validation", "eval"}:
+        raise MoekitError(f"{folder} holds both training and test files. Name those that you mean.")
+    return others
 
 
 def _record(place: str, value: Any) -> Record:

@@ -31,6 +31,9 @@ POOLED_DEFAULTS = {
 }
 """transformers' families, and the `router_aux_loss_coef` that each has if its config gives none."""
 
+OWN_FIELDS = ("bias_rate", "capacity_factor", "random_second")
+"""What moekit's own config keeps, for when training goes on."""
+
 
 @dataclass(frozen=True)
 class Balance:
@@ -47,7 +50,10 @@ class Balance:
     def of_checkpoint(cls, config: ModelConfig, fields: Mapping[str, Any]) -> "Balance":
         """transformers' loss is a mean over the layers, and is `K` at balance."""
         if config.family not in POOLED_DEFAULTS:
-            return cls(fields.get("aux_loss_alpha", 0.001) or 0.0, fields.get("seq_aux", True))
+            own = {name: fields[name] for name in OWN_FIELDS if name in fields}
+            return cls(
+                fields.get("aux_loss_alpha", 0.001) or 0.0, fields.get("seq_aux", True), **own
+            )
         coefficient = fields.get("router_aux_loss_coef", POOLED_DEFAULTS[config.family]) or 0.0
         return cls(coefficient * config.chosen / max(config.sparse_layers, 1), by_sequence=False)
 
@@ -56,7 +62,8 @@ class Balance:
             return {}
         if config.family in POOLED_DEFAULTS:
             return {"router_aux_loss_coef": self.expert * config.sparse_layers / config.chosen}
-        return {"aux_loss_alpha": self.expert, "seq_aux": self.by_sequence}
+        own = {name: getattr(self, name) for name in OWN_FIELDS if config.family == "moekit"}
+        return {"aux_loss_alpha": self.expert, "seq_aux": self.by_sequence} | own
 
 
 def balance_losses(

@@ -85,6 +85,12 @@ class Examples:
             for corpus, count in zip(corpora, tokens, strict=True)
         ]
 
+    @property
+    def fingerprint(self) -> list[object]:
+        """Of the tokens, and of how they are shared out."""
+        mixture = [[len(each), weight] for each, weight in self._mixture]
+        return [self.store.fingerprint, mixture, len(self.held_out)]
+
     def indices(self, start: int, stop: int) -> list[int]:
         """A stretch of the endless order in which examples are trained on."""
         result = []

@@ -65,6 +65,10 @@ class Encoder:
         if dialogue := layouts.dialogue_of(record.fields):
             if example := self._fitted(self._sequences(dialogue)):
                 yield dialogue.opening, example
+        elif "role" in record.fields:
+            raise MoekitError(
+                "It is a single message. Put each conversation's in a messages field."
+            )
         elif (text := layouts.text_of(record.fields)) is not None:
             ids = self.text(record)
             self.notes["skipped as empty"] += not len(ids)

@@ -12,7 +12,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moekit.errors import MoekitError
-from moekit.files import read_json, replacing, require_version, write_json, write_tensors
+from moekit.files import (
+    own_metadata,
+    read_json,
+    replacing,
+    require_version,
+    write_json,
+    write_tensors,
+)
 
 VERSION = 1
 RUN, STATE, METRICS, LOCK = "run.json", "state.safetensors", "metrics.jsonl", ".lock"
@@ -58,7 +65,7 @@ class RunFolder:
         write_json(self.path / RUN, self.record)
 
     def save(self, step: int, state: Mapping[str, Tensor]) -> None:
-        write_tensors(self.path / STATE, state, {"moekit_format": str(VERSION), "step": str(step)})
+        write_tensors(self.path / STATE, state, format=VERSION, step=step)
 
     def restore(self, state: Mapping[str, Tensor]) -> int | None:
         """Fill these tensors from the checkpoint, if there is one, and return its step."""
@@ -66,10 +73,10 @@ class RunFolder:
             return None
         try:
             with safe_open(path, "pt", backend="pread") as file:
-                require_version(file.metadata()["moekit_format"], VERSION, path)
+                require_version(own_metadata(file).get("format"), VERSION, path)
                 for name, tensor in state.items():
                     tensor.copy_(file.get_tensor(name))
-                return int(file.metadata()["step"])
+                return int(own_metadata(file)["step"])
         except SafetensorError as error:
             raise MoekitError(f"{path} is damaged ({error}). Delete it to start again.") from error
 

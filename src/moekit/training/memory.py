@@ -24,6 +24,9 @@ MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 8192}
 RESERVE = {"cpu": 2**29, "gpu": 2**31}
 """For the libraries, a piece of the logits, and the allocator's slack."""
 
+HEAP_SLACK = 1.8
+"""Micro-batches differ in size, so the heap grows to about this many times what is in use."""
+
 TRAINED_BYTES = 18
 """A weight, its gradient and two moments in float32, and the weight again for the products."""
 
@@ -108,7 +111,8 @@ class Footing:
         # A layer's experts again: their gradient, or on a GPU, their blocks expanded.
         is_copied = self.settings.full or (self.gpu and self.weights not in formats.FLOAT_TYPES)
         stacks = 3 * c.experts * c.expert_width * c.width * size if is_copied else 0
-        return max(most, self.longest) * (c.layers * between + passing) + stacks
+        live = max(most, self.longest) * (c.layers * between + passing) + stacks
+        return live if self.gpu else round(live * HEAP_SLACK)
 
 
 def find_footing(config: ModelConfig, settings: Settings, trained: int, longest: int) -> Footing:

@@ -61,7 +61,7 @@ class Origin:
         if self.context > given.context:
             raise MoekitError(f"context is more than the model's {given.context:,}. Lower it.")
         self.stored = given
-        self.config = dataclasses.replace(given, router_bias=given.router_bias or s.bias_rate > 0)
+        self.config = dataclasses.replace(given, router_bias=given.router_bias or bool(s.bias_rate))
         self._adapter = peft.read_adapter(self.source, given) if self.source else None
 
     @property

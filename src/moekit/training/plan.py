@@ -46,7 +46,6 @@ class Plan:
         self.examples = examples = Examples(
             task, encoder, corpora, for_evaluation, s.held_out, s.seed
         )
-        self.weights_of_corpora = [corpus.weight for corpus in corpora]
         if examples.store.largest_id >= origin.config.vocab_size:
             raise MoekitError("The tokenizer has more tokens than the model. Use the model's own.")
 
@@ -116,20 +115,21 @@ class Plan:
             return Balance()
         if s.device_balance and s.device_groups > config.experts:
             raise MoekitError(f"There are only {config.experts} experts. Lower --device-groups.")
+        bias_rate = own.bias_rate * s.full if s.bias_rate is None else s.bias_rate
         balance = Balance(
             own.expert * (not s.bias_rate) if s.balance is None else s.balance,
             s.balance_by == "sequence" if s.balance_by else own.by_sequence,
             s.device_balance,
             s.device_groups,
             s.z_loss,
-            s.bias_rate,
+            bias_rate,
         )
         if not isinstance(s, TrainSettings):
             return balance
+        by_chance = own.random_second or s.architecture == "gshard"
         return replace(
             balance,
-            capacity_factor=s.capacity_factor or CAPACITY_FACTORS.get(s.architecture),
-            random_second=s.architecture == "gshard"
-            if s.random_second is None
-            else s.random_second,
+            capacity_factor=s.capacity_factor
+            or CAPACITY_FACTORS.get(s.architecture, own.capacity_factor),
+            random_second=by_chance if s.random_second is None else s.random_second,
         )

@@ -67,8 +67,8 @@ class Settings:
     device_balance: float = _setting("Balance", 0.0, "The device-level loss's factor.", ge=0)
     device_groups: int = _setting("Balance", 4, "The devices that it spreads experts over.", ge=1)
     z_loss: float = _setting("Balance", 0.0, "The router z-loss's factor; 0.001 is usual.", ge=0)
-    bias_rate: float = _setting(
-        "Balance", 0.0, "Balance by a bias that moves this much a step; 0.001 is usual.", ge=0
+    bias_rate: float | None = _setting(
+        "Balance", None, "Balance by a bias that moves this much a step; 0.001 is usual.", ge=0
     )
 
     micro_batch_tokens: int | None = _setting(

@@ -7,6 +7,7 @@ and returns the last step's. With `dry_run`, it returns what it would do.
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,8 @@ def perform(
     folder.require_same(identity)
     # Templates write the date, so a run that resumes another day keeps the first.
     date = datetime.fromisoformat(folder.record["date"]) if folder.record else datetime.now()
+    # So with `auto`'s choice, which depends on the memory that is free.
+    settings = replace(settings, weights=folder.record.get("weights", settings.weights))
     return _carry_out(Plan(task, settings, *corpora, date), folder, identity, callbacks)
 
 
@@ -67,8 +70,7 @@ def _carry_out(
     footing = plan.footing
     if not footing.fits and "result" not in folder.record:
         raise footing.shortage()
-    data = [plan.examples.store.fingerprint, plan.weights_of_corpora]
-    identity = {**identity, "model": plan.origin.fingerprint, "data": data}
+    identity = {**identity, "model": plan.origin.fingerprint, "data": plan.examples.fingerprint}
     with folder.claimed():
         folder.require_same(identity)
         if "result" in folder.record:
@@ -84,7 +86,7 @@ def _carry_out(
                 footing.gpu.current() if footing.gpu else nullcontext(),
             ):
                 run = Run(plan, folder)
-                folder.note(date=plan.date.isoformat(), identity=identity)
+                folder.note(date=plan.date.isoformat(), weights=footing.weights, identity=identity)
                 return run.complete(callbacks)
         except torch.OutOfMemoryError as error:
             raise footing.shortage() from error

@@ -1,5 +1,5 @@
 // Okabe and Ito's colours, which stay distinct for the colour-blind. Past eight, shapes differ too.
-const COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#555555"];
+const COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#555555", "#E3D32E"];
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star"];
 const MOST_BARS = 100;
 
@@ -35,11 +35,12 @@ function draw(id, traces, x, y, { dashed, ...layout } = {}) {
     gridcolor: "#eee", automargin: true, ...more,
   });
   const line = { type: "line", xref: "paper", x0: 0, x1: 1, y0: dashed, y1: dashed, line: { dash: "dash", width: 1.2 } };
+  const shapes = [...(layout.shapes ?? []), ...(dashed === undefined ? [] : [line])];
   Plotly.react(id, traces, {
-    height: 340, margin: { l: 50, r: 10, t: 10, b: 40 }, font: { family: "system-ui, sans-serif", size: 13 },
-    legend: { orientation: "h", y: 1, yanchor: "bottom" }, shapes: dashed === undefined ? [] : [line],
-    ...layout, xaxis: axis(x, { showgrid: false, ...layout.xaxis }), yaxis: axis(y, layout.yaxis),
-  }, { displaylogo: false, responsive: true, modeBarButtons: [["toImage", "resetScale2d"]], toImageButtonOptions: { format: "svg", filename: id } });
+    height: 340, margin: { l: 50, r: 28, t: 10, b: 40 }, font: { family: "system-ui, sans-serif", size: 13 },
+    legend: { orientation: "h", y: 1, yanchor: "bottom" }, modebar: { orientation: "v" },
+    ...layout, shapes, xaxis: axis(x, { showgrid: false, ...layout.xaxis }), yaxis: axis(y, layout.yaxis),
+  }, { displaylogo: false, responsive: true, modeBarButtons: [["toImage"]], toImageButtonOptions: { format: "svg", filename: id } });
 }
 
 const whiskers = (array, color) => ({ array, color, thickness: 0.8, width: 0 });
@@ -62,10 +63,12 @@ function drawShares(layer) {
     error_y: whiskers(shares[`${choice}_interval`][layer], asBars ? "#222" : colour(index)),
     ...(asBars
       ? { type: "bar", marker: { color: colour(index), pattern: { shape: index < COLOURS.length ? "" : "/" } } }
-      : { mode: "markers", marker: marker(index) }),
+      : { mode: "markers", marker: { ...marker(index), size: experts.length > 64 ? 4 : 6 } }),
   }));
+  const stripes = experts.filter((expert) => expert % 2).map((expert) => (
+    { type: "rect", layer: "below", x0: expert - 0.5, x1: expert + 0.5, yref: "paper", y0: 0, y1: 1, fillcolor: "#f3f3f3", line: { width: 0 } }));
   draw("shares", traces, "Expert", `Share of ${choice === "any" ? "all" : choice} choices`, {
-    dashed: report.uniform_share, showlegend: true, scattermode: "group", scattergap: 0.35,
+    dashed: report.uniform_share, shapes: asBars ? [] : stripes, showlegend: true, scattermode: "group", scattergap: 0.35,
     xaxis: { ...wholeNumbers(experts.length), range: [-0.6, experts.length - 0.4] }, yaxis: { ...PERCENT, rangemode: "tozero" },
   });
 }
@@ -74,7 +77,7 @@ function drawText(layer) {
   const { texts, ids, gates, other, starts } = samples[$("domain").value];
   const spans = texts.flatMap((text, at) => {
     const span = element("span", text), [first] = ids[at][layer], theirs = other[at]?.[layer] ?? first;
-    span.dataset.expert = first;
+    if (text.trim()) span.dataset.expert = first;
     span.style.setProperty("--colour", colour(first));
     span.title = ids[at][layer].map((id, rank) => `expert ${id}: ${gates[at][layer][rank]}`).join("\n");
     if (theirs !== first) span.title += `\nthe other takes ${theirs} first`;
@@ -93,7 +96,7 @@ function drawLayer() {
   drawShares(layer);
   drawText(layer);
   const others = report.coactivation[layer].map((row, i) => row.map((share, j) => (i === j ? null : share)));
-  heatmap("coactivation", others, experts, "Expert", "Share", { colorbar: PERCENT, layout: { width: 600, height: 520 } });
+  heatmap("coactivation", others, experts, "Expert", "Share of the row's tokens", { colorbar: PERCENT, layout: { width: 600, height: 520 } });
   $("typical").replaceChildren(...report.typical_tokens[layer].map((tokens, expert) =>
     element("div", element("b", expert), ...tokens.map((token) => element("code", visible(token))))));
 }

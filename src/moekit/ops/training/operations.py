@@ -51,7 +51,7 @@ class Training(Reference, Products):
 
         gate, up, down, slots, first, last = weights
         gate_up = rounded(gate) if gate is up else torch.cat([rounded(gate), rounded(up)], 1)
-        operands = gate_up, *(first or (None, None)), down, *(last or (None, None))
+        operands = gate_up, *(first or (None, None)), rounded(down), *(last or (None, None))
         if routing is None:
             ids = torch.zeros(len(x), 1, dtype=torch.int64, device=x.device)
             gates = torch.ones_like(ids, dtype=torch.float32)
@@ -60,7 +60,7 @@ class Training(Reference, Products):
         if slots is not None:
             ids = torch.where(ids < 0, -1, slots[ids])
         groups = Groups.of(ids, len(down), self.tile(ids.numel() / len(down)), self.is_synchronous)
-        y: Tensor = RoutedExperts.apply(self, groups, x, gates, *map(rounded, operands))
+        y: Tensor = RoutedExperts.apply(self, groups, x, gates, *operands)
         return y if onto is None else onto + y
 
     def loss(
