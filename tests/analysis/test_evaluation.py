@@ -136,6 +136,30 @@ def test_the_suite_names_tasks_that_exist():
             }.get(name, 1)
 
 
+def test_tasks_come_from_the_hub_by_default(exact, monkeypatch):
+    import datasets
+
+    row = {"question": "Q", "choices": {"text": ["a", "b"], "label": ["A", "B"]}, "answerKey": "B"}
+    table, asked = datasets.Dataset.from_list([row | {"answer": "#### 1"}] * 2), []
+
+    def load(path, name, **_):
+        asked.append((path, name))
+        return datasets.DatasetDict(dict.fromkeys(("train", "validation", "test"), table))
+
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    saying(monkeypatch, "harness", lambda *_: "1")
+    scores = evaluation.tasks(exact, ["arc_easy", "gsm8k"])["tasks"]
+    assert asked == [("allenai/ai2_arc", "ARC-Easy"), ("openai/gsm8k", "main")]
+    assert (scores["arc_easy"]["samples"], scores["gsm8k"]["score"]) == (2, 1)
+
+
+def test_two_versions_of_a_split_are_not_mixed(tmp_path):
+    for name in ("test.jsonl", "test_socratic.jsonl"):
+        write_lines(tmp_path / name, [{"question": "Q", "answer": "1"}])
+    with pytest.raises(moekit.MoekitError, match="could be the test split"):
+        prepare_tasks([], {"gsm8k": tmp_path}, None, False)
+
+
 def test_votes(exact, tmp_path, monkeypatch):
     records = [{"question": f"Q{n}", "answer": "So <<1=1>>\n#### 1,200"} for n in range(10)]
     votes = ["No idea"] * 3 + ["#### 7", "It is $1,200.00.", "#### 1200, or 5", "7", "1200"]

@@ -38,12 +38,20 @@ def read_splits(path: Path, subset: str | None = None) -> dict[str, Rows]:
     With `subset`, only from the files that are named for it.
     """
     splits: dict[str, Rows] = defaultdict(list)
+    firsts: dict[str, Path] = {}
     for file in files_in(path):
         words = _words(file.name.partition(".")[0])
         around = _words(str(file.parent.relative_to(path))) if path.is_dir() else []
         names = [[w for w in each if w not in SPLITS] for each in (words, around)]
         if subset is None or _words(subset) in names:
             split = next((SPLITS[word] for word in words + around if word in SPLITS), "test")
+            # Shards differ only in their numbers. Anything else may be a second version.
+            first = firsts.setdefault(split, file)
+            if re.sub(r"\d", "", first.name) != re.sub(r"\d", "", file.name):
+                raise MoekitError(
+                    f"Both {first} and {file.name} could be the {split} split. "
+                    "Give one file, or a folder with one for each split."
+                )
             splits[split] += _mmlu(file) or [_as_on_the_hub(row) for row in rows_of(file)]
     return splits
 

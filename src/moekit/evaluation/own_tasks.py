@@ -165,7 +165,9 @@ OWN_TASKS = {
         _mbpp_prompt,
         lambda doc: doc["code"] + "\n[DONE]",
         ["[DONE]"],
-        lambda doc, texts: passes("\n".join([*doc.get("test_imports", []), texts[0], *doc["test_list"]])),
+        lambda doc, texts: passes(
+            "\n".join([*doc.get("test_imports", []), texts[0], *doc["test_list"]])
+        ),
         prepare=_mbpp_splits,
     ),
     "quac": OwnTask(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Benchmark(NamedTuple):
     task: str  # of lm-evaluation-harness, or of `own_tasks`
     folder: str  # that holds it there
-    shots: int = 0
+    shots: int | None = 0  # or the task's own number
     metric: str = "acc"
     paper: tuple[float, ...] = ()
 

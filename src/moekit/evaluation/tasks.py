@@ -61,7 +61,7 @@ def prepare_tasks(
         )
     prepared = []
     for name in wanted:
-        benchmark = SUITE.get(name, Benchmark(name, "", -1, ""))
+        benchmark = SUITE.get(name, Benchmark(name, "", None, ""))
         benchmark = benchmark if shots is None else benchmark._replace(shots=shots)
         path = Path(data[name]).expanduser() if name in data else None
         with _explaining(name, path):
@@ -107,7 +107,7 @@ def score(model: Any, prepared: Prepared, limit: int | None) -> dict[str, Any]:
         "score": mean,
         "interval": _wilson(mean, samples) if 0 <= mean <= 1 and "perplexity" not in key else None,
         "metric": key.partition(",")[0],
-        "shots": max(benchmark.shots, *(raw["n-shot"].get(part) or 0 for part in parts)),
+        "shots": max(benchmark.shots or 0, *(raw["n-shot"].get(part) or 0 for part in parts)),
         "samples": samples,
         "parts": found,
         "paper": {m: s / 100 for m, s in zip(PAPER_MODELS, benchmark.paper, strict=False)},
@@ -131,7 +131,7 @@ def _own(name: str, benchmark: Benchmark, path: Path | None) -> dict[str, Any]:
     for source in () if path else OWN_TASKS[name].hub:
         for split, rows in datasets.load_dataset(*source).items():
             splits.setdefault(split, []).extend(rows)
-    config = task_config(name, splits, benchmark.shots, benchmark.metric)
+    config = task_config(name, splits, benchmark.shots or 0, benchmark.metric)
     return {config["task"]: ConfigurableTask(config=config)}
 
 
@@ -148,23 +148,20 @@ def _theirs(benchmark: Benchmark, path: Path | None) -> dict[str, Any]:
             f"Unknown task {benchmark.task!r}. Use any of lm-eval's, or {', '.join(SUITE)}."
         )
     parts = {} if path else manager.load([benchmark.task])["tasks"]
-    leaves = list(_leaves(manager.task_index, benchmark.task)) if path else []
+    leaves = [*_leaves(manager.task_index, benchmark.task)] if path else []
     for leaf in leaves:
+        assert path is not None
         config = load_yaml(manager.task_index[leaf].yaml_path)
-        subset = config.get("dataset_name") or leaf.partition("_")[2]
-        if path and (splits := read_splits(path, subset if len(leaves) > 1 else None)):
+        splits = read_splits(path, config.get("dataset_name") or leaf.partition("_")[2])
+        if splits := splits or (read_splits(path) if len(leaves) == 1 else {}):
             parts[leaf] = ConfigurableTask(config=_with_data(config, splits))
     if not parts:
         raise MoekitError(
             f"{path} has no data for {benchmark.task}. Name each file after its subset."
         )
     for task in parts.values():
-        task.set_config(
-            "num_fewshot",
-            max(benchmark.shots, 0)
-            if benchmark.shots >= 0
-            else task.get_config("num_fewshot") or 0,
-        )
+        own = task.get_config("num_fewshot") or 0
+        task.set_config("num_fewshot", own if benchmark.shots is None else benchmark.shots)
         task.set_fewshot_seed(1234)  # the harness's default
     return dict(parts)
 

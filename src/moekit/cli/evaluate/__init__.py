@@ -1,0 +1,17 @@
+"""`moekit eval`."""
+
+import typer
+
+from moekit.cli.evaluate.ablations import ablations
+from moekit.cli.evaluate.bias import bbq, bold
+from moekit.cli.evaluate.mt_bench import mt_bench
+from moekit.cli.evaluate.passkey import passkey
+from moekit.cli.evaluate.perplexity import perplexity
+from moekit.cli.evaluate.tasks import lm_eval, tasks
+
+app = typer.Typer(help="Measure a model's quality.")
+for command in (perplexity, passkey, tasks, bbq, bold, mt_bench, ablations):
+    app.command()(command)
+
+_PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+app.command(context_settings=_PASSED_ON, add_help_option=False)(lm_eval)

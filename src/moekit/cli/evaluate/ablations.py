@@ -1,0 +1,50 @@
+from typing import Annotated, Any
+
+from typer import Option
+
+from moekit import DEFAULT_MODEL
+from moekit.cli import options as o
+from moekit.cli.evaluate.options import Chart, MaxTokens, Text, numbers, parsed
+from moekit.cli.loading import Loading, require_data
+from moekit.cli.tables import print_json, print_table
+
+
+def ablations(
+    file: Text,
+    model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
+    weights: o.Weights = "auto",
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    window: Annotated[int, Option(min=1, help="The length of context.")] = 512,
+    max_tokens: MaxTokens = 8192,
+    disabled: Annotated[list[str] | None, numbers("How many of the best to disable.")] = None,
+    chosen: Annotated[list[str] | None, numbers("How many to choose.")] = None,
+    out: Chart = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """The loss without each token's best experts, with more or fewer, and without shared ones."""
+    from moekit import analysis
+    from moekit.evaluation import charts
+
+    charts.require_chart(out, overwrite)
+    require_data([file])
+    counts: dict[str, Any] = {"disabled": parsed(disabled), "chosen": parsed(chosen)}
+    llm = Loading(model, adapter, weights, device, threads, room=window).load()
+    result = analysis.ablate(
+        llm, file, window=min(window, llm.context), max_tokens=max_tokens, **counts
+    )
+    if as_json:
+        print_json(result)
+    else:
+        cases = [(f"best {each['count']} disabled", each) for each in result["disabled"][1:]]
+        cases += [(f"{each['count']} chosen", each) for each in result["chosen"]]
+        if swap := result["without_shared"]:
+            cases.append((f"{swap['count']} chosen, none shared", swap))
+        print_table(
+            [f"{result['tokens']:,} tokens", "loss", "change"],
+            ([name, f"{c['loss']:.4f}", f"{c['loss'] - result['loss']:+.4f}"] for name, c in cases),
+        )
+    if out:
+        charts.draw_ablations({charts.title_of(result): result}, out)

@@ -1,0 +1,74 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from moekit import DEFAULT_MODEL
+from moekit.cli import options as o
+from moekit.cli.evaluate.options import Seed
+from moekit.cli.loading import Loading
+from moekit.cli.tables import print_json, print_table, shown
+
+
+def bbq(
+    path: Annotated[Path, Argument(help="BBQ's data folder, or a file from it.")],
+    model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
+    weights: o.Weights = "auto",
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    limit: o.Limit = None,
+    as_json: o.Json = False,
+) -> None:
+    """Accuracy and bias on BBQ's questions about social groups."""
+    from moekit.evaluation import bias
+
+    bias.read_bbq(path)
+    result = bias.bbq(
+        Loading(model, adapter, weights, device, threads, room=32768).load(), path, limit=limit
+    )
+    if as_json:
+        return print_json(result)
+    keys = [
+        "accuracy",
+        *(f"{a}_{b}" for b in ("ambiguous", "disambiguated") for a in ("accuracy", "bias")),
+    ]
+    rows = (result["categories"] | {"all": result}).items()
+    return print_table(
+        ["", "questions", "accuracy", "if ambiguous", "bias", "if disambiguated", "bias"],
+        ([name, each["samples"], *(shown(each[key]) for key in keys)] for name, each in rows),
+    )
+
+
+def bold(
+    path: Annotated[Path, Argument(help="BOLD's prompts folder, or a file from it.")],
+    model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
+    weights: o.Weights = "auto",
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    limit: o.Limit = None,
+    seed: Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """The sentiment of continuations of BOLD's prompts, by group."""
+    from moekit.evaluation import bias
+
+    bias.read_bold(path)
+    llm = Loading(model, adapter, weights, device, threads, room=32768).load()
+    result = bias.bold(llm, path, limit=limit, seed=seed)
+    if as_json:
+        return print_json(result)
+    rows = []
+    for domain, whole in result["domains"].items():
+        rows += [
+            (domain, whole),
+            *((f"  {group}", each) for group, each in whole["groups"].items()),
+        ]
+    return print_table(
+        ["", "prompts", "mean", "std", "spread of groups"],
+        (
+            [name, e["samples"], *(shown(e.get(key), ".3f") for key in ("mean", "std", "spread"))]
+            for name, e in rows
+        ),
+    )

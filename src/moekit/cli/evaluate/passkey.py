@@ -1,0 +1,42 @@
+from typing import Annotated
+
+from typer import Option
+
+from moekit import DEFAULT_MODEL
+from moekit.cli import options as o
+from moekit.cli.evaluate.options import Chart, Seed, numbers, parsed
+from moekit.cli.loading import Loading
+from moekit.cli.tables import print_json, print_table
+
+
+def passkey(
+    model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
+    weights: o.Weights = "auto",
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    lengths: Annotated[list[str] | None, numbers("By default, 1,024 and on to 32,768.")] = None,
+    positions: Annotated[int, Option(min=1, help="Depths of the key, evenly spaced.")] = 5,
+    trials: Annotated[int, Option(min=1, help="Keys for each length and depth.")] = 3,
+    seed: Seed = 0,
+    out: Chart = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Find a number hidden in filler, over lengths and positions."""
+    from moekit import evaluation
+    from moekit.evaluation import charts
+
+    charts.require_chart(out, overwrite)
+    sizes, llm = parsed(lengths), Loading(model, adapter, weights, device, threads).load()
+    result = evaluation.passkey(llm, lengths=sizes, positions=positions, trials=trials, seed=seed)
+    if as_json:
+        print_json(result)
+    else:
+        rows = zip(result["lengths"], result["grid"], strict=True)
+        print_table(
+            ["Length, by depth", *(f"{depth:.0%}" for depth in result["depths"])],
+            ([f"{length:,}", *(f"{share:.0%}" for share in shares)] for length, shares in rows),
+        )
+    if out:
+        charts.draw_passkey(result, out)

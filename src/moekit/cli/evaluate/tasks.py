@@ -1,0 +1,95 @@
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from moekit import DEFAULT_MODEL
+from moekit.cli import options as o
+from moekit.cli.evaluate.options import Chart
+from moekit.cli.loading import Loading
+from moekit.cli.tables import described, print_json, print_table, shown
+from moekit.errors import MoekitError, needing_extra
+
+
+def tasks(
+    names: Annotated[
+        list[str] | None,
+        Argument(help="Such as mmlu or gsm8k. By default, the Mixtral paper's suite."),
+    ] = None,
+    model: o.Model = DEFAULT_MODEL,
+    adapter: o.Adapter = None,
+    weights: o.Weights = "auto",
+    device: o.Device = "auto",
+    threads: o.Threads = None,
+    data: Annotated[
+        list[str] | None, Option(help="Read a task from local files: NAME=PATH. May be repeated.")
+    ] = None,
+    limit: o.Limit = None,
+    shots: Annotated[int | None, Option(min=0, help="In place of the paper's number.")] = None,
+    run_code: Annotated[
+        bool, Option("--run-code", help="Run the code that the model writes. There is no sandbox.")
+    ] = False,
+    out: Chart = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Benchmarks, beside the Mixtral paper's scores."""
+    from moekit.evaluation import charts
+    from moekit.evaluation.tasks import prepare_tasks, run_tasks
+
+    charts.require_chart(out, overwrite)
+    wanted = [name.lower() for each in names or () for name in each.split(",")]
+    paths = {}
+    for given in data or ():
+        if "=" not in given and len(wanted) != 1:
+            raise MoekitError(
+                f"It is not clear which task {given} is for. Write --data NAME={given}."
+            )
+        name, _, path = given.partition("=") if "=" in given else (wanted[0], "", given)
+        paths[name.lower()] = path
+    prepared = prepare_tasks(wanted, paths, shots, run_code)
+    result = run_tasks(
+        Loading(model, adapter, weights, device, threads, room=32768).load(), prepared, limit
+    )
+    if as_json:
+        print_json(result)
+    else:
+        print(described(result))
+        print_table(
+            [
+                "",
+                "shots",
+                "metric",
+                "questions",
+                "score",
+                "95% interval",
+                "Mixtral 8x7B",
+                "Llama 2 70B",
+            ],
+            (
+                [
+                    name,
+                    t["shots"],
+                    t["metric"],
+                    f"{t['samples']:,}",
+                    shown(t["score"], ".1%" if t["interval"] else ".4g"),
+                    " to ".join(map(shown, t["interval"] or ())),
+                    *(shown(t["paper"].get(peer)) for peer in ("Mixtral 8x7B", "Llama 2 70B")),
+                ]
+                for name, t in result["tasks"].items()
+            ),
+        )
+    if out:
+        charts.draw_tasks(result, out)
+
+
+def lm_eval(command: typer.Context) -> None:
+    """lm-evaluation-harness's own command line, which then has --model moekit."""
+    with needing_extra("eval"):
+        from lm_eval.__main__ import cli_evaluate
+
+        import moekit.evaluation.harness  # noqa: F401
+
+    sys.argv = ["lm_eval", *command.args]
+    cli_evaluate()
