@@ -42,7 +42,7 @@ def hooked(model: torch.nn.Module, ids: list[int]) -> np.ndarray:
 
 
 def routing_speed(text: Path, rounds: int) -> None:
-    llm, length = moekit.load(device="cpu"), 8 * WINDOW
+    llm, length = moekit.load(device="cpu"), 16 * WINDOW
     peer = transformers.AutoModelForCausalLM.from_pretrained(moekit.DEFAULT_MODEL, dtype="bfloat16")
     ids, random = llm.tokenizer.encode(text.read_text())[:length], np.random.default_rng()
 

@@ -76,7 +76,8 @@ class Statistics:
         self._shares = [Rate() for _ in setting.domains]
         self._repeats = [Rate() for _ in setting.domains]
         self._by_domain = np.zeros((len(setting.domains), layers, experts), np.int64)
-        self._together = np.zeros((layers, experts, experts))
+        self._load = np.zeros((layers, experts), np.int64)
+        self._pairs = np.zeros((layers, experts, experts), np.int64)  # the better one first
         self._gates = np.zeros((layers, experts))
         self._devices = {n: np.zeros(layers) for n in DEVICES if n <= experts}
         self._by_token: dict[int, np.ndarray] = {}  # of first choices
@@ -94,10 +95,15 @@ class Statistics:
         self._repeats[window.domain].add(window.document, np.sum(repeats, 1), length - 1)
 
         self._by_domain[window.domain] += ranks[0]
-        by_layer = np.ascontiguousarray(picks.swapaxes(0, 1), np.float32)
-        self._together += by_layer.mT @ by_layer
-        places = (ids + experts * np.arange(ids.shape[1])[:, None]).ravel()
-        self._gates += np.bincount(places, window.gates.ravel(), every.size).reshape(every.shape)
+        places = ids + experts * np.arange(ids.shape[1])[:, None]
+        # Counted, since a product would wake BLAS's threads to spin against the engine's.
+        for rank in range(ids.shape[2]):
+            pairs = (places[..., rank, None] * experts + ids[..., rank + 1 :]).ravel()
+            np.add.at(self._pairs.reshape(-1), pairs, 1)
+        self._load += every
+        self._gates += np.bincount(places.ravel(), window.gates.ravel(), every.size).reshape(
+            every.shape
+        )
         for devices, total in self._devices.items():
             total += busiest_device(every, devices) * length
         layers = np.arange(ids.shape[1])
@@ -109,7 +115,8 @@ class Statistics:
 
     def numbers(self) -> dict[str, Any]:
         """Arrays are `[layers, ...]`."""
-        s, load = self._setting, self._together.diagonal(0, 1, 2)
+        s, load = self._setting, self._load
+        together = self._pairs + self._pairs.mT + load[..., None] * np.eye(s.experts)
         shares, tokens = load / load.sum(1, keepdims=True), list(self._by_token)
         by_token = (
             np.stack([c[layer] for c in self._by_token.values()]) for layer in range(len(load))
@@ -124,7 +131,7 @@ class Statistics:
             "mean_gate": self._gates / self.tokens,
             "entropy": entropy(load),
             "dead_experts": [np.flatnonzero(each < DEAD / s.experts) for each in shares],
-            "coactivation": self._together / load.clip(1)[..., None],
+            "coactivation": together / load.clip(1)[..., None],
             "explained_by_token": [share for share, _ in about_tokens],
             "explained_by_domain": [explained(counts) for counts in self._by_domain.swapaxes(0, 1)],
             "typical_tokens": [typical for _, typical in about_tokens],

@@ -109,8 +109,9 @@ def draw_ablations(results: dict[str, Result], path: Path) -> None:
             right.plot([c["count"] for c in chosen], [c["loss"] for c in chosen], **look(index))
             if swap:
                 hollow = look(index) | {"markerfacecolor": "none", "linestyle": ""}
-                right.plot(swap["count"], swap["loss"], label="Shared swapped for routed", **hollow)
-                right.legend()
+                right.plot(*(point := (swap["count"], swap["loss"])), **hollow)
+                beside = {"xytext": (-8, -3), "textcoords": "offset points", "ha": "right"}
+                right.annotate("Shared swapped for routed", point, fontsize=9, **beside)
         left.set(xlabel="Best routed experts disabled, %", ylabel="Loss, in nats")
         right.set(xlabel="Routed experts chosen", ylabel="Loss, in nats")
         right.xaxis.get_major_locator().set_params(integer=True)
