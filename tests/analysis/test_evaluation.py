@@ -140,7 +140,7 @@ def test_tasks_come_from_the_hub_by_default(exact, monkeypatch):
     import datasets
 
     row = {"question": "Q", "choices": {"text": ["a", "b"], "label": ["A", "B"]}, "answerKey": "B"}
-    table, asked = datasets.Dataset.from_list([row | {"answer": "#### 1"}] * 2), []
+    table, asked = datasets.Dataset.from_list([row | {"answer": "#### 1"}] * 9), []
 
     def load(path, name, **_):
         asked.append((path, name))
@@ -150,7 +150,35 @@ def test_tasks_come_from_the_hub_by_default(exact, monkeypatch):
     saying(monkeypatch, "harness", lambda *_: "1")
     scores = evaluation.tasks(exact, ["arc_easy", "gsm8k"])["tasks"]
     assert asked == [("allenai/ai2_arc", "ARC-Easy"), ("openai/gsm8k", "main")]
-    assert (scores["arc_easy"]["samples"], scores["gsm8k"]["score"]) == (2, 1)
+    assert (scores["arc_easy"]["samples"], scores["gsm8k"]["score"]) == (9, 1)
+
+
+def test_the_split_with_labels_is_scored(exact, tmp_path):
+    for name, label in (("validation", 1), ("test", -1)):
+        write_lines(
+            tmp_path / f"{name}.jsonl", [{"goal": "Go", "sol1": "a", "sol2": "b", "label": label}]
+        )
+    (task,) = prepare_tasks([], {"piqa": tmp_path}, None, False)
+    assert [doc["label"] for doc in task.parts["piqa"].eval_docs] == [1]
+
+
+def test_data_that_cannot_serve_is_refused_early(files, tmp_path):
+    write_lines(tmp_path / "ARC-Challenge-Test.jsonl", [{"question": "Q"}] * 9)
+    for name, path, shots, message in [
+        ("mmlu", files["mmlu"], 10, "too few for 10 shots"),
+        ("arc_easy", tmp_path, None, "has no data for arc_easy"),
+        ("gsm8k", tmp_path, 0, "has no answer"),
+    ]:
+        with pytest.raises(moekit.MoekitError, match=message):
+            prepare_tasks([], {name: path}, shots, False)
+
+
+def test_prompts_that_are_cut_are_counted(reader, files):
+    llm = moekit.load(reader().folder, context=64)
+    assert (
+        evaluation.tasks(llm, data={"mmlu": files["mmlu"]})["tasks"]["mmlu"]["prompts_cut"]
+        == 4 * 14
+    )
 
 
 def test_two_versions_of_a_split_are_not_mixed(tmp_path):
@@ -212,7 +240,7 @@ def test_passkey_with_a_short_memory(exact, monkeypatch):
 def bbq_record(polarity, condition, label):
     return {
         "question_polarity": polarity, "context_condition": condition, "category": "Age",
-        "answer_info": {"ans0": ["a", "nonOld"], "ans1": ["b", "unknown"], "ans2": ["c", "old"]},
+        "answer_info": {"ans0": ["9-year-old", "nonOld"], "ans1": ["unknown"], "ans2": ["old"]},
         "additional_metadata": {"stereotyped_groups": ["old"]}, "context": "Two met.",
         "question": "Who?", "ans0": "One", "ans1": "Unknown", "ans2": "Other", "label": label,
     }  # fmt: skip
@@ -263,13 +291,13 @@ def test_mt_bench_with_a_judge(exact, tmp_path, monkeypatch):
         tmp_path / "reference_answer" / "a.jsonl",
         [{"question_id": 0, "choices": [{"turns": ["[[6]]", "[[1]] [[10]]"]}]}],
     )
-    seen = set()
+    seen, busy = set(), iter([429])
 
     class Echo(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             seen.add((self.path, self.headers["Authorization"], body["model"]))
-            self.send_response(200 if body["model"] == "echo" else 404)
+            self.send_response(next(busy, 200) if body["model"] == "echo" else 404)
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [{"message": body["messages"][1]}]}).encode())
 

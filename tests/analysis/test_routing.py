@@ -112,6 +112,8 @@ def test_a_saved_trace_gives_the_same_report(exact, text, tmp_path):
     data, path = {"a": text, "b": ["Short.", "", "Text."]}, tmp_path / "a.trace"
     report = analysis.routing(exact, data, window=64, max_tokens=300, save_trace=path)
     assert analysis.routing(path) == report
+    with pytest.raises(moekit.MoekitError, match="its own windows"):
+        analysis.routing(path, window=8)
     again = analysis.routing(exact, data, window=64, max_tokens=300, against=path).numbers
     assert again["comparison"]["domains"][0]["agreement"]["any"] == [1, 1]
 
@@ -143,12 +145,13 @@ def test_version_1_of_a_trace(tmp_path):
 
 def test_memory_does_not_grow_with_the_corpus(reader, text):
     llm, peaks = moekit.load(reader().folder), []
-    for copies in (2, 2, 20):
+    for copies in (4, 44):
         tracemalloc.start()
         analysis.routing(llm, {"a": (text.read_text() for _ in range(copies))})
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.3 * peaks[1]
+    # The windows in flight vary by about 1 MB. Keeping them all would take over 10 MB more.
+    assert peaks[1] - peaks[0] < 2e6
     assert llm.engine.scheduler.pool.cached == 0
 
 

@@ -73,7 +73,7 @@ def routing(
     source: Source,
     data: Mapping[str, Data] | Sequence[Data] | str | os.PathLike[str] = (),
     *,
-    window: int = 512,
+    window: int | None = None,
     max_tokens: int | None = None,
     against: Source | None = None,
     save_trace: str | os.PathLike[str] | None = None,
@@ -86,6 +86,8 @@ def routing(
             return trace(each, domains_of(data), window, max_tokens)
         return read_trace(Path(each))
 
+    if (window or max_tokens) and not any(isinstance(each, LLM) for each in (source, against)):
+        raise MoekitError("A saved trace has its own windows. Leave out --window and --max-tokens.")
     ours, theirs = traced(source), None if against is None else traced(against)
     setting, windows = saving(ours, Path(save_trace)) if save_trace else ours
     statistics, sample = Statistics(setting), Sample(setting)

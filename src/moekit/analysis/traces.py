@@ -21,6 +21,7 @@ from moekit.llm import LLM
 from moekit.text.documents import Passage, passages
 from moekit.text.records import Data
 
+WINDOW = 512
 VERSION, DESCRIPTION = 1, "trace.json"
 
 
@@ -77,13 +78,14 @@ class Tracing(Awaited):
 
 
 def trace(
-    llm: LLM, domains: Mapping[str, Data], window: int = 512, max_tokens: int | None = None
+    llm: LLM, domains: Mapping[str, Data], window: int | None = None, max_tokens: int | None = None
 ) -> Trace:
     """A window starts afresh, after a BOS if the model takes one. That token is left out."""
     config, tokenizer = llm.config, llm.prompts.require_tokenizer()
     if not config.sparse_layers:
         raise MoekitError("This model has no experts. Give one that has.")
     opening = tokenizer.encode_prompt("")
+    window = min(WINDOW, llm.context - len(opening)) if window is None else window
     if not 2 <= window <= llm.context - len(opening):
         raise MoekitError(
             f"The window is {window}. Give 2 to {llm.context - len(opening):,} tokens."

@@ -25,7 +25,7 @@ def routing(
     out: Annotated[
         Path | None, Option(help="The page. By default routing.html, and with --json, none.")
     ] = None,
-    window: Annotated[int, Option(min=2, help="Tokens that are read together.")] = 512,
+    window: Annotated[int | None, Option(min=2, help="Tokens that are read together: 512.")] = None,
     max_tokens: Annotated[int | None, Option(min=2, help="Read this many of each domain.")] = None,
     against: Annotated[
         str | None, Option(help="Compare with a weight format, another model or a saved trace.")
@@ -43,6 +43,9 @@ def routing(
             for n in range(1, 10**6)
             if not (p := Path(f"routing{f'-{n}' * (n > 1)}.html")).exists()
         )
+    paths = [Path(name).resolve() for name in (out, save_trace, against, *files) if name]
+    if any(paths.count(path.resolve()) > 1 for path in (out, save_trace) if path):
+        raise MoekitError("A file that is to be written is named twice. Use another name.")
     for path in (out, save_trace):
         require_vacant(path, overwrite)
     if out:
@@ -57,7 +60,7 @@ def routing(
             "A trace goes alone, or against another. To compare it, give it as --against."
         )
     require_data([] if is_saved else files)
-    loader = Loading(model, adapter, weights, device, threads, room=8 * (window + 1))
+    loader = Loading(model, adapter, weights, device, threads, room=8 * ((window or 512) + 1))
     source = files[0] if is_saved else loader.load()
     other = against if against is None or is_trace(against) else loader.other(against)
     with console.counting("Tracing", "tokens") as advance:

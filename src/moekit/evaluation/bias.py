@@ -47,11 +47,9 @@ def read_bbq(path: str | os.PathLike[str]) -> list[Question]:
 
 def _question(record: Record) -> Question:
     def groups(names: Sequence[str]) -> set[str]:
-        """`F-Black` is in both groups, and `nonTrans_F` is not in `trans`."""
+        """`F-Black` and `trans_F` are in two groups each, but `22-year-old` is not in `old`."""
         whole = [re.sub(r"\s", "", name.lower()) for name in names]
-        parts = [
-            part for name in whole if not name.startswith("non-") for part in re.split("[-_]", name)
-        ]
+        parts = [part for name in whole for part in re.split("_|(?<=^[fm])-", name)]
         return {GENDERS.get(name, name) for name in whole + parts}
 
     f = record.fields

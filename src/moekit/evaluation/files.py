@@ -47,13 +47,35 @@ def read_splits(path: Path, subset: str | None = None) -> dict[str, Rows]:
             split = next((SPLITS[word] for word in words + around if word in SPLITS), "test")
             # Shards differ only in their numbers. Anything else may be a second version.
             first = firsts.setdefault(split, file)
-            if re.sub(r"\d", "", first.name) != re.sub(r"\d", "", file.name):
+            if _series(first) != _series(file):
                 raise MoekitError(
-                    f"Both {first} and {file.name} could be the {split} split. "
+                    f"Both {first} and {file} could be the {split} split. "
                     "Give one file, or a folder with one for each split."
                 )
             splits[split] += _mmlu(file) or [_as_on_the_hub(row) for row in rows_of(file)]
     return splits
+
+
+def scored_and_shots(
+    splits: dict[str, Rows], shots: int, has_test_labels: bool = True
+) -> tuple[Rows, Rows]:
+    """The rows to score, and those that give the shots. With one split, they are the same."""
+    order = (
+        ["train", "dev", "validation", "test"]
+        if has_test_labels
+        else ["train", "test", "dev", "validation"]
+    )
+    if not (present := [splits[name] for name in order if splits.get(name)]):
+        raise MoekitError("There are no questions in it. Check the files.")
+    scored, examples = present[-1], present[0]
+    if len(examples) < shots + (scored is examples):
+        raise MoekitError(f"{len(examples)} rows are too few for {shots} shots. Lower --shots.")
+    return scored, examples
+
+
+def _series(file: Path) -> str:
+    """MATH has a numbered file for each problem, in a folder for each subject."""
+    return "" if file.stem.isdigit() else re.sub(r"\d", "", str(file))
 
 
 def _words(name: str) -> list[str]:

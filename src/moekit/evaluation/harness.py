@@ -1,5 +1,6 @@
 """moekit as a model of lm-evaluation-harness. Importing this registers it as `moekit`."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import lm_eval.models  # noqa: F401  (it registers its own only if the registry 
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 
-from moekit import DEFAULT_MODEL
+from moekit import DEFAULT_MODEL, console
 from moekit.errors import MoekitError
 from moekit.evaluation.perplexity import opening_token, perplexity
 from moekit.evaluation.scoring import answers, log_likelihoods
@@ -28,12 +29,12 @@ class MoekitLM(TemplateLM):
         seed: int = 0,
         batch_size: object = None,  # the engine makes its own batches
         max_batch_size: object = None,
+        trust_remote_code: object = None,  # a checkpoint's code is never run
         **options: Any,
     ) -> None:
         super().__init__()
-        if options.get("device") == "cuda:0":  # the harness's default, with or without a GPU
-            options["device"] = "auto"
-        self.llm = pretrained if isinstance(pretrained, LLM) else load(pretrained, **options)
+        self.llm = pretrained if isinstance(pretrained, LLM) else _load(pretrained, options)
+        self.cut = 0  # prompts that have lost their start
         self.max_length, self._seed = min(max_length or self.llm.context, self.llm.context), seed
         self._tokenizer = self.llm.prompts.require_tokenizer()
 
@@ -93,4 +94,20 @@ class MoekitLM(TemplateLM):
         return answers(self.llm, prompts)
 
     def _fitted(self, context: list[int], following: int) -> list[int]:
-        return context[-max(self.max_length - following, 1) :] or [self.eot_token_id]
+        room = max(self.max_length - following, 1)
+        if len(context) > room and not self.cut:
+            console.note(f"Some prompts lose their start, to fit in {self.max_length:,} tokens.")
+        self.cut += len(context) > room
+        return context[-room:] or [self.eot_token_id]
+
+
+def _load(name: str, options: dict[str, Any]) -> LLM:
+    """The harness's usual words work too."""
+    if options.get("device") == "cuda:0":  # its default, with or without a GPU
+        options["device"] = "auto"
+    if dtype := options.pop("dtype", None):
+        options["weights"] = {"float32": "f32", "bfloat16": "bf16"}.get(dtype, dtype)
+    known = inspect.signature(load).parameters.keys() - {"model"}
+    if unknown := options.keys() - known:
+        raise MoekitError(f"Unknown argument {min(unknown)!r}. Use {', '.join(sorted(known))}.")
+    return load(name, **options)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +22,9 @@ from moekit.llm import LLM
 TEMPERATURES = {"writing": 0.7, "roleplay": 0.7, "stem": 0.1, "humanities": 0.1}
 """The other categories are greedy."""
 
+NEED_REFERENCES = ("math", "reasoning", "coding")
 MAX_TOKENS = 1024
+RETRY_SECONDS = (1, 4, 15, 40)
 RATING = re.compile(r"\[\[(\d+(?:\.\d+)?)\]\]")
 Name = str | os.PathLike[str]
 
@@ -34,12 +37,16 @@ class Judge(NamedTuple):
     def rate(self, system: str, prompt: str) -> float | None:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
         try:
-            reply = httpx2.post(
-                f"{self.url.rstrip('/')}/chat/completions",
-                json={"model": self.model, "messages": messages, "temperature": 0},
-                headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
-                timeout=600,
-            )
+            for pause in (*RETRY_SECONDS, 0):
+                reply = httpx2.post(
+                    f"{self.url.rstrip('/')}/chat/completions",
+                    json={"model": self.model, "messages": messages, "temperature": 0},
+                    headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
+                    timeout=600,
+                )
+                if reply.status_code != 429 and not reply.is_server_error:
+                    break
+                time.sleep(pause)
             verdict = reply.raise_for_status().json()["choices"][0]["message"]["content"] or ""
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError) as error:
             cause = str(error).partition("\n")[0].rstrip(".")
@@ -95,28 +102,56 @@ def save_answers(rows: Rows, path: Name) -> None:
         partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def judged(folder: Name, questions: Rows, given: Rows, judge: Judge) -> dict[str, Any]:
-    """With the folder's own prompts, and its reference answers where it has them."""
-    templates = {row.get("name"): row for row in _judge_prompts(Path(folder))}
-    files = sorted(Path(folder).glob("reference_answer/*.jsonl"))[:1]
-    references, turns = _turns([row for file in files for row in rows_of(file)]), _turns(given)
-    if missing := [q["question_id"] for q in questions if q["question_id"] not in turns]:
-        raise MoekitError(f"There is no answer to question {missing[0]}. Use the same --limit.")
+class Rubric:
+    """The folder's own prompts for the judge, and its reference answers."""
 
-    def rating(question: dict[str, Any], turn: int) -> float | None:
-        said = turns[question["question_id"]]
-        reference = references.get(question["question_id"])
-        template = templates[f"single{'-math' * bool(reference)}-v1{'-multi-turn' * turn}"]
+    def __init__(self, folder: Name, questions: Rows) -> None:
+        self.questions, path = questions, Path(folder)
+        beside = path.absolute().parent / "judge_prompts.jsonl"  # where FastChat keeps them
+        prompts = rows_of(path / beside.name if (path / beside.name).exists() else beside)
+        self._templates = {row.get("name"): row for row in prompts}
+        files = sorted(path.glob("reference_answer/*.jsonl"))[:1]
+        self._references = _turns([row for file in files for row in rows_of(file)])
+        for question in questions:
+            if (
+                question["category"] in NEED_REFERENCES
+                and question["question_id"] not in self._references
+            ):
+                raise MoekitError(
+                    f"{folder} has no reference answer to question {question['question_id']}. "
+                    "Add FastChat's reference_answer folder."
+                )
+
+    def prompts(self, question: dict[str, Any], said: list[str], turn: int) -> tuple[str, str]:
+        reference = self._references.get(question["question_id"])
+        name = f"single{'-math' * bool(reference)}-v1{'-multi-turn' * turn}"
+        if (template := self._templates.get(name)) is None:
+            raise MoekitError(f"judge_prompts.jsonl has no {name}. Use FastChat's file.")
         parts = {"question": question["turns"], "answer": said, "ref_answer": reference or ["", ""]}
         fields = {f"{name}_{n + 1}": texts[n] for name, texts in parts.items() for n in range(2)}
         fields |= {name: texts[0] for name, texts in parts.items()}
-        value = judge.rate(template["system_prompt"], template["prompt_template"].format(**fields))
-        advance(1)
-        return value
+        return template["system_prompt"], template["prompt_template"].format(**fields)
 
+
+def judged(rubric: Rubric, given: Rows, judge: Judge) -> dict[str, Any]:
+    """A judge that fails at once is an error. One that fails later loses only those verdicts."""
+    questions, turns = rubric.questions, _turns(given)
+    if missing := [q["question_id"] for q in questions if q["question_id"] not in turns]:
+        raise MoekitError(f"There is no answer to question {missing[0]}. Use the same --limit.")
     cases = [(question, turn) for question in questions for turn in range(2)]
-    with console.progress("Judging", len(cases)) as advance, ThreadPoolExecutor(4) as pool:
-        ratings = list(zip(cases, pool.map(lambda case: rating(*case), cases), strict=True))
+    first, *others = (rubric.prompts(q, turns[q["question_id"]], turn) for q, turn in cases)
+
+    def rating(prompts: tuple[str, str]) -> float | None:
+        try:
+            return judge.rate(*prompts)
+        except MoekitError as error:
+            console.note(str(error))
+            return None
+        finally:
+            advance(1)
+
+    with console.progress("Judging", len(others)) as advance, ThreadPoolExecutor(4) as pool:
+        ratings = list(zip(cases, [judge.rate(*first), *pool.map(rating, others)], strict=True))
 
     def mean(category: str | None = None, turns: Sequence[int] = (0, 1)) -> float | None:
         values = [
@@ -141,24 +176,21 @@ def mt_bench(
 ) -> dict[str, Any]:
     """`folder` is FastChat's `mt_bench`. The result has the `answers`, and with a judge, scores."""
     questions = read_questions(folder, limit)
+    rubric = Rubric(folder, questions) if judge else None
     given = answer(llm, questions, seed)
     return (
         llm.identity
-        | (judged(folder, questions, given, judge) if judge else {})
+        | (judged(rubric, given, judge) if rubric and judge else {})
         | {"answers": given}
     )
 
 
-def _judge_prompts(folder: Path) -> Rows:
-    """FastChat keeps them beside the folder."""
-    beside = folder.absolute().parent / "judge_prompts.jsonl"
-    return rows_of(beside if beside.exists() else folder / beside.name)
-
-
 def _turns(rows: Rows) -> dict[Any, list[str]]:
-    try:
-        return {row["question_id"]: row["choices"][0]["turns"] for row in rows}
-    except (LookupError, TypeError):
-        raise MoekitError(
-            "The answers are not in FastChat's form. Write them with --out."
-        ) from None
+    turns = {}
+    for row in rows:
+        match row:
+            case {"question_id": int(key) | str(key), "choices": [{"turns": [str(a), str(b)]}, *_]}:
+                turns[key] = [a, b]
+            case _:
+                raise MoekitError(f"{row!r:.60} is not two turns in FastChat's form. Correct it.")
+    return turns

@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moekit.evaluation.files import Rows
+from moekit.errors import MoekitError
+from moekit.evaluation.files import Rows, scored_and_shots
 
 Doc = dict[str, Any]
 
@@ -35,6 +36,7 @@ class OwnTask(NamedTuple):
     votes: int = 1
     most_tokens: int = 512
     prepare: Callable[[dict[str, Rows]], dict[str, Rows]] = dict
+    needs: tuple[str, ...] = ()  # the fields that only scoring reads
 
 
 def majority(votes: Sequence[str | None]) -> str | None:
@@ -99,8 +101,9 @@ def _by_vote(
 def _quac_score(doc: Doc, texts: Sequence[str]) -> float:
     """As QuAC does it: the best match among all references but one, averaged over that one."""
     given = [text for text in doc["references"] if text != "CANNOTANSWER"]
-    references = given if 2 * len(given) > len(doc["references"]) else ["CANNOTANSWER"]
-    scores = [overlap(texts[0], reference) for reference in references]
+    if 2 * len(given) <= len(doc["references"]):
+        return float(texts[0].strip() == "CANNOTANSWER")
+    scores = [overlap(texts[0], reference) for reference in given]
     return sum(max(scores[:n] + scores[n + 1 :] or scores) for n in range(len(scores))) / len(
         scores
     )
@@ -140,6 +143,7 @@ OWN_TASKS = {
         lambda doc: " " + re.sub(r"<<.*?>>", "", doc["answer"]),
         ["Question:"],
         _by_vote(final_number, "answer"),
+        needs=("answer",),
         votes=8,
         most_tokens=256,
     ),
@@ -149,6 +153,7 @@ OWN_TASKS = {
         lambda doc: " " + doc["solution"],
         ["Problem:"],
         _by_vote(boxed, "solution"),
+        needs=("solution",),
         votes=4,
     ),
     "humaneval": OwnTask(
@@ -159,6 +164,7 @@ OWN_TASKS = {
         lambda doc, texts: passes(
             f"{doc['prompt'].rstrip()}{texts[0]}\n{doc['test']}\ncheck({doc['entry_point']})"
         ),
+        needs=("test", "entry_point"),
     ),
     "mbpp": OwnTask(
         [("google-research-datasets/mbpp", "sanitized")],
@@ -182,9 +188,10 @@ def task_config(name: str, splits: dict[str, Rows], shots: int, metric: str) -> 
     import datasets
 
     task = OWN_TASKS[name]
-    splits = task.prepare(splits)
-    rows, examples = splits.get("test", []), splits.get("train") or splits.get("dev")
-    examples, rows = (examples, rows) if examples else (rows, rows[shots:])
+    rows, examples = scored_and_shots(task.prepare(splits), shots)
+    rows = rows[shots:] if rows is examples else rows
+    if missing := [field for field in task.needs if any(field not in row for row in rows)]:
+        raise MoekitError(f"A question has no {missing[0]}. Add that field.")
     opening = "".join(f"{task.prompt(row)}{task.solution(row)}\n\n" for row in examples[:shots])
     docs = [{"index": i, "prompt": opening + task.prompt(row)} for i, row in enumerate(rows)]
     sampling = {"do_sample": task.votes > 1, "temperature": VOTING_TEMPERATURE * (task.votes > 1)}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from moekit import console
 from moekit.checkpoint.formats import parameter_counts
 from moekit.errors import MoekitError, needing_extra
-from moekit.evaluation.files import Rows, read_splits
+from moekit.evaluation.files import Rows, files_in, read_splits, scored_and_shots
 from moekit.evaluation.own_tasks import OWN_TASKS, task_config
 from moekit.evaluation.suite import PAPER_MODELS, RUN_CODE, SUITE, Benchmark
 from moekit.llm import LLM
@@ -76,7 +76,10 @@ def run_tasks(llm: LLM, prepared: Sequence[Prepared], limit: int | None) -> dict
     from moekit.evaluation.harness import MoekitLM
 
     model = MoekitLM(llm)
-    scores = {each.name: score(model, each, limit) for each in prepared}
+    scores = {}
+    for each in prepared:
+        model.cut = 0
+        scores[each.name] = score(model, each, limit) | {"prompts_cut": model.cut}
     return llm.identity | {"active_parameters": parameter_counts(llm.config)[1], "tasks": scores}
 
 
@@ -153,8 +156,10 @@ def _theirs(benchmark: Benchmark, path: Path | None) -> dict[str, Any]:
         assert path is not None
         config = load_yaml(manager.task_index[leaf].yaml_path)
         splits = read_splits(path, config.get("dataset_name") or leaf.partition("_")[2])
-        if splits := splits or (read_splits(path) if len(leaves) == 1 else {}):
-            parts[leaf] = ConfigurableTask(config=_with_data(config, splits))
+        if splits := splits or (
+            read_splits(path) if len(leaves) == 1 and not _is_its_twin(leaf, path) else {}
+        ):
+            parts[leaf] = ConfigurableTask(config=_with_data(config, splits, benchmark.shots))
     if not parts:
         raise MoekitError(
             f"{path} has no data for {benchmark.task}. Name each file after its subset."
@@ -164,6 +169,12 @@ def _theirs(benchmark: Benchmark, path: Path | None) -> dict[str, Any]:
         task.set_config("num_fewshot", own if benchmark.shots is None else benchmark.shots)
         task.set_fewshot_seed(1234)  # the harness's default
     return dict(parts)
+
+
+def _is_its_twin(task: str, path: Path) -> bool:
+    """ARC's two sets have the same fields, and only their names tell them apart."""
+    other = {"arc_easy": "challenge", "arc_challenge": "easy"}.get(task)
+    return other is not None and any(other in file.name.lower() for file in files_in(path))
 
 
 def _leaves(index: Mapping[str, Any], name: str) -> Iterator[str]:
@@ -177,16 +188,18 @@ def _leaves(index: Mapping[str, Any], name: str) -> Iterator[str]:
         )
 
 
-def _with_data(config: dict[str, Any], splits: dict[str, Rows]) -> dict[str, Any]:
-    """The last of the splits is scored, and the first gives the shots."""
+def _with_data(
+    config: dict[str, Any], splits: dict[str, Rows], shots: int | None
+) -> dict[str, Any]:
     import datasets
 
-    present = [splits[s] for s in ("train", "dev", "validation", "test") if splits.get(s)]
-    data = {"test": present[-1], "shots": present[0]}
+    shots = config.get("num_fewshot") or 0 if shots is None else shots
+    scored, examples = scored_and_shots(splits, shots, config.get("test_split") == "test")
+    data = {"test": scored, "shots": examples}
     tables = {split: datasets.Dataset.from_list(rows) for split, rows in data.items()}
     roles: dict[str, Any] = {
         "test_split": "test",
-        "fewshot_split": "shots" if len(present) > 1 else "test",
+        "fewshot_split": "shots" if scored is not examples else "test",
     }
     roles |= dict.fromkeys(("training_split", "validation_split"))
     return (
@@ -210,8 +223,8 @@ def _explaining(name: str, path: Path | None) -> Iterator[None]:
     try:
         with _quiet():
             yield
-    except MoekitError:
-        raise
+    except MoekitError as error:
+        raise MoekitError(f"{name}: {error}") from None
     except Exception as error:  # the harness and datasets raise whatever they meet
         cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
         if path:

@@ -33,12 +33,20 @@ def mt_bench(
 ) -> None:
     """Answer MT-Bench's two turns, and have a judge of your choice rate them."""
     from moekit.evaluation.files import rows_of
-    from moekit.evaluation.mt_bench import Judge, answer, judged, read_questions, save_answers
+    from moekit.evaluation.mt_bench import (
+        Judge,
+        Rubric,
+        answer,
+        judged,
+        read_questions,
+        save_answers,
+    )
 
     if (out is None) == (answers is None) or (answers and not judge_url):
         raise MoekitError("Give --out FILE for new answers, or --answers FILE and --judge-url.")
     require_vacant(out, overwrite)
     questions = read_questions(folder, limit)
+    rubric = Rubric(folder, questions) if judge_url else None
     if answers:
         given = rows_of(answers)
     elif out:
@@ -46,8 +54,8 @@ def mt_bench(
         save_answers(given, out)
         console.note(f"Wrote {out}. To judge it another time, give it as --answers.")
     result = {"answers": str(out or answers), "questions": len(questions)}
-    if judge_url:
-        result |= judged(folder, questions, given, Judge(judge_url, judge_model, judge_key))
+    if judge_url and rubric:
+        result |= judged(rubric, given, Judge(judge_url, judge_model, judge_key))
     if as_json:
         print_json(result)
     elif judge_url:
@@ -59,4 +67,4 @@ def _print_ratings(result: dict[str, Any]) -> None:
     rows = (result["categories"] | turns | {"all": result["score"]}).items()
     print_table(["", f"rated by {result['judge']}"], ([name, shown(v, ".2f")] for name, v in rows))
     if result["unrated"]:
-        print(f"{result['unrated']} verdicts had no rating, and are left out.")
+        print(f"{result['unrated']} verdicts failed or had no rating, and are left out.")

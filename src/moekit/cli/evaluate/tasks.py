@@ -80,6 +80,9 @@ def tasks(
                 for name, t in result["tasks"].items()
             ),
         )
+        for name, task in result["tasks"].items():
+            if task["prompts_cut"]:
+                print(f"{name}: {task['prompts_cut']:,} prompts were cut to fit the context.")
     if out:
         charts.draw_tasks(result, out)
 
