@@ -2,7 +2,10 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,52 +63,57 @@ def convert(
         )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise MoekitError(f"{out} exists. Use another --out.")
-    source = locate(model, adapter)
-    before = read_config(source)
-    after = _upcycled(before, upcycle, experts_per_token) if upcycle else before
     if (prune is None) != (data is None):
         raise MoekitError("Pruning needs a number of experts and a text. Give --prune and --data.")
-    pruning = None
-    if prune is not None and data is not None:
-        if not before.chosen <= prune < before.experts or before.hashed:
-            raise MoekitError(
-                f"Cannot keep {prune} of {before.experts} experts, with {before.chosen} chosen "
-                "by a router. Give a number from those chosen up to one fewer than all."
-            )
-        context = min(before.context, 4096)
-        pruning = Pruning(
-            load(model, device=device, adapter=adapter, context=context), prune, data, max_tokens
-        )
-        after = replace(before, experts=prune)
+    source = locate(model, adapter)
+    before, inherited = read_config(source), read_json(source.folder / "config.json")
+    after = _upcycled(before, upcycle, experts_per_token) if upcycle else before
+    after = after if prune is None else _pruned(before, prune)
     lora, checkpoint = peft.read_adapter(source, before), peft.open_checkpoint(source, before)
-    if weights == "auto":
-        weights = "bf16" if checkpoint.is_bf16 and not lora else "f32"
     read = lora.merging(before, checkpoint.tensor) if lora else checkpoint.tensor
-    read = _as_experts(read, after, seed) if upcycle else read
-    read = pruning.reading(read) if pruning else read
-    inherited = read_json(source.folder / "config.json")
-    inherited |= {name: after.experts for name in EXPERT_COUNTS if pruning and name in inherited}
+    running, pruning = partial(load, device=device, context=min(before.context, 4096)), None
+    if upcycle:
+        read = _as_experts(read, after, seed)
+    elif data is not None:
+        pruning = Pruning(running(model, adapter=adapter), after.experts, data, max_tokens)
+        read = pruning.reading(read)
+        inherited |= {name: after.experts for name in EXPERT_COUNTS if name in inherited}
     fields = export.config_fields(after, inherited)
     if upcycle and fields["model_type"] == "mixtral":
         fields["router_aux_loss_coef"] = 0.02  # as Mixtral 8x7B's
+    if weights == "auto":
+        weights = "bf16" if checkpoint.is_bf16 and not lora else "f32"
 
-    partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-    partial.mkdir(parents=True)
-    try:
-        export.copy_text_files(source, partial)
-        export.write_checkpoint(partial, fields, read, formats.FLOAT_TYPES[weights])
-        is_changed = lora or upcycle or (weights == "bf16" and not checkpoint.is_bf16)
-        changes: dict[str, Any] = (
-            _changes(checkpoint, before, lora, partial) if is_changed and not pruning else {}
-        )
-        partial.replace(target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    if pruning:
-        changes = pruning.cost(load(target, device=device, context=context))
+    with _appearing(target) as folder:
+        export.copy_text_files(source, folder)
+        export.write_checkpoint(folder, fields, read, formats.FLOAT_TYPES[weights])
     total, active = formats.parameter_counts(after)
     result = {"out": os.fspath(out), "family": fields["model_type"], "weights": weights}
-    return result | {"total_parameters": total, "active_parameters": active} | changes
+    result |= {"total_parameters": total, "active_parameters": active}
+    if pruning:
+        return result | pruning.cost(running(target))
+    is_changed = lora or upcycle or (weights == "bf16" and not checkpoint.is_bf16)
+    return result | (_changes(checkpoint, before, lora, target) if is_changed else {})
+
+
+@contextmanager
+def _appearing(target: Path) -> Iterator[Path]:
+    folder = target.with_name(f"{target.name}.{os.getpid()}.partial")
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+        folder.replace(target)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _pruned(config: ModelConfig, keep: int) -> ModelConfig:
+    if not config.chosen <= keep < config.experts or config.hashed:
+        raise MoekitError(
+            f"Cannot keep {keep} of {config.experts} experts, with {config.chosen} chosen by a "
+            "router. Give a number from those chosen up to one fewer than all."
+        )
+    return replace(config, experts=keep)
 
 
 def _upcycled(config: ModelConfig, experts: int, chosen: int) -> ModelConfig:

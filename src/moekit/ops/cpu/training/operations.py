@@ -1,6 +1,7 @@
 """The CPU's training back end."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from moekit.ops.batch import Batch
 from moekit.ops.cpu.buffers import ABSENT
-from moekit.ops.cpu.layout import padded
 from moekit.ops.cpu.panels import Panels
 from moekit.ops.cpu.training import arguments as kernel
+from moekit.ops.cpu.training.functions import AddNorm, Attend, Rotate
 from moekit.ops.cpu.training.launch import launch, table
 from moekit.ops.interface import AttentionSpec, Weight
 from moekit.ops.training.groups import Groups
@@ -39,17 +40,17 @@ class CpuTraining(Training):
     def add_norm(
         self, stream: Tensor, branch: Tensor | None, branch_scale: float, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        total, normed = _AddNorm.apply(stream, branch, weight, branch_scale, eps, self.dtype)
+        total, normed = AddNorm.apply(stream, branch, weight, branch_scale, eps, self.dtype)
         return total, normed
 
     def rotate(self, heads: Tensor, rotations: Tensor, count: int) -> Tensor:
-        turned: Tensor = _Rotate.apply(heads, rotations, count, 1.0)
+        turned: Tensor = Rotate.apply(heads, rotations, count, 1.0)
         return turned
 
     def attend(self, heads: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
         if batch.cache is not None or int(batch.bounds[-1]) != len(heads):
             raise ValueError("training needs whole sequences, and no cache")
-        out: Tensor = _Attend.apply(heads, batch.bounds.contiguous(), spec)
+        out: Tensor = Attend.apply(heads, batch.bounds.contiguous(), spec)
         return out
 
     def multiply(
@@ -105,13 +106,9 @@ class CpuTraining(Training):
         self, z: Tensor, gates: Tensor, d_hidden: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         hidden, dz, d_gates = map(torch.empty_like, (d_hidden, z, gates))
-        z_rows, *others = (table(each, hidden.shape[1]) for each in (z, hidden, d_hidden, dz))
-        launch(
-            kernel.Activate(
-                z_rows, gates.numpy(), others[0], others[1], others[2], d_gates.numpy()
-            ),
-            len(z),
-        )
+        halves = partial(table, width=hidden.shape[1])
+        gradients = table(d_hidden), halves(dz), d_gates.numpy()
+        launch(kernel.Activate(halves(z), gates.numpy(), table(hidden), *gradients), len(z))
         return hidden, dz, d_gates
 
     def cross_entropy(
@@ -119,14 +116,9 @@ class CpuTraining(Training):
     ) -> tuple[Tensor, Tensor]:
         if not 0 <= targets.min() <= targets.max() < logits.shape[1]:
             raise IndexError("a target is outside the vocabulary")
-        losses, given = (
-            torch.empty(len(logits)),
-            [t.contiguous().numpy() for t in (targets, weights)],
-        )
-        launch(
-            kernel.CrossEntropy(table(logits), given[0], given[1], scale, losses.numpy()),
-            len(logits),
-        )
+        losses = torch.empty(len(logits), dtype=torch.float32)
+        given = table(logits), targets.contiguous().numpy(), weights.contiguous().numpy(), scale
+        launch(kernel.CrossEntropy(*given, losses.numpy()), len(logits))
         return losses, logits
 
 
@@ -166,77 +158,3 @@ class Expanding:
                 stack.blocks,
             )
         return out.T
-
-
-class _AddNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        stream: Tensor,
-        branch: Tensor | None,
-        weight: Tensor,
-        branch_scale: float,
-        eps: float,
-        dtype: torch.dtype,
-    ) -> tuple[Tensor, Tensor]:
-        total, normed = stream.new_empty(stream.shape), stream.new_empty(stream.shape, dtype=dtype)
-        inverses = torch.empty(len(stream))
-        given = table(stream), table(branch), branch_scale, table(weight), eps
-        launch(kernel.Norm(*given, table(total), table(normed), inverses.numpy()), len(stream))
-        ctx.save_for_backward(total, inverses, weight)
-        ctx.branch_scale = branch_scale
-        return total, normed
-
-    @staticmethod
-    def backward(ctx: Any, d_total: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
-        total, inverses, weight = ctx.saved_tensors
-        tasks, d_stream = -(-len(total) // kernel.NORM_ROWS), torch.empty_like(total)
-        d_branch = d_normed.new_empty(total.shape) if ctx.needs_input_grad[1] else None
-        shares = torch.zeros(tasks, len(weight)) if ctx.needs_input_grad[2] else None
-        given = len(total), table(total), inverses.numpy(), table(weight), ctx.branch_scale
-        gradients = map(table, (d_total, d_normed, d_stream, d_branch, shares))
-        launch(kernel.NormBack(*given, *gradients), tasks)
-        return d_stream, d_branch, None if shares is None else shares.sum(0), None, None, None
-
-
-class _Attend(torch.autograd.Function):
-    """Only the heads are kept. The backward pass scores them again."""
-
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, bounds: Tensor, spec: AttentionSpec) -> Tensor:
-        ctx.save_for_backward(heads)
-        ctx.bounds, ctx.spec = bounds, spec
-        out = heads.new_empty(len(heads), spec.heads * spec.head_size)
-        _Attend.launch(ctx, heads, out, None)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (heads,) = ctx.saved_tensors
-        d_heads = heads.new_empty(heads.shape)
-        _Attend.launch(ctx, heads, d_out, d_heads)
-        return d_heads, None, None
-
-    @staticmethod
-    def launch(ctx: Any, heads: Tensor, out: Tensor, d_heads: Tensor | None) -> None:
-        spec, longest = ctx.spec, int(ctx.bounds.diff().max())
-        size, window = padded(spec.head_size), spec.window or longest
-        arguments = kernel.Attention(
-            table(heads), ctx.bounds.numpy(), spec.heads, spec.kv_heads, size, window, spec.scale,
-            table(out, spec.head_size), table(d_heads),
-        )  # fmt: skip
-        tasks = (len(ctx.bounds) - 1) * spec.kv_heads
-        launch(arguments, tasks, kernel.attention_scratch(longest, size))
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, rotations: Tensor, count: int, direction: float) -> Tensor:
-        ctx.undo, out = (rotations, count, -direction), heads.new_empty(heads.shape)
-        halves, angles, turned = (table(t, heads.shape[2] // 2) for t in (heads, rotations, out))
-        launch(kernel.Rotate(halves, heads.shape[1], count, angles, direction, turned), len(heads))
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return _Rotate.apply(d_out, *ctx.undo), None, None, None
