@@ -55,7 +55,9 @@ def compile_only(architecture: int) -> tuple[Gpu, dict[str, object]]:
     def warm_up(self: triton.JITFunction, *arguments: object, **options: object) -> None:
         kernel = run(self, *arguments, **options | {"warmup": True})
         shown = {
-            k: v for k, v in options.items() if k in ("ROWS", "BITS", "M", "N", "K", "QUERIES")
+            k: v
+            for k, v in options.items()
+            if k in ("ROWS", "WIDTH", "BITS", "M", "N", "K", "QUERIES")
         }
         kernel.label = f"{self.__module__.rpartition('.')[2]}.{kernel.name}", shown
         compiled.setdefault(kernel.hash, kernel)

@@ -209,7 +209,7 @@ def test_the_date_is_fixed(granite_tokenizer, monkeypatch):
         def now(cls):
             return datetime(2030, 1, next(cls.days))
 
-    monkeypatch.setattr("moekit.text.template.datetime", Clock)
+    monkeypatch.setattr("moekit.text.chat.datetime", Clock)
     chat = ChatFormat(granite_tokenizer)
     first, second = chat.encode(conversation("a")), chat.encode(conversation("a", "b", "c"))
     assert second[: len(first)] == first

@@ -32,5 +32,7 @@ def test_mixtral_in_every_format(architecture):
     # Weights that are expanded in registers must not be overwritten by the next step.
     assert not [k for k in products if k["sizes"]["BITS"] and k["overlaps"]]
     fast_load = "cp.async.bulk.tensor" if architecture == 90 else "cp.async.cg"
-    assert all({fast_load, "cp.async.cg"} & set(k["uses"]) for k in products)
+    # An adapter's second factor takes a single step, so it has nothing to load ahead.
+    looping = [k for k in products if k["sizes"]["WIDTH"] > k["sizes"]["K"]]
+    assert all({fast_load, "cp.async.cg"} & set(k["uses"]) for k in looping)
     assert any(fast_load in k["uses"] for k in products)
