@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from moekit.analysis.statistics import counts_of, estimates, picks_of
+from moekit.analysis.statistics import estimates, picks_of, share_counts
 from moekit.analysis.traces import Setting, Window
 from moekit.errors import MoekitError
 from moekit.evaluation.intervals import Rate
@@ -36,11 +36,8 @@ class Comparison:
         same = ours.ids[..., 0] == theirs.ids[..., 0]
         shared = np.take_along_axis(picks_of(theirs.ids, experts), ours.ids, 2).mean(2)
         self._agreement[ours.domain].add(ours.document, np.sum([same, shared], 1), length)
-        for sign, ids in ((1, ours.ids), (-1, theirs.ids)):
-            ranks = [counts_of(ids[..., rank : rank + 1], experts) for rank in range(2)]
-            self._shifts[ours.domain] += sign * np.stack(
-                [*ranks, counts_of(ids, experts) / ids.shape[2]]
-            )
+        ours_counts, theirs_counts = (share_counts(side.ids, experts) for side in (ours, theirs))
+        self._shifts[ours.domain] += ours_counts - theirs_counts
         self._tokens[ours.domain] += length
         self._uses.update(ours.tokens.tolist())
         self._changes.update(ours.tokens.repeat((~same).sum(1)).tolist())

@@ -25,6 +25,12 @@ def counts_of(ids: np.ndarray, experts: int) -> np.ndarray:
     return np.bincount(flat, minlength=layers * experts).reshape(layers, experts)
 
 
+def share_counts(ids: np.ndarray, experts: int) -> np.ndarray:
+    """For first, second and any choice. Over the number of tokens, they are the shares."""
+    ranks = [counts_of(ids[..., rank : rank + 1], experts) for rank in range(2)]
+    return np.stack([*ranks, counts_of(ids, experts) / ids.shape[2]])
+
+
 def picks_of(ids: np.ndarray, experts: int) -> np.ndarray:
     """`[tokens, layers, experts]`: whether each was chosen."""
     picks = np.zeros((*ids.shape[:2], experts), bool)
@@ -86,15 +92,12 @@ class Statistics:
     def add(self, window: Window) -> None:
         ids, experts, length = window.ids, self._setting.experts, len(window.tokens)
         picks, first = picks_of(ids, experts), ids[..., 0]
-        ranks = [counts_of(ids[..., rank : rank + 1], experts) for rank in range(2)]
-        every = counts_of(ids, experts)
-        self._shares[window.domain].add(
-            window.document, np.stack([*ranks, every / ids.shape[2]]), length
-        )
+        counts, every = share_counts(ids, experts), counts_of(ids, experts)
+        self._shares[window.domain].add(window.document, counts, length)
         repeats = first[1:] == first[:-1], np.take_along_axis(picks[:-1], ids[1:], 2).any(2)
         self._repeats[window.domain].add(window.document, np.sum(repeats, 1), length - 1)
 
-        self._by_domain[window.domain] += ranks[0]
+        self._by_domain[window.domain] += counts[0].astype(np.int64)
         places = ids + experts * np.arange(ids.shape[1])[:, None]
         # Counted, since a product would wake BLAS's threads to spin against the engine's.
         for rank in range(ids.shape[2]):
