@@ -32,9 +32,14 @@ def cache_folder(tmp_path_factory):
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     os.environ["MOEKIT_CACHE"] = str(folder)
     os.environ.pop("MOEKIT_ISA", None)
-    yield folder
-    for packed in folder.glob("granite*"):
-        packed.unlink(missing_ok=True)
+    return folder
+
+
+def pytest_sessionfinish(session):
+    """Gigabytes of packed weights go once every worker has ended: one may still be packing."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        for packed in session.config._tmp_path_factory.getbasetemp().glob("cache/granite*"):
+            packed.unlink()
 
 
 @pytest.fixture(scope="session", autouse=True)
