@@ -22,12 +22,13 @@ from tables import header, row
 
 import moekit
 from moekit import hardware
-from moekit.bench.cases import CASES, Case, limit, tokens_per_second
+from moekit.bench.cases import CASES, Case, limit, timed
 from moekit.bench.limits import measure_limits
 from moekit.bench.random_model import random_llm
 from moekit.engine.placement import Wishes
 
-FORMATS = {"q8": "Q8_0", "q4": "Q4_K_M"}
+FORMATS = {"q8": "Q8_0", "q4": "Q4_K_M", "Q4_K_M": "Q4_K_M"}
+"""moekit's weights, and the peers' file. The last is that same file for all."""
 # ik_llama.cpp has no DeepSeekMoE, so the peers run it as Qwen2-MoE, which has no dense layer.
 SHAPES = {
     name: replace(shapes.SHAPES[name], layers=4, context=4096, dense_layers=())
@@ -45,9 +46,7 @@ def compare(
     for _ in range(rounds):
         # A shared machine's bandwidth drifts, so the limit is taken on both sides.
         before = limit(llm.engine.runner.placement, case, measure_limits(THREADS))
-        ours.append(
-            median(tokens_per_second(llm, case, 3 if case.decoded or case.prompt <= 512 else 1))
-        )
+        ours.append(timed(llm, case, 3 if case.decoded or case.prompt <= 512 else 1)[0])
         after = limit(llm.engine.runner.placement, case, measure_limits(THREADS))
         shares.append(2 * ours[-1] / (before + after))
         for peer in peers:
@@ -67,14 +66,17 @@ def speed(model: str, peers: list[Peer], args: argparse.Namespace) -> None:
         *(p.name for p in peers),
     )
     for weights, kind in FORMATS.items():
+        if weights not in args.weights:
+            continue
+        file = args.gguf / f"granite-{kind}.gguf"
         if model in SHAPES:
             file = random_gguf(SHAPES[model], kind, args.gguf, args.llama / "llama-quantize")
+        if weights == kind:
+            llm = moekit.load(file, device="cpu")
+        elif model in SHAPES:
             llm = random_llm(SHAPES[model], Wishes(weights, "cpu"))
         else:
-            file, llm = (
-                args.gguf / f"granite-{kind}.gguf",
-                moekit.load(weights=weights, device="cpu"),
-            )
+            llm = moekit.load(weights=weights, device="cpu")
         llm.generate([1] * 512, max_tokens=2)
         for case in SHAPE_CASES if model in SHAPES else CASES:
             row(*compare(llm, weights, case, peers, file, args.rounds))
@@ -108,7 +110,7 @@ def contention() -> None:
     for busy in sorted({0, 1, THREADS}):
         others = [subprocess.Popen([sys.executable, "-c", "while 1: pass"]) for _ in range(busy)]
         try:
-            row(busy, *(f"{median(tokens_per_second(llm, Case(), 3)):.1f}" for llm in models))
+            row(busy, *(f"{timed(llm, Case(), 3)[0]:.1f}" for llm in models))
         finally:
             for other in others:
                 other.kill()
@@ -123,9 +125,10 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, required=True, help="the folder of GGUF files")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--weights", nargs="+", choices=FORMATS, default=FORMATS)
     args = parser.parse_args()
 
-    bandwidth, products = measure_limits(THREADS)
+    bandwidth, products, _ = measure_limits(THREADS)
     print(f"{THREADS} threads: {bandwidth / 1e9:.0f} GB/s, {products / 1e9:.0f} G multiply-adds/s")
     peers = [LlamaCpp(args.llama, THREADS), IkLlamaCpp(args.ik, THREADS)]
     for part in args.only:

@@ -8,7 +8,6 @@ import argparse
 import gc
 import time
 from collections.abc import Callable
-from statistics import median
 
 import torch
 from gpu_peers import Transformers, grouped_experts, random_experts
@@ -16,7 +15,7 @@ from shapes import SHAPES
 from tables import header, row
 
 from moekit.bench import gpu_limits
-from moekit.bench.cases import Case, limit, tokens_per_second
+from moekit.bench.cases import Case, limit, timed
 from moekit.bench.limits import Limits
 from moekit.bench.random_model import first_layers, random_llm, randomise
 from moekit.config import ModelConfig
@@ -128,7 +127,8 @@ def our_model(c: ModelConfig, weights: str, limits: Limits, peer: dict[Case, flo
     llm.generate([1] * 8, max_tokens=2)
     ready, cells = time.perf_counter() - start, []
     for case in CASES:
-        rate = median(tokens_per_second(llm, case, 4)[1:])  # the first run compiles
+        timed(llm, case, 1)  # compiles
+        rate, _ = timed(llm, case, 3)
         share = rate / limit(llm.engine.runner.placement, case, limits)
         cells.append(
             f"**{rate:,.0f}** ({share:.0%}"
@@ -157,10 +157,19 @@ def model(name: str, c: ModelConfig, weights: list[str], limits: Limits, with_pe
     release()
 
 
+def offloading(c: ModelConfig, memory: str) -> None:
+    header(f"Whole Mixtral in `q4` within {memory} of the GPU", "Case", "Tokens a second", "Hits")
+    llm = random_llm(c, Wishes("q4", "cuda", 8192, memory=memory))
+    for case in (PREFILL, DECODE):
+        timed(llm, case, 1)
+        rate, missed = timed(llm, case, 3)
+        row(case.name, f"{rate:,.1f}", f"{1 - missed:.0%}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parts = ["experts", "gradients", "models"]
+    parts = ["experts", "gradients", "models", "offloading"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument(
         "--no-peer", action="store_true", help="skip transformers, which starts slowly"
@@ -186,6 +195,8 @@ def main() -> None:
         model(name, halved, formats(gpu), limits, not args.no_peer)
         if halved != config:
             model(name, config, formats(gpu)[1:], limits, with_peer=False)
+    if "offloading" in args.parts:
+        offloading(SHAPES["mixtral"], "24GB")
 
 
 if __name__ == "__main__":

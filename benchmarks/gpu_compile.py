@@ -17,6 +17,7 @@ import triton
 from shapes import SHAPES
 from triton.backends.compiler import GPUTarget
 
+from moekit.checkpoint.formats import kinds_of
 from moekit.checkpoint.load import assemble
 from moekit.checkpoint.upload import empty_weights
 from moekit.config import ModelConfig
@@ -26,9 +27,10 @@ from moekit.ops.batch import Batch, Chunk, Steering
 from moekit.ops.cuda.cache import cache_shape
 from moekit.ops.cuda.gpu import Gpu
 from moekit.ops.cuda.kernels import Kernels
-from moekit.ops.cuda.matrices import BITS, Matrices
+from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.cuda.training import GpuTraining
 from moekit.ops.interface import ExpertWeights, Factors
+from moekit.weights import BITS
 
 META = torch.device("meta")
 MULTIPROCESSORS = {80: 108, 86: 84, 89: 128, 90: 132}
@@ -69,7 +71,9 @@ def compile_only(architecture: int) -> tuple[Gpu, dict[str, object]]:
 
 def step(gpu: Gpu, config: ModelConfig, weights: str, tokens: int, streams: int = 1) -> None:
     config = replace(config, layers=1 + len(config.dense_layers))
-    model = assemble(config, empty_weights(config, weights, META))
+    kinds = kinds_of(config, weights.removesuffix("m"))
+    kinds = {name: weights if kind == "q4" else kind for name, kind in kinds.items()}
+    model = assemble(config, empty_weights(config, kinds, META))
     dtype = torch.float32 if weights == "f32" else torch.bfloat16
     shape = cache_shape(64, config.layers, config.kv_heads, config.head_size)
     batch = Batch.of_chunks(
@@ -129,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", type=int, choices=MULTIPROCESSORS)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--weights", nargs="+", default=["bf16", "q8", "q4", "fp8", "f32"])
+    parser.add_argument("--weights", nargs="+", default=["bf16", "q8", "q4", "q4m", "fp8", "f32"])
     args = parser.parse_args()
     gpu, compiled = compile_only(args.architecture)
     for shape in args.shapes:

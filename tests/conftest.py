@@ -79,7 +79,7 @@ def reasoner(tmp_path_factory):
 @pytest.fixture(scope="session")
 def granite():
     """The default model's folder. The first run downloads it."""
-    from moekit.checkpoint.source import locate
+    from moekit.checkpoint.locate import locate
     from moekit.text.tokenizer_files import TOKENIZER_FILES
 
     try:

@@ -4,25 +4,39 @@ import numpy as np
 
 from moekit.ops.cpu.buffers import allocate
 from moekit.ops.cpu.layout import PANEL, PLANES, padded
-from moekit.ops.cpu.panels import Panels, pack_rows, packed_size
+from moekit.ops.cpu.panels import Panels, matrix_bytes, pack_rows
+from moekit.weights.blocks import Blocks
+from moekit.weights.quantise import quantise
 
 
-def pack(values, bits):
-    data = allocate(packed_size(values.shape, bits), np.uint8)
-    for matrix, rows in enumerate(values.reshape(-1, *values.shape[-2:])):
-        for offset, piece in pack_rows(rows, matrix, 0, values.shape, bits):
-            data[offset : offset + piece.nbytes] = piece.reshape(-1).view(np.uint8)
-    return Panels(data, values.shape, bits)
+def rounded(rows, kind):
+    """Only files have `q4m`, so its blocks are those of `q4`, shifted by up to a step."""
+    if kind != "q4m":
+        return quantise(rows, kind)
+    _, codes, scales = quantise(rows, "q4")
+    minima = scales * np.random.default_rng(0).uniform(-9, -7, scales.shape).astype(np.float16)
+    return Blocks(kind, codes, np.concatenate([scales, minima], -1))
+
+
+def pack(values, kind):
+    matrices = values.reshape(-1, *values.shape[-2:])
+    data = allocate((len(matrices), matrix_bytes(values.shape, kind)), np.uint8)
+    for target, rows in zip(data, matrices, strict=True):
+        for offset, piece in pack_rows(rounded(rows, kind), 0, values.shape):
+            target[offset : offset + piece.nbytes] = piece.reshape(-1).view(np.uint8)
+    return Panels(data, values.shape, kind)
 
 
 def unpack(panels):
     """The float32 values that the codes stand for."""
-    (*stack, rows, width), (scales, codes) = panels.shape, panels.parts()
+    (*stack, rows, width), (factors, codes) = panels.shape, panels.parts()
+    scales, *minima = np.moveaxis(factors.astype(np.float32), -2, 0)
     steps = codes.reshape(len(codes), PLANES, *scales.shape[1:3], -1, PANEL, 1, 4)
     if panels.bits == 4:
         steps = np.concatenate([steps & 15, steps >> 4], -2)
     levels = (
         steps.transpose(0, 2, 5, 3, 4, 1, 6, 7).reshape(*scales.mT.shape, -1).astype(np.float32)
     )
-    values = (levels - 2 ** (panels.bits - 1)) * scales.mT[..., None]
+    starts = minima[0] if minima else -(2 ** (panels.bits - 1)) * scales
+    values = levels * scales.mT[..., None] + starts.mT[..., None]
     return values.reshape(*stack, padded(rows), -1)[..., :rows, :width]

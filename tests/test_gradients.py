@@ -8,6 +8,7 @@ from packing import pack, unpack
 from moekit.ops.batch import Batch
 from moekit.ops.cpu.training.operations import CpuTraining, Expanding
 from moekit.ops.interface import AttentionSpec
+from moekit.weights import BITS
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16])
@@ -41,8 +42,8 @@ def test_loss(ops):
     gradients.check_loss(ops)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_blocks_expand_to_their_values(ops, bits):
-    stacks = [pack(torch.randn(3, 41, 70).numpy(), bits) for _ in range(2)]
+@pytest.mark.parametrize("kind", BITS)
+def test_blocks_expand_to_their_values(ops, kind):
+    stacks = [pack(torch.randn(3, 41, 70).numpy(), kind) for _ in range(2)]
     expected = torch.cat([torch.from_numpy(unpack(stack)[2]) for stack in stacks])
     assert torch.equal(Expanding(stacks, ops.dtype)[2], expected.to(ops.dtype))

@@ -6,6 +6,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import gguf_files
 import pytest
 from commands import refuse, succeed
 
@@ -108,3 +109,19 @@ def test_unknown_architecture_is_refused_before_the_weights(hub):
     hub.files["config.json"] = b'{"model_type": "gpt2"}'
     assert "gpt2" in refuse("generate", "a", "-m", "owner/open", **hub.environment)
     assert not any(name.endswith(".safetensors") for name in downloaded(hub))
+
+
+def test_a_gguf_file_by_its_tag(hub, talker, tmp_path):
+    gguf_files.write(talker, tmp_path / "Talker-Q8_0.gguf", split_max_tensors=15)
+    parts = {path.name: path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    hub.files = parts | {"Talker-Q4_K_M.gguf": b"x"}
+    assert "one of: Q4_K_M, Q8_0" in refuse("info", "-m", "owner/open", **hub.environment)
+    succeed("info", "-m", "owner/open:q8_0", **hub.environment)
+    assert not downloaded(hub)
+
+    arguments = "generate", "Hello", "--max-tokens", 5, "--seed", 0, "-m"
+    online = succeed(*arguments, "owner/open:Q8_0", **hub.environment)
+    assert downloaded(hub) == parts.keys()
+    hub.requests.clear()
+    assert succeed(*arguments, "owner/open:Q8_0", **hub.environment).stdout == online.stdout
+    assert not hub.requests

@@ -18,6 +18,7 @@ from moekit.ops.batch import Batch, Chunk
 from moekit.ops.cpu.recording import Recording, empty_cache
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing
 from moekit.ops.reference import REFERENCE
+from moekit.weights import BITS
 
 ROUNDED_ACTIVATIONS = 0.015
 
@@ -26,8 +27,8 @@ def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def packed(*shape, bits=8, seed=1):
-    return pack((normal(*shape, seed=seed) / shape[-1] ** 0.5).numpy(), bits)
+def packed(*shape, kind="q8", seed=1):
+    return pack((normal(*shape, seed=seed) / shape[-1] ** 0.5).numpy(), kind)
 
 
 def expanded(panels):
@@ -64,9 +65,9 @@ def both(step, x):
 
 
 @settings(max_examples=25)
-@given(st.integers(1, 450), st.integers(8, 200), st.integers(2, 200), st.sampled_from([4, 8]))
-def test_linear(rows, width, outputs, bits):
-    w, bias = packed(outputs, width, bits=bits), normal(outputs)
+@given(st.integers(1, 450), st.integers(8, 200), st.integers(2, 200), st.sampled_from([*BITS]))
+def test_linear(rows, width, outputs, kind):
+    w, bias = packed(outputs, width, kind=kind), normal(outputs)
     ours, expected = both(
         lambda ops, _, x, weight: ops.linear(x, weight(w), bias, 0.5), normal(rows, width)
     )
@@ -109,9 +110,9 @@ def test_ties_go_to_the_lower_id_and_near_ties_need_float32():
     assert REFERENCE.route(x.bfloat16(), router, 2, "softmax", True).ids[0].tolist() == [7, 1]
 
 
-def experts_step(count, chosen, width, hidden, bits, reroute=None, slots=None):
+def experts_step(count, chosen, width, hidden, kind, reroute=None, slots=None):
     shapes = [(count, hidden, width), (count, hidden, width), (count, width, hidden)]
-    stacks = [packed(*shape, bits=bits, seed=seed) for seed, shape in enumerate(shapes, 1)]
+    stacks = [packed(*shape, kind=kind, seed=seed) for seed, shape in enumerate(shapes, 1)]
     router = normal(count if slots is None else len(slots), width, seed=5) / width**0.5
 
     def step(ops, _, x, weight):
@@ -123,7 +124,7 @@ def experts_step(count, chosen, width, hidden, bits, reroute=None, slots=None):
     return step
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("kind", BITS)
 @pytest.mark.parametrize(
     ("count", "chosen", "rows", "reroute", "slots"),
     [
@@ -136,17 +137,17 @@ def experts_step(count, chosen, width, hidden, bits, reroute=None, slots=None):
     ],
     ids=["one token", "empty experts", "all chosen", "one takes all", "skipped", "slots"],
 )
-def test_experts(count, chosen, rows, reroute, slots, bits):
-    step = experts_step(count, chosen, 100, 72, bits, reroute, slots)
+def test_experts(count, chosen, rows, reroute, slots, kind):
+    step = experts_step(count, chosen, 100, 72, kind, reroute, slots)
     assert error_of(*both(step, normal(rows, 100))) < ROUNDED_ACTIVATIONS
 
 
 def test_nan_rows_and_wild_ids_leave_other_rows_alone():
     x = normal(20, 64)
-    clean, _ = both(experts_step(8, 2, 64, 64, 8), x)
+    clean, _ = both(experts_step(8, 2, 64, 64, "q8"), x)
     x[3], x[7, 5] = torch.nan, torch.inf
     pair = Pair(
-        experts_step(8, 2, 64, 64, 8, lambda ids: ids[10].copy_(torch.tensor([8, -(2**62)]))), x
+        experts_step(8, 2, 64, 64, "q8", lambda ids: ids[10].copy_(torch.tensor([8, -(2**62)]))), x
     )
     pair.ids = range(20)
     dirty = torch.tensor(
@@ -296,7 +297,7 @@ def test_offsets_beyond_32_bits():
 
 def test_idle_helpers_sleep_and_end_with_their_recording():
     before = set(threading.enumerate())
-    pair = Pair(experts_step(8, 2, 64, 64, 8), normal(50, 64), threads=4)
+    pair = Pair(experts_step(8, 2, 64, 64, "q8"), normal(50, 64), threads=4)
     pair(Chunk(range(50), 0, [0]))
     helpers = set(threading.enumerate()) - before
     assert len(helpers) == 3

@@ -18,7 +18,7 @@ import moekit
 from moekit import MoekitError, disk_cache, hardware
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.load import read_model
-from moekit.checkpoint.source import locate
+from moekit.checkpoint.locate import locate
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.describe import describe
 
@@ -174,7 +174,7 @@ def test_rounding_beats_ggufs(bits):
     values[0] = 0
     kind = GGMLQuantizationType[f"Q{bits}_0"]
     ours, theirs = (
-        unpack(pack(values, bits)),
+        unpack(pack(values, f"q{bits}")),
         quants.dequantize(quants.quantize(values, kind), kind),
     )
     assert not ours[0].any()

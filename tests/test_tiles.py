@@ -12,9 +12,10 @@ from packing import pack, unpack
 
 from moekit.ops.cpu.buffers import allocate
 from moekit.ops.cpu.compiler import Target, object_code, optimise
-from moekit.ops.cpu.layout import ACTIVATION_BYTES
+from moekit.ops.cpu.layout import ACTIVATION_BYTES, factor_bytes
 from moekit.ops.cpu.tiles import tile_module
 from moekit.ops.cpu.tiles.instruction_sets import INSTRUCTION_SETS
+from moekit.weights import BITS
 
 ARM = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod")
 BLOCKS, STEPS = 3, 10
@@ -42,11 +43,11 @@ class Script:
         x[0], x[1], x[2], x[3] = 1, -1, np.resize([1, -1], x.shape[1]), 0
         x[4] = np.resize([1, 0, 0, 0], x.shape[1])
         self.x, self.products = x, []
-        for bits in (4, 8):
+        for kind, bits in BITS.items():
             weights = random.standard_normal((32, 32 * BLOCKS), np.float32)
             weights[:5], weights[5:10] = x[:5], -x[:5]
             weights[10] *= 1e-5  # a subnormal float16 scale
-            panels = pack(weights, bits)
+            panels = pack(weights, kind)
             # The highest and lowest codes that a file can hold.
             panels.parts()[1].reshape(-1, 32, 4)[:, 11:13] = [[255], [0]]
             packed, blocks = (
@@ -59,9 +60,9 @@ class Script:
                     random.permutation(13)[:rows],
                     self.add(np.zeros((rows, 40), np.float32)),
                 )
-                matrix = packed, Address(packed + 64 * BLOCKS), 32 * bits * BLOCKS
+                matrix = packed, Address(packed + factor_bytes(kind) * BLOCKS), 32 * bits * BLOCKS
                 self.calls.append(
-                    (f"multiply{bits}", *matrix, blocks, self.add(order), rows, BLOCKS, out, 40)
+                    (f"multiply_{kind}", *matrix, blocks, self.add(order), rows, BLOCKS, out, 40)
                 )
                 self.products.append((unpack(panels), blocks, order, out))
         self.pairs = []

@@ -1,4 +1,4 @@
-"""One checkpoint from another: an adapter merged, the layout changed, experts added or pruned."""
+"""One checkpoint from another: quantised, merged, in another layout, or with other experts."""
 
 import os
 import shutil
@@ -7,17 +7,23 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moekit import console
 from moekit.analysis.pruning import Pruning
+from moekit.calibration import Calibration, read_windows
 from moekit.checkpoint import export, formats, peft
 from moekit.checkpoint.adapters import Adapter
-from moekit.checkpoint.families import EXPERT_COUNTS, read_config
+from moekit.checkpoint.encoder import Encoder, rounding
+from moekit.checkpoint.families import EXPERT_COUNTS, Fields, own_format, read_config
 from moekit.checkpoint.frozen import frozen_model
-from moekit.checkpoint.source import Name, locate
+from moekit.checkpoint.gguf import export as gguf
+from moekit.checkpoint.locate import locate
+from moekit.checkpoint.source import Name
 from moekit.checkpoint.tensors import Band, Checkpoint, Reader
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
@@ -49,26 +55,22 @@ def convert(
     data: Data | None = None,
     max_tokens: int = 65536,
     device: str = "auto",
+    calibrate: Data | None = None,
 ) -> dict[str, Any]:
-    """Write `out`, which appears whole or not at all.
+    """Write a model to `out`, a new folder or a `.gguf` file, which appears whole or not at all.
 
     `upcycle` and `prune` are the experts that each layer is to have. Pruning keeps those that
-    the first `max_tokens` of `data` need most.
+    the first `max_tokens` of `data` need most, and `q4` is fitted to as many of `calibrate`.
     """
     target = Path(out).expanduser().absolute()
-    if weights not in ("auto", *formats.FLOAT_TYPES):
-        raise MoekitError(
-            f"convert writes f32 or bf16, not {weights}. Give --weights {weights} to the command "
-            "that runs the result."
-        )
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise MoekitError(f"{out} exists. Use another --out.")
-    if (prune is None) != (data is None):
-        raise MoekitError("Pruning needs a number of experts and a text. Give --prune and --data.")
+    _check_options(target, weights, prune, data, calibrate)
     source = locate(model, adapter)
     before, inherited = read_config(source), read_json(source.folder / "config.json")
     after = _upcycled(before, upcycle, experts_per_token) if upcycle else before
     after = after if prune is None else _pruned(before, prune)
+    metadata = gguf.describe(after, source) if target.suffix.lower() == ".gguf" else None
+    windows = None if calibrate is None else read_windows(calibrate, source, after, max_tokens)
+
     lora, checkpoint = peft.read_adapter(source, before), peft.open_checkpoint(source, before)
     read = lora.merging(before, checkpoint.tensor) if lora else checkpoint.tensor
     running, pruning = partial(load, device=device, context=min(before.context, 4096)), None
@@ -81,30 +83,62 @@ def convert(
     fields = export.config_fields(after, inherited)
     if upcycle and fields["model_type"] == "mixtral":
         fields["router_aux_loss_coef"] = 0.02  # as Mixtral 8x7B's
-    if weights == "auto":
-        weights = "bf16" if checkpoint.is_bf16 and not lora else "f32"
 
-    with _appearing(target) as folder:
-        export.copy_text_files(source, folder)
-        export.write_checkpoint(folder, fields, read, formats.FLOAT_TYPES[weights])
+    own = own_format(Fields(inherited, source.name)) or ("bf16" if checkpoint.is_bf16 else "f32")
+    lossless = "f32" if lora else own
+    weights = weights if weights != "auto" else "q4" if windows else lossless
+    blocks = rounding(read) if lora or after != before else checkpoint.blocks
+    calibration = Calibration(after, read, blocks, windows) if windows else None
+    encoder = Encoder(after, weights, read, calibration.blocks if calibration else blocks)
+    with _appearing(target, sum(formats.cpu_sizes(after, encoder.kinds).values())) as place:
+        if metadata:
+            gguf.write_gguf(place, metadata, encoder)
+        else:
+            place.mkdir()
+            export.copy_text_files(source, place)
+            export.write_checkpoint(place, fields, encoder)
+
     total, active = formats.parameter_counts(after)
+    size = sum(path.stat().st_size for path in ([target] if metadata else target.iterdir()))
     result = {"out": os.fspath(out), "family": fields["model_type"], "weights": weights}
-    result |= {"total_parameters": total, "active_parameters": active}
+    result |= {"total_parameters": total, "active_parameters": active, "bytes": size}
+    result |= calibration.coverage() if calibration else {}
     if pruning:
         return result | pruning.cost(running(target))
-    is_changed = lora or upcycle or (weights == "bf16" and not checkpoint.is_bf16)
+    is_changed = lora or upcycle or calibration or weights not in ("f32", own)
     return result | (_changes(checkpoint, before, lora, target) if is_changed else {})
 
 
+def _check_options(
+    target: Path, weights: str, prune: int | None, data: Data | None, calibrate: Data | None
+) -> None:
+    if weights not in ("auto", *formats.FORMATS):
+        raise MoekitError(f"convert cannot write {weights}. Use {', '.join(formats.FORMATS)}.")
+    is_empty_folder = target.is_dir() and not any(target.iterdir())
+    if target.exists() and (not is_empty_folder or target.suffix.lower() == ".gguf"):
+        raise MoekitError(f"{target} exists. Use another --out.")
+    if (prune is None) != (data is None):
+        raise MoekitError("Pruning needs a number of experts and a text. Give --prune and --data.")
+    if calibrate is not None and weights not in ("auto", "q4"):
+        raise MoekitError(f"Calibration is for q4, not {weights}. Use --weights q4.")
+
+
 @contextmanager
-def _appearing(target: Path) -> Iterator[Path]:
-    folder = target.with_name(f"{target.name}.{os.getpid()}.partial")
-    folder.mkdir(parents=True)
-    try:
-        yield folder
-        folder.replace(target)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def _appearing(target: Path, size: int) -> Iterator[Path]:
+    """Yields a place for a file or a folder of about this size, which then becomes `target`."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if size > (free := shutil.disk_usage(target.parent).free):
+        raise MoekitError(
+            f"{target} needs {console.size(size)}, and its disk has {console.size(free)} free. "
+            "Make room, or use another --out."
+        )
+    with TemporaryDirectory(".partial", f"{target.name}.", target.parent) as folder:
+        try:
+            yield Path(folder, target.name)
+        except OSError as error:
+            cause = error.strerror or "the disk is full"  # NumPy gives only the bytes written
+            raise MoekitError(f"Cannot write {target}: {cause}. Use another disk.") from error
+        Path(folder, target.name).replace(target)
 
 
 def _pruned(config: ModelConfig, keep: int) -> ModelConfig:
@@ -131,11 +165,12 @@ def _upcycled(config: ModelConfig, experts: int, chosen: int) -> ModelConfig:
 
 
 def _as_experts(read: Reader, config: ModelConfig, seed: int) -> Reader:
-    generator = torch.Generator().manual_seed(seed)
+    shape, generator = (config.layers, config.experts, config.width), torch.Generator()
+    routers = torch.randn(shape, generator=generator.manual_seed(seed)) * INIT_STD
 
     def copied(band: Band) -> Tensor:
         if "router" in band.parameter:
-            return torch.randn(band.stop - band.start, config.width, generator=generator) * INIT_STD
+            return routers[int(band.parameter.split(".")[1]), band.start : band.stop]
         return read(band._replace(parameter=band.parameter.replace(".experts", ""), matrix=0))
 
     return copied
@@ -146,7 +181,8 @@ def _changes(
     checkpoint: Checkpoint, config: ModelConfig, adapter: Adapter | None, written: Path
 ) -> dict[str, float]:
     """Mean KL divergences, in float32: of the base from the adapted model, and of the result."""
-    ops, tokenizer = CpuTraining(torch.float32), Tokenizer.from_folder(written)
+    result = locate(written)
+    ops, tokenizer = CpuTraining(torch.float32), Tokenizer.from_folder(result.folder)
     sample = tokenizer.encode_prompt(SAMPLE) if tokenizer else range(64)
     ids = torch.tensor(sample[: config.context]) % config.vocab_size
     model = frozen_model(checkpoint, config, "disk", ops)
@@ -155,7 +191,6 @@ def _changes(
         adapter.attach_frozen(model)
     meant = model(ids, ops) if adapter else logits.pop("adapter_kl")
     del model
-    result = locate(written)
     config = read_config(result)
     logits["conversion_kl"] = frozen_model(Checkpoint(result, config), config, "disk", ops)(
         ids, ops

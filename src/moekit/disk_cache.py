@@ -8,7 +8,8 @@ import errno
 import hashlib
 import os
 import re
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import platformdirs
@@ -34,6 +35,28 @@ def digest(*ingredients: object) -> str:
 def source_code(*patterns: str) -> list[bytes]:
     """The package's files that match, as an ingredient."""
     return [path.read_bytes() for pattern in patterns for path in sorted(PACKAGE.glob(pattern))]
+
+
+def label(model: str, what: str, home: Path) -> str:
+    """An entry's name, for something made of the model in that folder."""
+    return f"{re.sub(r'[^A-Za-z0-9_.-]+', '_', model)[:80]}-{what}-{digest(home)[:6]}"
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[object, ...]]:
+    """Large files as an ingredient, without reading them."""
+    stats = [(path.name, path.stat()) for path in paths]
+    return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
+
+
+def reserve(path: Path, size: int) -> None:
+    """A file to be filled in any order. A disk that is too full shows now, not minutes later."""
+    if size > (free := shutil.disk_usage(path.parent).free):
+        needs = f"{console.size(size)} is needed, and {console.size(free)} is free"
+        raise OSError(errno.ENOSPC, needs)
+    with path.open("wb") as file:
+        file.truncate(size)
+        if hasattr(os, "posix_fallocate"):  # in one piece, it is quicker to read
+            os.posix_fallocate(file.fileno(), 0, size)
 
 
 def obtain(

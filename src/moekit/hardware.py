@@ -19,7 +19,9 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     limits = (*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes"))
-    return min([int(psutil.virtual_memory().available), *(limit for (limit,) in limits)])
+    used = psutil.Process().memory_info()
+    own = used.rss - getattr(used, "shared", 0)
+    return min([int(psutil.virtual_memory().available), *(limit - own for (limit,) in limits)])
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:

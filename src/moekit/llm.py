@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, TypeVar, overload
 
 import torch
@@ -11,11 +10,12 @@ import torch
 from moekit import DEFAULT_MODEL, console
 from moekit.checkpoint import formats
 from moekit.checkpoint.families import read_config
-from moekit.checkpoint.load import read_model
+from moekit.checkpoint.load import quantisation, read_model
+from moekit.checkpoint.locate import locate
 from moekit.checkpoint.peft import open_checkpoint, read_adapter
-from moekit.checkpoint.source import Name, Source, locate
-from moekit.checkpoint.upload import upload_factors, upload_model
+from moekit.checkpoint.source import Name, Source
 from moekit.completion import Completion
+from moekit.engine.building import build
 from moekit.engine.engine import Engine
 from moekit.engine.placement import Wishes, place
 from moekit.engine.sampling import Sampling
@@ -27,6 +27,7 @@ from moekit.order import Order, prepare
 from moekit.prompts import Prompt, Prompts, is_batch, is_conversation
 from moekit.text.messages import Message
 from moekit.text.tokenizer import Tokenizer, end_of_text_ids
+from moekit.weights.residency import Residency
 
 R = TypeVar("R", bound=Awaited)
 
@@ -40,13 +41,16 @@ def load(
     context: int | None = None,
     threads: int | None = None,
     step_tokens: int | None = None,
+    memory: int | str | None = None,
 ) -> "LLM":
-    """Load a hub id or a folder, which may hold an adapter. `adapter` puts one on another base.
+    """Load a hub id, a GGUF file or a folder. `adapter` puts an adapter on another than its base.
 
     `context` bounds a sequence's length and the cache, in tokens. `step_tokens` is the most that
-    one step computes, and so the size of a prompt's chunks.
+    one step computes, and so the size of a prompt's chunks. `memory`, such as "12GB", bounds the
+    weights and the cache; experts that do not fit are paged in.
     """
-    return Loader(model, Wishes(weights, device, context, threads, step_tokens), adapter).load()
+    wishes = Wishes(weights, device, context, threads, step_tokens, memory)
+    return Loader(model, wishes, adapter).load()
 
 
 def load_model(
@@ -75,9 +79,11 @@ class Loader:
     def __init__(self, model: Name, wishes: Wishes, adapter: Name | None = None) -> None:
         self._source = source = locate(model, adapter)
         self._config = config = read_config(source)
-        self.placement = placement = place(config, wishes)
+        self.placement = placement = place(config, wishes, quantisation(source, config))
         placement.require_room(source.name)
-        self._form = libraries.chosen_form() if placement.uses_cpu_kernels else None
+        self._form = (
+            libraries.chosen_form() if placement.uses_cpu_kernels or placement.is_paged else None
+        )
 
         self._adapter = read_adapter(source, config)
         source.fetch_tokenizer()
@@ -94,20 +100,12 @@ class Loader:
         with placement.explaining_memory(), ThreadPoolExecutor(1) as background:
             # A first run compiles the kernels while it packs the weights.
             compiled = background.submit(libraries.kernels if self._form else lambda: None)
-            if gpu := placement.gpu:
-                model = upload_model(checkpoint, self._config, placement.weights, gpu.device)
-            else:
-                model = read_model(checkpoint, self._config, placement.weights)
-            if self._adapter and gpu:
-                upload = partial(upload_factors, device=gpu.device, dtype=placement.dtype)
-                self._adapter.attach_frozen(model, upload)
-            elif self._adapter:
-                self._adapter.attach_frozen(model)
+            model, residencies = build(checkpoint, placement, self._adapter)
             compiled.result()
             engine = Engine.around(model, placement)
         adapted = f" with {self._source.adapter.name}" if self._source.adapter else ""
         console.note(f"{self._source.name}{adapted}: {placement}")
-        return LLM(engine, self.prompts, self.defaults, model, self._source)
+        return LLM(engine, self.prompts, self.defaults, model, self._source, residencies)
 
 
 class LLM:
@@ -120,9 +118,10 @@ class LLM:
         defaults: Sampling,
         model: Transformer,
         source: Source | None = None,
+        residencies: Sequence[Residency] = (),
     ) -> None:
         self.engine, self.prompts, self.defaults = engine, prompts, defaults
-        self.model, self._source = model, source
+        self.model, self._source, self._residencies = model, source, residencies
         self.config, self.context = prompts.config, prompts.context
         self.tokenizer, self.eos_ids = prompts.tokenizer, prompts.eos_ids
 
@@ -171,13 +170,19 @@ class LLM:
     @property
     def identity(self) -> dict[str, str | None]:
         """What a result should say of the model."""
-        source, weights = self._source, self.engine.runner.placement.weights
+        source, weights = self._source, self.engine.runner.placement.label
         return {
             "model": source.name if source else None,
             "revision": source.identity[1] if source else None,
             "adapter": source.adapter.name if source and source.adapter else None,
             "weights": weights,
         }
+
+    @property
+    def paging(self) -> dict[str, int]:
+        """How often an expert that a step needed was in its slot so far, and how often not."""
+        hits, misses = ([getattr(r, n) for r in self._residencies] for n in ("hits", "misses"))
+        return {"hits": sum(hits), "misses": sum(misses)}
 
     def in_turn(self, requests: Iterable[R], at_once: int) -> Iterator[R]:
         """Run any number of requests, with only so many in the engine, and yield each when done."""

@@ -8,18 +8,19 @@ import torch
 from checkpoints import error_of
 from packing import pack, unpack
 
+from moekit.checkpoint.upload import upload_panels
 from moekit.ops import PAGE
 from moekit.ops.batch import Batch, Chunk
-from moekit.ops.cpu.panels import unpack_matrix
 from moekit.ops.cuda import gemm, sorting, tiles
 from moekit.ops.cuda.cache import cache_shape
 from moekit.ops.cuda.gemv import multiply_vectors
 from moekit.ops.cuda.kernels import Kernels
-from moekit.ops.cuda.matrices import BITS, Matrices
+from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing
 from moekit.ops.reference import REFERENCE
+from moekit.weights import BITS
 
-TOLERANCE = {"f32": 2e-6, "bf16": 0.006, "q8": 0.012, "q4": 0.012, "fp8": 0.05}
+TOLERANCE = {"f32": 2e-6, "bf16": 0.006, "q8": 0.012, "q4": 0.012, "q4m": 0.012, "fp8": 0.05}
 KINDS = list(TOLERANCE)
 
 
@@ -38,13 +39,11 @@ def weight(gpu, kind, *shape, swiglu=False, precise=False):
     packed, halves = Matrices.empty(kind, shape, gpu.device, swiglu, precise), []
     for is_up in range(1 + swiglu):
         values = normal(*shape, seed=1 + is_up) / shape[-1] ** 0.5
-        bits = packed.bits
         for index, matrix in enumerate(values.view(-1, *shape[-2:])):
             rows = packed.span(index, 0, shape[-2], is_up)
             if kind in BITS:
-                panels = pack(matrix.numpy(), bits)
-                data = torch.from_numpy(panels.data).to(gpu.device)
-                packed.write_blocks(rows, *unpack_matrix(data, shape, bits))
+                panels = pack(matrix.numpy(), kind)
+                upload_panels(panels.data[0], packed, index, is_up)
                 matrix.copy_(torch.from_numpy(unpack(panels)))
             else:
                 packed.write_floats(rows, matrix.to(gpu.device))

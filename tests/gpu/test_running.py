@@ -3,10 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from checkpoints import FAMILIES, edit_tensors, error_of, tokens
+from checkpoints import FAMILIES, Small, edit_tensors, error_of, tokens
 
 import moekit
+from moekit.checkpoint.adapters import Adapter
+from moekit.checkpoint.families import read_config
+from moekit.checkpoint.locate import locate
+from moekit.checkpoint.peft import write_adapter
 from moekit.engine.gpu_sampling import choose_all
+from moekit.engine.offloading import Costs
+from moekit.engine.placement import Placement, Wishes
 from moekit.engine.sampling import NOT_FINITE, Sampler, Sampling, choose
 from moekit.generation import Generation
 from moekit.ops.cuda import steps
@@ -125,3 +131,30 @@ def test_sampling_matches_the_hosts(gpu, vocabulary):
     expected = [choose(row, draw) for row, draw in zip(logits, draws, strict=True)]
     assert choose_all(gpu, torch.tensor(logits, device=gpu.device), draws).tolist() == expected
     assert expected[-2:] == [NOT_FINITE] * 2
+
+
+@pytest.mark.parametrize("copy_seconds", [0, 0.5, 1e9])
+def test_experts_beside_the_gpu_are_copied_or_computed_on_the_cpu(gpu, tmp_path, copy_seconds):
+    model = Small(tmp_path / "base", "deepseek", vocab_size=300)
+    config = read_config(locate(model.folder))
+    adapter = Adapter({}, 1.0).completed(config, 16, torch.Generator().manual_seed(0))
+    for _, b in adapter.factors.values():
+        b.data.normal_(0, 0.1)
+    (tmp_path / "adapter").mkdir()
+    write_adapter(tmp_path / "adapter", adapter, config, locate(model.folder), "")
+    options = {"weights": "q4", "adapter": tmp_path / "adapter", "context": 64, "step_tokens": 32}
+    p = Placement(config, Wishes(), "q4", gpu, 0, is_paged=True)
+    budget = p.least_weight_bytes + p.page_bytes + 2 * p.slot_bytes
+    llm = moekit.load(model.folder, memory=budget, **options)
+    assert "25% of the experts, the rest in the host's memory" in str(llm.engine.runner.placement)
+    experts = llm.model.layers[1].ffn.experts
+    experts.costs = Costs(copy_seconds, 0.01, 0.1)
+
+    ids = tokens(33)
+    logits, expected = (
+        llm.logits(ids),
+        moekit.load(model.folder, device="cpu", **options).logits(ids),
+    )
+    assert (logits - expected).abs().amax(1).median() < 0.02 * (expected.max() - expected.min())
+    assert (experts.residency.slots[0, :3] >= 0).all() == (copy_seconds == 1e9)
+    assert llm.paging["misses"] > 0

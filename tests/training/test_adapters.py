@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 import moekit
 from moekit.checkpoint import export
 from moekit.checkpoint.families import read_config
-from moekit.checkpoint.source import locate
+from moekit.checkpoint.locate import locate
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.describe import describe
 

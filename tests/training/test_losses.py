@@ -12,7 +12,7 @@ from runs import LICENSE, SUMS, assert_same, example, gradients_of, metrics, tra
 
 import moekit
 from moekit.checkpoint.families import read_config
-from moekit.checkpoint.source import locate
+from moekit.checkpoint.locate import locate
 from moekit.ops.interface import Routing
 from moekit.training.balance import Balance, balance_losses, with_drops
 from moekit.training.encoding import unmarked

@@ -2,11 +2,16 @@
 
 import math
 import time
+from collections import Counter
+from collections.abc import Iterator
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
-from moekit.bench.limits import Limits
+from moekit.bench import gpu_limits
+from moekit.bench.limits import Limits, measure_disk, measure_limits
+from moekit.checkpoint.formats import is_routed
 from moekit.checkpoint.tensors import parameter_shapes
 from moekit.engine.placement import Placement
 from moekit.llm import LLM
@@ -36,9 +41,9 @@ CASES = (Case(512, 0), Case(2048, 0), Case(), Case(2048), Case(streams=16))
 GPU_CASES = (Case(512, 0), Case(4096, 0), Case(), Case(2048), Case(streams=64))
 
 
-def tokens_per_second(llm: LLM, case: Case, repeats: int) -> list[float]:
+def _runs(llm: LLM, case: Case, repeats: int) -> Iterator[tuple[float, Counter[str]]]:
     """Prompts are fresh and answers are sampled, so that no cache is flattered."""
-    random, rates = np.random.default_rng(), []
+    random = np.random.default_rng()
     for repeat in range(repeats):
         if not (case.decoded and repeat):
             prompts = random.integers(
@@ -46,18 +51,30 @@ def tokens_per_second(llm: LLM, case: Case, repeats: int) -> list[float]:
             ).tolist()
         if case.decoded:
             llm.generate(prompts, max_tokens=1)  # leaves them in the cache
-        start = time.perf_counter()
+        before, start = Counter(llm.paging), time.perf_counter()
         llm.generate(
             prompts, max_tokens=case.decoded or 1, temperature=1, ignore_eos=True, speculate=False
         )
-        rates.append(case.streams * (case.decoded or case.prompt) / (time.perf_counter() - start))
-    return rates
+        rate = case.streams * (case.decoded or case.prompt) / (time.perf_counter() - start)
+        yield rate, Counter(llm.paging) - before
 
 
-def limit(placement: Placement, case: Case, limits: Limits) -> float:
-    """Tokens a second if only reading memory, or only multiplying, took any time."""
+def timed(llm: LLM, case: Case, repeats: int) -> tuple[float, float]:
+    """The median rate, and the share of the experts in use that had to be paged in."""
+    rates, counts = [], Counter[str]()
+    for rate, paging in _runs(llm, case, repeats):
+        rates.append(rate)
+        counts += paging
+    return median(rates), counts["misses"] / max(counts.total(), 1)
+
+
+def limit(placement: Placement, case: Case, limits: Limits, missed: float | None = None) -> float:
+    """Tokens a second if only reading memory, only multiplying, or only paging took any time.
+
+    `missed` is the share of the experts in use that are paged in. By default, none is favoured.
+    """
     config = placement.config
-    shapes = parameter_shapes(config)
+    shapes = dict(parameter_shapes(config))
     if not config.tied:
         del shapes["embedding"]
     rows = case.streams if case.decoded else case.prompt
@@ -72,8 +89,25 @@ def limit(placement: Placement, case: Case, limits: Limits) -> float:
     products = 2 * rows * keys * config.heads * config.head_size
     products *= 1 if placement.gpu else 2  # int16 costs double
     read = case.streams * keys * placement.page_bytes / (PAGE * config.layers)
+    routed = 0.0
     for name, shape in shapes.items():
-        share = config.chosen / config.experts if ".experts." in name else 1
+        share = config.chosen / config.experts if is_routed(name) else 1
         products += math.prod(shape) * share * rows_through(name)
-        read += placement.parameter_bytes[name] * (1 - (1 - share) ** rows_through(name))
-    return rows / max(read / limits.bytes_per_second, products / limits.products_per_second)
+        woken = placement.parameter_bytes[name] * (1 - (1 - share) ** rows_through(name))
+        read, routed = read + woken, routed + woken * is_routed(name)
+    paged = routed * (1 - placement.resident_share if missed is None else missed)
+    paged *= math.ceil(rows / placement.step_tokens)
+    return rows / max(
+        read / limits.bytes_per_second,
+        products / limits.products_per_second,
+        paged / (limits.paged_bytes_per_second or math.inf),
+    )
+
+
+def limits_of(placement: Placement) -> Limits:
+    gpu, threads = placement.gpu, placement.threads
+    limits = gpu_limits.measure(gpu) if gpu else measure_limits(threads)
+    if not placement.is_paged:
+        return limits
+    slower = measure_limits(threads).bytes_per_second if gpu else measure_disk()
+    return limits._replace(paged_bytes_per_second=slower)

@@ -1,31 +1,39 @@
-"""How fast this machine reads memory and multiplies bytes, with nothing else in the loop."""
+"""How fast this machine reads and multiplies bytes, with nothing else in the loop."""
 
 import ctypes
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
 
-from moekit import hardware
+from moekit import disk_cache, hardware
 from moekit.ops.cpu import libraries
 from moekit.ops.cpu.buffers import allocate
 from moekit.ops.cpu.compiler import Library, object_code
 from moekit.ops.cpu.layout import CACHE_LINE
 from moekit.ops.cpu.tiles.emit import I32, I64, POINTER, Emitter, Vector
 from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
+from moekit.weights.store import SECTOR, Reader, aligned
 
 CHAINS = 12
 """Independent sums, enough to hide a dot product's latency."""
 STREAMS = (1, 2, 4)
 """Some cores read fastest from several places at once. The best of these counts."""
 
+DISK_SAMPLE = 2**28
+
 
 class Limits(NamedTuple):
     bytes_per_second: float
     products_per_second: float  # multiply-adds: int8 on a CPU, bf16 on a GPU
+    paged_bytes_per_second: float | None = None  # from where paged experts wait
 
 
 def measure_limits(threads: int) -> Limits:
@@ -54,6 +62,25 @@ def measure_limits(threads: int) -> Limits:
         rounds = 10**7
         dots = fastest(signature(library["dots"]), rounds)
     return Limits(memory.size / read, threads * rounds * CHAINS * 4 * form.lanes / dots)
+
+
+def measure_disk(path: Path | None = None) -> float:
+    """Bytes a second in large direct reads, of this file or of a new one in the disk cache."""
+    if path is None:
+        disk_cache.folder().mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile(dir=disk_cache.folder()) as file:
+            file.write(np.random.default_rng(0).bytes(DISK_SAMPLE))
+            os.fsync(file.fileno())
+            return measure_disk(Path(file.name))
+    size, reader, rates = path.stat().st_size // SECTOR * SECTOR, Reader(path), []
+    buffer = aligned(min(DISK_SAMPLE, size))
+    buffer.fill(0)
+    for sector in np.linspace(0, size - len(buffer), 7) // SECTOR:
+        start = time.perf_counter()
+        for _ in range(reader.read((0, 0), buffer, int(sector) * SECTOR)):
+            reader.done.get()
+        rates.append(len(buffer) / (time.perf_counter() - start))
+    return median(rates)
 
 
 def _emit_read(module: ir.Module, form: InstructionSet, streams: int) -> None:

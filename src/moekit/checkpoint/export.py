@@ -1,7 +1,6 @@
 """Writing a checkpoint as transformers does, with a shard in memory at a time."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,13 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moekit import console
 from moekit.checkpoint import formats
-from moekit.checkpoint.families import OWN_VERSION, Settings, from_config
-from moekit.checkpoint.load import read_into
+from moekit.checkpoint.encoder import Encoder
+from moekit.checkpoint.families import OWN_VERSION, QUANTISED_VERSION, Settings, from_config
 from moekit.checkpoint.names import NAMES, STACKED
 from moekit.checkpoint.source import Source
-from moekit.checkpoint.tensors import Reader, parameter_shapes
+from moekit.checkpoint.tensors import parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.files import replacing, write_json, write_tensors
@@ -78,34 +76,36 @@ def _family_fields(c: ModelConfig) -> Settings:
     return fields
 
 
-def write_checkpoint(folder: Path, fields: Settings, read: Reader, dtype: torch.dtype) -> None:
-    """`read` gives float32. The config is written last, so a folder that has one is whole."""
-    config, generator = from_config(fields), torch.Generator().manual_seed(0)
-    shapes = parameter_shapes(config)
-
-    def whole(name: str) -> Tensor:
-        shape = shapes[name]
-        out = torch.empty(shape, dtype=torch.float32 if formats.is_small(name, shape) else dtype)
-        is_exact = out.dtype == torch.float32
-        read_into(out, name, read if is_exact else lambda band: _dithered(read(band), generator))
-        advance(out.numel())
-        return out
-
-    shards, size = _shards(shapes, dtype.itemsize), 0
-    index: dict[str, str] = {}
-    with console.progress("Writing the weights", sum(map(math.prod, shapes.values()))) as advance:
+def write_checkpoint(folder: Path, fields: Settings, encoder: Encoder) -> None:
+    """The config is written last, so a folder that has one is whole."""
+    config, index, size = encoder.config, dict[str, str](), 0
+    shards = _shards(formats.cpu_sizes(config, encoder.kinds))
+    with encoder.working() as whole:
         for number, names in enumerate(shards, 1):
-            part = f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1)
-            tensors = dict(pair for name in names for pair in _stored(config, name, whole))
-            write_tensors(folder / f"model{part}.safetensors", tensors)
-            index |= dict.fromkeys(tensors, f"model{part}.safetensors")
-            size += sum(tensor.nbytes for tensor in tensors.values())
-            del tensors
+            file = (
+                "model" + f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1) + ".safetensors"
+            )
+            stored = [(name, *pair) for name in names for pair in _stored(config, name, whole)]
+            widths = {
+                theirs: parameter_shapes(config)[name][-1]
+                for name, theirs, tensor in stored
+                if tensor.dtype == torch.uint8
+            }
+            own = {"widths": widths} if widths else {}
+            write_tensors(folder / file, {theirs: tensor for _, theirs, tensor in stored}, **own)
+            index |= {theirs: file for _, theirs, _ in stored}
+            size += sum(tensor.nbytes for *_, tensor in stored)
+            del stored
     if len(shards) > 1:
         listing = {"metadata": {"total_size": size}, "weight_map": index}
         write_json(folder / "model.safetensors.index.json", listing)
-    kept = {name: value for name, value in fields.items() if name != "torch_dtype"}
-    write_json(folder / "config.json", kept | {"dtype": str(dtype).removeprefix("torch.")})
+    kept = {k: v for k, v in fields.items() if k not in ("torch_dtype", "quantization_config")}
+    if encoder.weights in formats.FLOAT_TYPES:
+        kept["dtype"] = str(formats.FLOAT_TYPES[encoder.weights]).removeprefix("torch.")
+    else:
+        version = {"quant_method": "moekit", "format_version": QUANTISED_VERSION}
+        kept["quantization_config"] = version | {"weights": encoder.weights}
+    write_json(folder / "config.json", kept)
 
 
 def copy_text_files(source: Source, folder: Path) -> None:
@@ -117,18 +117,12 @@ def copy_text_files(source: Source, folder: Path) -> None:
             partial.write_bytes(path.read_bytes())
 
 
-def _dithered(values: Tensor, generator: torch.Generator) -> Tensor:
-    """To bf16, at random between the two neighbours, so that small changes survive on average."""
-    noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32)
-    return ((values.view(torch.int32) + noise) & -(2**16)).view(torch.float32)
-
-
-def _shards(shapes: dict[str, tuple[int, ...]], itemsize: int) -> list[list[str]]:
+def _shards(sizes: dict[str, int]) -> list[list[str]]:
+    """A network's gate and up projection stay together, since they may be one tensor."""
     shards: list[list[str]] = [[]]
     used = 0
-    for name, shape in shapes.items():
-        size = math.prod(shape) * itemsize
-        if used and used + size > SHARD_BYTES:
+    for name, size in sizes.items():
+        if used and used + size > SHARD_BYTES and not name.endswith(".up"):
             shards, used = [*shards, []], 0
         shards[-1].append(name)
         used += size
@@ -157,6 +151,6 @@ def _stored(
         for which, rows in zip("qkv", whole(name).split(sizes), strict=True):
             yield pattern.format(qkv=which), rows
     else:
-        tensor = whole(name)
-        for expert, matrix in enumerate(tensor if tensor.ndim == 3 else [tensor]):
+        tensor, is_stack = whole(name), len(parameter_shapes(config)[name]) == 3
+        for expert, matrix in enumerate(tensor if is_stack else [tensor]):
             yield pattern.format(e=expert), matrix

@@ -10,7 +10,7 @@ from moekit.files import read_json, require_version
 
 Settings = dict[str, Any]
 
-OWN_VERSION = 1
+OWN_VERSION = QUANTISED_VERSION = 1
 EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 
 ROPE_FIELDS = {
@@ -26,7 +26,6 @@ IMPLEMENTED = {
     "partial_rotary_factor": (1,),
     "mlp_bias": (False,),
     "use_sliding_window": (False,),
-    "quantization_config": (),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "rope_type": tuple(ROPE_FIELDS),
@@ -228,6 +227,17 @@ MISTRAL_PARAMS = {
 """Mistral's `params.json`, in the names of `config.json`."""
 
 
+def own_format(fields: Fields) -> str | None:
+    """`q8` or `q4`, if moekit quantised the checkpoint. Other quantisers' are refused."""
+    if (given := fields.get("quantization_config", dict)) is None:
+        return None
+    if given.get("quant_method") == "moekit":
+        require_version(given.get("format_version"), QUANTISED_VERSION, fields.file)
+    if given.get("quant_method") != "moekit" or given.get("weights") not in ("q8", "q4"):
+        fields.refuse("quantization_config")
+    return str(given["weights"])
+
+
 def from_config(values: Settings, file: str = "config.json") -> ModelConfig:
     fields = Fields(values, file)
     family = fields.need("model_type", str)
@@ -237,6 +247,7 @@ def from_config(values: Settings, file: str = "config.json") -> ModelConfig:
             f"Use one of: {', '.join(FAMILIES)}."
         )
     fields.refuse_unimplemented()
+    own_format(fields)
     try:
         return ModelConfig(family=family, **FAMILIES[family](fields))
     except TypeError as error:

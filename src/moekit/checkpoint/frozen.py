@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moekit.checkpoint import formats
 from moekit.checkpoint.load import assemble, read_into
-from moekit.checkpoint.packed import packed_weights
+from moekit.checkpoint.packed import packed
 from moekit.checkpoint.tensors import Checkpoint, Reader, bands, parameter_shapes
 from moekit.checkpoint.upload import empty_weights, upload_blocks
 from moekit.config import ModelConfig
@@ -57,11 +57,14 @@ def _halves(name: str) -> list[str]:
 def _blocks(
     checkpoint: Checkpoint, config: ModelConfig, weights: str, ops: Training, names: list[str]
 ) -> dict[str, Weight]:
+    file = packed(checkpoint, config, weights)
     if ops.is_synchronous:
-        packed = packed_weights(checkpoint, config, weights)
-        return {n: Expanding([packed[part] for part in _halves(n)], ops.dtype) for n in names}
-    on_gpu = empty_weights(config, weights, ops.device, names)
-    upload_blocks(checkpoint, config, weights, on_gpu)
+        panels = file.mapped(names)
+        return {n: Expanding([panels[part] for part in _halves(n)], ops.dtype) for n in names}
+    on_gpu = empty_weights(
+        config, {name: file.layout.places[name].kind for name in names}, ops.device
+    )
+    upload_blocks(file, on_gpu)
     return dict(on_gpu)
 
 

@@ -6,11 +6,26 @@ import torch
 from torch import Tensor, nn
 
 from moekit.checkpoint import formats
-from moekit.checkpoint.packed import packed_weights
-from moekit.checkpoint.tensors import Checkpoint, Reader, bands, parameter_shapes
+from moekit.checkpoint.families import Fields, own_format
+from moekit.checkpoint.gguf.source import GgufSource
+from moekit.checkpoint.packed import packed
+from moekit.checkpoint.source import Source
+from moekit.checkpoint.tensors import Catalogue, Checkpoint, Reader, bands, parameter_shapes
 from moekit.config import ModelConfig
+from moekit.files import read_json
 from moekit.model.transformer import Transformer
 from moekit.ops.interface import Weight
+
+
+def quantisation(source: Source, config: ModelConfig) -> formats.Quantised | None:
+    """Without fetching any weights."""
+    if isinstance(source, GgufSource):
+        kinds = Catalogue(config, source.tensors(), source.name).kinds
+        return formats.Quantised(source.file_type, kinds) if source.is_quantised else None
+    if weights := own_format(Fields(read_json(source.folder / "config.json"), source.name)):
+        kinds = {n: kind for n, kind in formats.kinds_of(config, weights).items() if kind == "q4"}
+        return formats.Quantised(weights, kinds)
+    return None
 
 
 def read_model(
@@ -18,7 +33,7 @@ def read_model(
 ) -> Transformer:
     """As tensors for the reference back end, or packed for the CPU kernels."""
     if weights not in formats.FLOAT_TYPES:
-        return assemble(config, packed_weights(checkpoint, config, weights))
+        return assemble(config, packed(checkpoint, config, weights).mapped())
     return read_tensors(checkpoint.tensor, config, formats.FLOAT_TYPES[weights], device)
 
 

@@ -9,51 +9,80 @@ from moekit.errors import MoekitError
 from moekit.weights import Shape
 
 
-def _ffn(ours: str, *theirs: str) -> dict[str, list[str]]:
+def _ffn(ours: str, gguf: str, *theirs: str) -> dict[str, list[str]]:
     """One network's three matrices. A name that ends in `w` is numbered as Mistral does."""
     return {
         f"{ours}.{role}": [
-            f"{n}{number if n[-1] == 'w' else f'{role}_proj'}.weight" for n in theirs
+            *(f"{n}{number if n[-1] == 'w' else f'{role}_proj'}.weight" for n in theirs),
+            f"ffn_{role}{gguf}.weight",
         ]
         for role, number in (("gate", 1), ("down", 2), ("up", 3))
     }
 
 
 NAMES = {
-    "embedding": ["embed_tokens.weight", "tok_embeddings.weight"],
-    "norm.weight": ["norm.weight"],
+    "embedding": ["embed_tokens.weight", "tok_embeddings.weight", "token_embd.weight"],
+    "norm.weight": ["norm.weight", "output_norm.weight"],
     "head": ["lm_head.weight", "output.weight"],
-    "attention_norm.weight": ["input_layernorm.weight", "attention_norm.weight"],
-    "attention.qkv.weight": ["self_attn.{qkv}_proj.weight", "attention.w{qkv}.weight"],
-    "attention.qkv.bias": ["self_attn.{qkv}_proj.bias"],
-    "attention.out.weight": ["self_attn.o_proj.weight", "attention.wo.weight"],
-    "attention.out.bias": ["self_attn.o_proj.bias"],
-    "attention.q_norm": ["self_attn.q_norm.weight"],
-    "attention.k_norm": ["self_attn.k_norm.weight"],
+    "attention_norm.weight": [
+        "input_layernorm.weight",
+        "attention_norm.weight",
+        "attn_norm.weight",
+    ],
+    "attention.qkv.weight": [
+        "self_attn.{qkv}_proj.weight",
+        "attention.w{qkv}.weight",
+        "attn_{qkv}.weight",
+    ],
+    "attention.qkv.bias": ["self_attn.{qkv}_proj.bias", "attn_{qkv}.bias"],
+    "attention.out.weight": [
+        "self_attn.o_proj.weight",
+        "attention.wo.weight",
+        "attn_output.weight",
+    ],
+    "attention.out.bias": ["self_attn.o_proj.bias", "attn_output.bias"],
+    "attention.q_norm": ["self_attn.q_norm.weight", "attn_q_norm.weight"],
+    "attention.k_norm": ["self_attn.k_norm.weight", "attn_k_norm.weight"],
     "ffn_norm.weight": ["post_attention_layernorm.weight", "ffn_norm.weight"],
     "ffn.router.weight": [
         "mlp.gate.weight",
         "mlp.router.weight",
         "mlp.router.layer.weight",
         "feed_forward.gate.weight",
+        "ffn_gate_inp.weight",
     ],
     "ffn.router.bias": ["mlp.gate.e_score_correction_bias"],
     "hashes": ["mlp.hashes.weight"],
-    "ffn.shared_router.weight": ["mlp.shared_expert_gate.weight"],
-    **_ffn("ffn", "mlp.", "feed_forward.w"),
-    **_ffn("ffn.shared", "mlp.shared_experts.", "mlp.shared_expert."),
-    **_ffn("ffn.experts", "mlp.experts.{e}.", "mlp.experts.{e}.w", "feed_forward.experts.{e}.w"),
+    "ffn.shared_router.weight": ["mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"],
+    **_ffn("ffn", "", "mlp.", "feed_forward.w"),
+    **_ffn("ffn.shared", "_shexp", "mlp.shared_experts.", "mlp.shared_expert."),
+    **_ffn(
+        "ffn.experts", ".{e}", "mlp.experts.{e}.", "mlp.experts.{e}.w", "feed_forward.experts.{e}.w"
+    ),
 }
-"""Our names, and those of every layout. `model.` is dropped, and `block_sparse_moe` is `mlp`."""
+"""Our names, and those of every layout, with GGUF's last.
+
+`model.` is dropped, `block_sparse_moe` is `mlp`, and `blk` is `layers`.
+"""
+
+FUSED = ["mlp.experts.gate_up_proj", "mlp.input_linear.weight", "ffn_gate_up_exps.weight"]
+"""Each expert has its gate's rows and then its up's."""
 
 STACKED = {
-    "ffn.experts.gate": ["mlp.experts.gate_up_proj", "mlp.input_linear.weight"],
-    "ffn.experts.up": ["mlp.experts.gate_up_proj", "mlp.input_linear.weight"],
-    "ffn.experts.down": ["mlp.experts.down_proj", "mlp.output_linear.weight"],
+    "ffn.experts.gate": [*FUSED, "ffn_gate_exps.weight"],
+    "ffn.experts.up": [*FUSED, "ffn_up_exps.weight"],
+    "ffn.experts.down": [
+        "mlp.experts.down_proj",
+        "mlp.output_linear.weight",
+        "ffn_down_exps.weight",
+    ],
 }
-"""Layouts with all experts in one tensor, where each has its gate's rows and then its up's."""
+"""Layouts with all experts in one tensor."""
 
-DERIVED = re.compile(r".*rotary_emb\.inv_freq|lm_head\.weight|output\.weight")
+INTERLEAVED_IN_GGUF = ("mixtral", "mistral", "llama", "deepseek", "granitemoe")
+"""The families whose queries and keys are in Mistral's order there."""
+
+DERIVED = re.compile(r".*rotary_emb\.inv_freq|rope_freqs\.weight|lm_head\.weight|output\.weight")
 """Tensors that a checkpoint may repeat: RoPE's frequencies, and a tied head."""
 
 
@@ -72,7 +101,9 @@ class Finder:
     def __init__(self, config: ModelConfig, stored: Mapping[str, Shape], model: str) -> None:
         self._config, self._stored, self._model = config, stored, model
         self._plain = {
-            name.removeprefix("model.").replace("block_sparse_moe.", "mlp."): name
+            re.sub(r"^blk", "layers", name.removeprefix("model.")).replace(
+                "block_sparse_moe", "mlp"
+            ): name
             for name in stored
         }
         self._unused = {name for name in stored if not DERIVED.fullmatch(name)}
@@ -87,11 +118,12 @@ class Finder:
         if len(shape) < 3:
             return [[Part(self._take(patterns, shape), 0, shape[0])]]
         count, rows, width = shape
-        stacks = [layer + pattern for pattern in STACKED.get(key, ())]
-        if any(stack in self._plain for stack in stacks):
-            stride = rows if key.endswith("down") else 2 * rows
-            tensor, first = self._take(stacks, (count, stride, width)), rows * key.endswith("up")
-            return [[Part(tensor, expert * stride + first, rows)] for expert in range(count)]
+        for stack in STACKED.get(key, ()):
+            if layer + stack in self._plain:
+                stride = rows * (1 + (stack in FUSED))
+                tensor = self._take([layer + stack], (count, stride, width))
+                first = (stride - rows) * key.endswith("up")
+                return [[Part(tensor, expert * stride + first, rows)] for expert in range(count)]
         each = ([pattern.format(e=expert) for pattern in patterns] for expert in range(count))
         return [[Part(self._take(names, (rows, width)), 0, rows)] for names in each]
 
@@ -106,7 +138,8 @@ class Finder:
         size = self._config.head_size
         rows = size * (self._config.heads if which == "q" else self._config.kv_heads)
         tensor = self._take([pattern.format(qkv=which) for pattern in patterns], (rows, *shape[1:]))
-        return Part(tensor, 0, rows, size if re.search(r"attention\.w[qk]", tensor) else 0)
+        in_gguf = ".attn_" in tensor and self._config.family in INTERLEAVED_IN_GGUF
+        return Part(tensor, 0, rows, size * (which != "v" and (in_gguf or "attention.w" in tensor)))
 
     def _in_this_layout(self, candidates: list[str]) -> str:
         """A missing tensor's name, spelled like its siblings in other layers and experts."""

@@ -1,14 +1,17 @@
-"""Weights packed for the CPU kernels: written once to the disk cache, then mapped.
+"""Weights packed for the CPU kernels: written once to the disk cache, then mapped or paged.
 
-The file is the parameters in the model's order, each starting on a cache line. Its layout
-follows from the config and is part of its key, so it needs no header.
+The file is the parameters in the model's order. A routed expert's three matrices lie together in
+whole sectors, so that one direct read fetches it. The layout follows from the config and is part
+of the file's key, so there is no header.
 """
 
+import math
 import mmap
-import os
-import re
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,95 +19,119 @@ import numpy as np
 import torch
 
 from moekit import console, disk_cache, hardware
-from moekit.checkpoint.formats import bits_of, bytes_of
+from moekit.checkpoint.formats import Kinds, bytes_of, is_routed, kinds_of
 from moekit.checkpoint.tensors import Band, Checkpoint, bands, parameter_shapes
 from moekit.config import ModelConfig
-from moekit.errors import MoekitError
 from moekit.ops.cpu.layout import CACHE_LINE
-from moekit.ops.cpu.panels import Panels, pack_rows
+from moekit.ops.cpu.panels import Paging, Panels, pack_rows
 from moekit.ops.interface import Weight
-from moekit.weights import Shape
+from moekit.weights import BITS, Shape
+from moekit.weights.residency import Residency
+from moekit.weights.store import SECTOR, ExpertStore, Records, read_range
 
-PACKING_CODE = ("weights/*.py", "checkpoint/*.py", "ops/cpu/panels.py", "ops/cpu/layout.py")
+PACKING_CODE = ("weights/*.py", "checkpoint/**/*.py", "ops/cpu/panels.py", "ops/cpu/layout.py")
 MOST_THREADS = 16
 
 
 class Place(NamedTuple):
     offset: int
-    size: int
+    size: int  # of one matrix
+    stride: int
     shape: Shape
-    bits: int
+    kind: str
+
+    @property
+    def span(self) -> int:
+        return (math.prod(self.shape[:-2]) - 1) * self.stride + self.size
+
+    def weight(self, data: np.ndarray) -> Weight:
+        """From the bytes that it spans."""
+        if self.kind not in BITS:
+            return torch.from_numpy(data.view(np.float32).reshape(self.shape).copy())
+        rows = math.prod(self.shape[:-2]), self.size
+        return Panels(np.ndarray(rows, np.uint8, data, 0, (self.stride, 1)), self.shape, self.kind)
 
 
 class Layout:
-    def __init__(self, config: ModelConfig, weights: str) -> None:
+    def __init__(self, config: ModelConfig, kinds: Kinds) -> None:
         self.places: dict[str, Place] = {}
-        self.size = 0
-        for name, shape in parameter_shapes(config).items():
-            size = bytes_of(config, name, shape, weights)
-            self.places[name] = Place(self.size, size, shape, bits_of(config, name, shape, weights))
-            self.size += size + -size % CACHE_LINE
+        self.records: list[Records] = []  # for each layer with experts
+        self.size, shapes = 0, parameter_shapes(config)
+        for routed, run in groupby(shapes, is_routed):
+            sizes = {name: bytes_of(shapes[name][-2:], kinds[name]) for name in run}
+            if routed:
+                self.size += -self.size % SECTOR
+                record = sum(sizes.values()) + -sum(sizes.values()) % SECTOR
+                self.records.append(Records(self.size, record))
+            for name, size in sizes.items():
+                stride = record if routed else size
+                self.places[name] = Place(self.size, size, stride, shapes[name], kinds[name])
+                self.size += size + -size % CACHE_LINE
+            if routed:
+                self.size = self.records[-1].offset + config.experts * record
 
-    def weights_in(self, data: np.ndarray) -> dict[str, Weight]:
-        weights: dict[str, Weight] = {}
-        for name, (offset, size, shape, bits) in self.places.items():
-            part = data[offset : offset + size]
-            if bits == 32:
-                weights[name] = torch.from_numpy(part.view(np.float32).reshape(shape).copy())
-            else:
-                weights[name] = Panels(part, shape, bits)
+
+class Packed(NamedTuple):
+    path: Path
+    layout: Layout
+
+    def mapped(self, only: Container[str] | None = None) -> dict[str, Weight]:
+        with self.path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):  # not every system has huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        data = np.frombuffer(mapping, np.uint8)
+        return {
+            name: place.weight(data[place.offset :][: place.span])
+            for name, place in self.layout.places.items()
+            if only is None or name in only
+        }
+
+    def paged(self, residency: Residency) -> dict[str, Weight]:
+        """The routed experts are fetched as they are needed. The rest is read, so that it stays."""
+        store, weights = ExpertStore(self.path, self.layout.records, residency), {}
+        for name, place in self.layout.places.items():
+            if not is_routed(name):
+                weights[name] = place.weight(read_range(self.path, place.offset, place.span))
+                continue
+            layer = sum(records.offset <= place.offset for records in self.layout.records) - 1
+            data = store.pool[:, place.offset - self.layout.records[layer].offset :]
+            paging = Paging(residency.slots[layer], partial(store.fetch, layer))
+            weights[name] = Panels(data[:, : place.size], place.shape, place.kind, paging)
         return weights
 
 
-def packed_weights(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> dict[str, Weight]:
-    path, layout = packed_file(checkpoint, config, weights)
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    with suppress(AttributeError, OSError):  # not every system has huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return layout.weights_in(np.frombuffer(mapping, np.uint8))
-
-
-def packed_file(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> tuple[Path, Layout]:
-    layout = Layout(config, weights)
-    stats = [(path.name, path.stat()) for path in checkpoint.paths]
-    files = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
+def packed(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> Packed:
+    layout = Layout(config, kinds_of(config, weights, checkpoint.kinds))
     code = disk_cache.source_code(*PACKING_CODE)
-    key = disk_cache.digest(files, layout.places, config.head_size, code)
-    label = re.sub(r"[^\w.-]+", "_", checkpoint.label)[:80]
-    name = f"{label}-{weights}-{disk_cache.digest(checkpoint.paths[0].parent)[:6]}"
+    key = disk_cache.digest(disk_cache.stamps(checkpoint.paths), layout.places, config, code)
     path = disk_cache.obtain(
-        name,
+        disk_cache.label(checkpoint.label, weights, checkpoint.paths[0].parent),
         key,
-        make=lambda path: _write(path, checkpoint, layout, weights),
+        make=lambda path: _write(path, checkpoint, layout),
         intact=lambda path: path.stat().st_size == layout.size,
     )
-    return path, layout
+    return Packed(path, layout)
 
 
-def _write(path: Path, checkpoint: Checkpoint, layout: Layout, weights: str) -> None:
+def _write(path: Path, checkpoint: Checkpoint, layout: Layout) -> None:
     def write(band: Band) -> int:
-        place, values = layout.places[band.parameter], checkpoint.read(band)
-        try:
-            if place.bits == 32:
-                pieces = [(band.start * values[0].nbytes, values)]
-            else:
-                pieces = pack_rows(values, band.matrix, band.start, place.shape, place.bits)
-        except OverflowError:
-            raise MoekitError(
-                f"{checkpoint.name}: {band.parameter} holds NaN or huge values. "
-                "The checkpoint is damaged; use another copy."
-            ) from None
+        place = layout.places[band.parameter]
+        if place.kind in BITS:
+            blocks = checkpoint.blocks(band, place.kind).checked(checkpoint.name, band.parameter)
+            pieces = pack_rows(blocks, band.start, place.shape)
+        else:
+            values = checkpoint.read(band)
+            pieces = [(band.start * values[0].nbytes, values)]
         with path.open("r+b") as file:
             for offset, data in pieces:
-                file.seek(place.offset + offset)
-                file.write(data.data)
+                file.seek(place.offset + band.matrix * place.stride + offset)
+                file.write(data.tobytes())
         return sum(data.nbytes for _, data in pieces)
 
-    path.touch()
-    os.truncate(path, layout.size)
+    disk_cache.reserve(path, layout.size)
     work = [band for name, place in layout.places.items() for band in bands(name, place.shape)]
-    description = f"Packing the weights as {weights} ({console.size(layout.size)}), once"
+    description = f"Packing the weights ({console.size(layout.size)}), once"
     with (
         console.progress(description, layout.size) as advance,
         ThreadPoolExecutor(min(hardware.usable_cores(), MOST_THREADS)) as pool,

@@ -1,7 +1,7 @@
 """Weights onto a GPU, a piece at a time, so that the host never holds the model."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -11,13 +11,11 @@ from torch import Tensor
 
 from moekit import console, hardware
 from moekit.checkpoint import formats
-from moekit.checkpoint.load import assemble
-from moekit.checkpoint.packed import packed_file
+from moekit.checkpoint.packed import Packed, packed
 from moekit.checkpoint.tensors import Band, Checkpoint, bands, parameter_shapes
 from moekit.config import ModelConfig
-from moekit.model.transformer import Transformer
-from moekit.ops.cpu.panels import packed_size, unpack_matrix
-from moekit.ops.cuda.matrices import BITS, Matrices
+from moekit.ops.cpu.panels import unpack_matrix
+from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.interface import Factors
 
 Weights = dict[str, Matrices | Tensor]
@@ -27,38 +25,36 @@ MOST_THREADS = 4
 """Each holds a piece on the host, and its expansion on the GPU."""
 
 
-def empty_weights(
-    config: ModelConfig, weights: str, device: torch.device, only: Container[str] | None = None
-) -> Weights:
-    """A network's `gate` and `up` are the same object, with their rows interleaved."""
+def empty_weights(config: ModelConfig, kinds: formats.Kinds, device: torch.device) -> Weights:
+    """Those that `kinds` has. A network's `gate` and `up` are one object, with rows interleaved."""
     result: Weights = {}
-    for name, shape in parameter_shapes(config).items():
-        if only is not None and name not in only:
-            continue
+    for name, kind in kinds.items():
+        shape, is_head = parameter_shapes(config)[name], name in ("embedding", "head")
         if formats.is_small(name, shape):
             result[name] = torch.empty(shape, dtype=torch.float32, device=device)
         elif name.endswith(".up"):
             result[name] = result[name.removesuffix("up") + "gate"]
         else:
-            kind, is_head = weights, name in ("embedding", "head")
-            if weights in BITS:
-                kind = f"q{formats.bits_of(config, name, shape, weights)}"
-            elif weights == "fp8" and (is_head or name.endswith("hashes")):
-                kind = "bf16"
             result[name] = Matrices.empty(kind, shape, device, name.endswith(".gate"), is_head)
     return result
 
 
-def gpu_sizes(config: ModelConfig, weights: str) -> dict[str, int]:
+def gpu_sizes(config: ModelConfig, kinds: formats.Kinds) -> dict[str, int]:
     """Each parameter's bytes."""
-    shapes = empty_weights(config, weights, torch.device("meta"))
+    shapes = empty_weights(config, kinds, torch.device("meta"))
     return {name: w.nbytes // (1 + name.endswith((".gate", ".up"))) for name, w in shapes.items()}
 
 
-def upload_model(
-    checkpoint: Checkpoint, config: ModelConfig, weights: str, device: torch.device
-) -> Transformer:
-    targets = empty_weights(config, weights, device)
+def upload_weights(
+    checkpoint: Checkpoint, config: ModelConfig, weights: str, device: torch.device, routed: bool
+) -> Weights:
+    """With or without the routed experts."""
+    kinds = formats.kinds_of(config, weights, checkpoint.kinds).items()
+    targets = empty_weights(
+        config,
+        {name: kind for name, kind in kinds if routed or not formats.is_routed(name)},
+        device,
+    )
     in_blocks = [n for n, w in targets.items() if isinstance(w, Matrices) and w.bits]
 
     def upload_band(band: Band) -> None:
@@ -71,29 +67,31 @@ def upload_model(
 
     floats = [b for n, w in targets.items() if n not in in_blocks for b in bands(n, tuple(w.shape))]
     if in_blocks:
-        upload_blocks(checkpoint, config, weights, {name: targets[name] for name in in_blocks})
+        upload_blocks(packed(checkpoint, config, weights), {n: targets[n] for n in in_blocks})
     _each(upload_band, floats, f"Loading onto {device}")
-    return assemble(config, targets)
+    return targets
 
 
-def upload_blocks(
-    checkpoint: Checkpoint, config: ModelConfig, weights: str, targets: Weights
-) -> None:
+def upload_blocks(file: Packed, targets: Weights) -> None:
     """From the CPU's packed file, so both have the same values and they are rounded once."""
-    path, layout = packed_file(checkpoint, config, weights)
 
     def upload_matrix(piece: tuple[str, int]) -> None:
         name, matrix = piece
-        target, (offset, _, shape, bits) = targets[name], layout.places[name]
+        target, (offset, size, stride, *_) = targets[name], file.layout.places[name]
         assert isinstance(target, Matrices)
-        size = packed_size(shape[-2:], bits)
         # Read, rather than map: mapped pages would count against the process's memory.
-        data = torch.from_numpy(np.fromfile(path, np.uint8, size, offset=offset + matrix * size))
-        rows = target.span(matrix, 0, shape[-2], name.endswith(".up"))
-        target.write_blocks(rows, *unpack_matrix(data.to(target.values.device), shape, bits))
+        data = np.fromfile(file.path, np.uint8, size, offset=offset + matrix * stride)
+        upload_panels(data, target, matrix, name.endswith(".up"))
 
     pieces = [(name, m) for name, w in targets.items() for m in range(math.prod(w.shape[:-2]))]
-    _each(upload_matrix, pieces, f"Loading the {weights} blocks")
+    _each(upload_matrix, pieces, "Loading the blocks")
+
+
+def upload_panels(data: np.ndarray, target: Matrices, matrix: int, is_up: bool) -> None:
+    """One matrix as the CPU has it, which the GPU rearranges for itself."""
+    panels = torch.tensor(data, device=target.values.device)
+    rows = target.span(matrix, 0, target.shape[-2], is_up)
+    target.write_blocks(rows, *unpack_matrix(panels, target.shape, target.kind))
 
 
 def upload_factors(

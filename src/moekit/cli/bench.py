@@ -1,11 +1,10 @@
-import json
-import statistics
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
+from moekit.cli.tables import print_json
 from moekit.errors import MoekitError
 
 
@@ -16,6 +15,7 @@ def bench(
     device: o.Device = "auto",
     context: o.ContextLength = None,
     threads: o.Threads = None,
+    memory: o.Memory = None,
     random: Annotated[
         bool, typer.Option("--random", help="Use random weights, for which a config is enough.")
     ] = False,
@@ -29,55 +29,49 @@ def bench(
     as_json: o.Json = False,
 ) -> None:
     """Measure prefill and decode, beside this machine's limits."""
-    from moekit import load
-    from moekit.bench import gpu_limits
-    from moekit.bench.cases import CASES, GPU_CASES, Case, limit, tokens_per_second
-    from moekit.bench.limits import measure_limits
+    from moekit.bench.cases import CASES, GPU_CASES, Case, limit, limits_of, timed
     from moekit.bench.random_model import first_layers, random_llm
     from moekit.checkpoint.families import read_config
-    from moekit.checkpoint.source import locate
+    from moekit.checkpoint.locate import locate
     from moekit.engine.placement import Wishes
+    from moekit.llm import Loader
 
+    wishes = Wishes(weights, device, context, threads, memory=memory)
     if random or layers:
         config = read_config(locate(model))
-        llm = random_llm(
-            first_layers(config, layers or config.layers), Wishes(weights, device, context, threads)
-        )
+        llm = random_llm(first_layers(config, layers or config.layers), wishes)
     else:
-        llm = load(model, weights, device, adapter=adapter, context=context, threads=threads)
+        llm = Loader(model, wishes, adapter).load()
     placement = llm.engine.runner.placement
-    gpu, threads = placement.gpu, placement.threads
     asked = [Case(depth, 0), Case(depth)] if depth else []
     cases = [
         case
-        for case in dict.fromkeys([*(GPU_CASES if gpu else CASES), *asked])
+        for case in dict.fromkeys([*(GPU_CASES if placement.gpu else CASES), *asked])
         if case.fits(llm.context)
     ]
     if not cases or not set(asked) <= set(cases):
         raise MoekitError(f"A context of {llm.context:,} is too short for this. Raise --context.")
 
-    limits, results = gpu_limits.measure(gpu) if gpu else measure_limits(threads), []
+    limits, results = limits_of(placement), list[dict[str, Any]]()
     with console.progress("Measuring", len(cases)) as advance:
         for case in cases:
-            rate = statistics.median(tokens_per_second(llm, case, repeats))
-            bound = limit(placement, case, limits)
-            results.append((case.name, rate, bound))
+            rate, missed = timed(llm, case, repeats)
+            bound = limit(placement, case, limits, missed)
+            results.append({"case": case.name, "tokens_per_second": rate, "limit": bound})
+            results[-1] |= {"hit_rate": 1 - missed} if placement.is_paged else {}
             advance(1)
     if as_json:
-        setting = {
-            "model": model,
-            "weights": placement.weights,
-            "device": placement.device,
-            "threads": threads,
-        }
-        rows = [dict(zip(("case", "tokens_per_second", "limit"), r, strict=True)) for r in results]
-        print(json.dumps(setting | limits._asdict() | {"results": rows}, indent=2))
+        setting = {"model": model, "weights": placement.label, "device": placement.device}
+        print_json(setting | {"threads": placement.threads, **limits._asdict(), "results": results})
         return
-    machine, numbers = (gpu.name, "bf16") if gpu else (f"{threads} threads", "int8")
+    gpu, paged = placement.gpu, limits.paged_bytes_per_second
+    machine, numbers = (gpu.name, "bf16") if gpu else (f"{placement.threads} threads", "int8")
+    paging = f"; experts are paged at {paged / 1e9:,.1f} GB/s" if paged else ""
     print(
         f"{machine}: {limits.bytes_per_second / 1e9:,.1f} GB/s, "
-        f"{limits.products_per_second / 1e9:,.0f} G {numbers} multiply-adds a second.\n"
+        f"{limits.products_per_second / 1e9:,.0f} G {numbers} multiply-adds a second{paging}.\n"
     )
-    print(f"{'':<24}{'tokens/s':>10}{'limit':>10}{'reached':>10}")
-    for name, rate, bound in results:
-        print(f"{name:<24}{rate:>10,.1f}{bound:>10,.1f}{rate / bound:>10.0%}")
+    print(f"{'':<24}{'tokens/s':>10}{'limit':>10}{'reached':>10}" + f"{'hits':>8}" * bool(paged))
+    for name, rate, bound, *hits in map(dict.values, results):
+        shares = f"{rate / bound:>10.0%}" + "".join(f"{share:>8.0%}" for share in hits)
+        print(f"{name:<24}{rate:>10,.1f}{bound:>10,.1f}{shares}")

@@ -20,6 +20,7 @@ def chat(
     device: o.Device = "auto",
     context: o.ContextLength = None,
     threads: o.Threads = None,
+    memory: o.Memory = None,
     system: o.System = None,
     max_tokens: o.MaxTokens = None,
     temperature: o.Temperature = None,
@@ -42,7 +43,7 @@ def chat(
     from moekit.llm import Loader
     from moekit.order import prepare
 
-    loader = Loader(model, Wishes(weights, device, context, threads), adapter)
+    loader = Loader(model, Wishes(weights, device, context, threads, memory=memory), adapter)
     # Refuse a model without a chat template, or a bad option, before any weights are fetched.
     prepare(
         loader.prompts,

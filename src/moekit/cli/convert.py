@@ -6,14 +6,15 @@ from typer import Option
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
+from moekit.console import size
 
 
 def convert(
-    out: Annotated[Path, Option(help="A new folder.")],
+    out: Annotated[Path, Option(help="A new folder, or a file whose name ends in .gguf.")],
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
     weights: Annotated[
-        str, Option(help="f32 or bf16. auto loses nothing: f32 for a merge, else the model's own.")
+        str, Option(help="f32, bf16, q8 or q4. auto loses nothing: f32 for a merge, else as it is.")
     ] = "auto",
     device: o.Device = "auto",
     upcycle: Annotated[
@@ -28,10 +29,13 @@ def convert(
     data: Annotated[
         str | None, Option(help="With --prune: the text that they are kept for.")
     ] = None,
-    max_tokens: Annotated[int, Option(min=1, help="With --prune: read this many.")] = 65536,
+    calibrate: Annotated[
+        str | None, Option(help="Fit q4 to what each expert sees of this text.", metavar="FILE")
+    ] = None,
+    max_tokens: Annotated[int, Option(min=1, help="Read this many of either text.")] = 65536,
     as_json: o.Json = False,
 ) -> None:
-    """Write a checkpoint: merge an adapter, change the layout, upcycle or prune."""
+    """Write a checkpoint or a GGUF file: quantise, merge an adapter, upcycle or prune."""
     from moekit.conversion import convert
 
     result = convert(
@@ -46,14 +50,24 @@ def convert(
         data=data,
         max_tokens=max_tokens,
         device=device,
+        calibrate=calibrate,
     )
     if as_json:
         print(json.dumps(result, indent=2))
         return
     print(
-        f"Wrote {result['out']}: {result['family']} in {result['weights']}, with "
-        f"{result['total_parameters']:,} parameters, {result['active_parameters']:,} active."
+        f"Wrote {result['out']} ({size(result['bytes'])}): {result['family']} "
+        f"in {result['weights']}, with {result['total_parameters']:,} parameters, "
+        f"{result['active_parameters']:,} active."
     )
+    if calibrate:
+        print(
+            f"{result['calibration_tokens']:,} tokens reached "
+            f"{result['experts'] - result['unreached_experts']:,} of {result['experts']:,} "
+            f"experts, with a median of {result['median_expert_tokens']:,} each."
+            + " The others are rounded plainly."
+            * bool(result["unreached_experts"])
+        )
     if prune:
         print(
             f"The kept experts had {result['gate_share']:.1%} of the gates. On "

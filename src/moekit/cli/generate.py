@@ -22,6 +22,7 @@ def generate(
     device: o.Device = "auto",
     context: o.ContextLength = None,
     threads: o.Threads = None,
+    memory: o.Memory = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     system: o.System = None,
     as_json: o.Json = False,
@@ -61,7 +62,7 @@ def generate(
     from moekit.llm import Loader
     from moekit.order import prepare
 
-    loader = Loader(model, Wishes(weights, device, context, threads), adapter)
+    loader = Loader(model, Wishes(weights, device, context, threads, memory=memory), adapter)
     prompts, messages = loader.prompts, [*opening(system), {"role": "user", "content": text}]
     templated = not raw and (prompts.can_chat or system is not None)
     # Refuse a prompt that does not fit, or a bad option, before any weights are fetched.

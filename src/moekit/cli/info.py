@@ -13,12 +13,14 @@ def info(
     adapter: o.Adapter = None,
     weights: o.Weights = "auto",
     device: o.Device = "auto",
+    context: o.ContextLength = None,
+    memory: o.Memory = None,
     as_json: o.Json = False,
 ) -> None:
-    """Show a model's shape, parameters, memory and faults, without downloading its weights."""
+    """Show a model's shape and faults, where it would live and how fast. Downloads no weights."""
     from moekit.describe import describe
 
-    facts = describe(model, weights, device, adapter)
+    facts = describe(model, weights, device, adapter, memory, context, speed=True)
     if as_json:
         print(json.dumps(facts, indent=2))
     else:
@@ -52,5 +54,12 @@ def _lines(f: dict[str, Any]) -> list[tuple[str, str]]:
         ("Memory", f"{size(f['available_memory'])} available on {f['device']}: {f['weights']} "
          + ("fits" if f["fits"] else "does not fit")),
     ]  # fmt: skip
+    for index, (part, count, where) in enumerate(map(dict.values, f["places"])):
+        lines.append(("Placement" * (not index), f"{where}: {size(count)} of {part}"))
+    if speeds := f["expected_tokens_per_second"]:
+        rates = ", ".join(f"{float(f'{rate:.2g}'):,g} in {name}" for name, rate in speeds.items())
+        lines.append(
+            ("Speed", f"about {rates}, in tokens a second (estimated; see `moekit bench`)")
+        )
     lines += [("Note", note) for note in f["notes"]]
     return lines + [("Fault", fault) for fault in f["faults"]]

@@ -14,15 +14,14 @@ class Loading(NamedTuple):
     weights: str
     device: str
     threads: int | None
-    room: int | None = (
-        None  # tokens of cache that are enough, so that a second model fits beside it
-    )
+    memory: str | None
+    room: int | None = None  # tokens of cache that are enough, to leave some for a second model
 
     def load(self) -> "LLM":
         from moekit.engine.placement import Wishes
         from moekit.llm import Loader
 
-        wishes = Wishes(self.weights, self.device, threads=self.threads)
+        wishes = Wishes(self.weights, self.device, threads=self.threads, memory=self.memory)
         loader = Loader(self.model, wishes, self.adapter)
         loader.prompts.require_tokenizer()
         if self.room and self.room < loader.placement.context:

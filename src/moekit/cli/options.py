@@ -16,7 +16,10 @@ def _routing(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Routing", show_default=False)
 
 
-Model = Annotated[str, Option("--model", "-m", help="A hub id (or id@revision), or a folder.")]
+Model = Annotated[
+    str,
+    Option("--model", "-m", help="A folder, a GGUF file, or a hub id, id:Q4_K_M or id@revision."),
+]
 Adapter = Annotated[
     str | None,
     Option(help="Put this LoRA adapter on the model. -m alone finds an adapter's own base."),
@@ -29,6 +32,10 @@ ContextLength = Annotated[
 ]
 Threads = Annotated[
     int | None, Option(min=1, max=1024, help="By default, the cores that this process may use.")
+]
+Memory = Annotated[
+    str | None,
+    Option(help="A budget for weights and cache, such as 12GB. Experts beyond it are paged in."),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is in the way.")]

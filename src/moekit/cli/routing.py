@@ -22,6 +22,7 @@ def routing(
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     threads: o.Threads = None,
+    memory: o.Memory = None,
     out: Annotated[
         Path | None, Option(help="The page. By default routing.html, and with --json, none.")
     ] = None,
@@ -60,7 +61,9 @@ def routing(
             "A trace goes alone, or against another. To compare it, give it as --against."
         )
     require_data([] if is_saved else files)
-    loader = Loading(model, adapter, weights, device, threads, room=8 * ((window or 512) + 1))
+    loader = Loading(
+        model, adapter, weights, device, threads, memory, room=8 * ((window or 512) + 1)
+    )
     source = files[0] if is_saved else loader.load()
     other = against if against is None or is_trace(against) else loader.other(against)
     with console.counting("Tracing", "tokens") as advance:

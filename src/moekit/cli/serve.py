@@ -13,6 +13,7 @@ def serve(
     device: o.Device = "auto",
     context: o.ContextLength = None,
     threads: o.Threads = None,
+    memory: o.Memory = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[
@@ -37,7 +38,7 @@ def serve(
         from moekit.llm import Loader
         from moekit.server.app import create_app
 
-        loader = Loader(model, Wishes(weights, device, context, threads), adapter)
+        loader = Loader(model, Wishes(weights, device, context, threads, memory=memory), adapter)
         loader.prompts.require_tokenizer()
         loader.defaults = loader.defaults.updated(speculate=speculate)
         run(create_app(loader.load(), model, access, max_queue), socket, access)

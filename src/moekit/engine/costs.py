@@ -8,6 +8,9 @@ from moekit.engine.placement import Placement
 ROW_COST = {"cpu": 0.2, "gpu": 0.01}
 """A first guess at a row's arithmetic, as a share of the time to read one token's weights."""
 
+PAGING_COST = 8
+"""Fetching an expert takes about this many times as long as reading it where it is used."""
+
 STEP_SECONDS = 0.3
 """While answers stream, a prompt is cut into chunks that take about this long."""
 
@@ -18,8 +21,9 @@ class DecodeCost:
     def __init__(self, placement: Placement) -> None:
         config, sizes = placement.config, placement.parameter_bytes
         self._share = config.chosen / config.experts if config.sparse_layers else 1.0
-        routed = sum(size for name, size in sizes.items() if ".experts." in name)
-        fixed = sum(sizes.values()) - routed - (0 if config.tied else sizes["embedding"])
+        routed: float = placement.routed_bytes
+        fixed = placement.weight_bytes - routed - (0 if config.tied else sizes["embedding"])
+        routed *= 1 + PAGING_COST * (1 - placement.resident_share)
         one_token = fixed + routed * self._share
         self._fixed, self._routed = fixed / one_token, routed / one_token
         self._row = ROW_COST["gpu" if placement.gpu else "cpu"]

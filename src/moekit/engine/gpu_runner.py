@@ -25,7 +25,8 @@ class GpuRunner:
         shape = cache_shape(placement.pages, config.layers, config.kv_heads, config.head_size)
         self._cache = torch.empty(shape, dtype=placement.dtype, device=self._gpu.device)
         model.frequencies = model.frequencies.to(self._gpu.device)
-        self._steps = Steps(partial(traced, model), self._gpu, self._cache, steering_limits(config))
+        step, limits = partial(traced, model), steering_limits(config)
+        self._steps = Steps(step, self._gpu, self._cache, limits, graphs=not placement.is_paged)
 
     def launch(
         self,

@@ -1,5 +1,6 @@
 """Where a model runs, in which format, and how large a cache there is room for."""
 
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -7,11 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
+from typing import Any
 
 import torch
 
 from moekit import console, hardware
 from moekit.checkpoint import formats
+from moekit.checkpoint.packed import Layout
 from moekit.checkpoint.upload import gpu_sizes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
@@ -19,6 +22,8 @@ from moekit.ops import PAGE
 from moekit.ops.cpu import libraries
 from moekit.ops.cpu.layout import head_bytes
 from moekit.ops.cuda.gpu import Gpu, NoGpu, find_gpu
+from moekit.weights import BITS
+from moekit.weights.residency import Residency
 
 STEP_TOKENS = {"cpu": 512, "gpu": 4096}
 CACHE_TOKENS = {"cpu": 32768, "gpu": 131072}
@@ -27,8 +32,11 @@ CACHE_TOKENS = {"cpu": 32768, "gpu": 131072}
 MEMORY_SHARE = 0.75
 """The most that the cache may take of the memory left beside the weights."""
 
+PAGED_SHARE, PAGED_CACHE_SHARE = 0.9, 0.125
+"""When experts are paged: the part of that memory to use, and the cache's usual part of it."""
+
 LONG_CONTEXT, SHORT_CONTEXT = 32768, 4096
-"""`auto` gives up bf16 to hold the first, and the GPU to hold the second."""
+"""`auto` gives up bf16 to hold the first. Experts are paged to hold the second."""
 
 GPU_RESERVE = 2**30
 """For graphs, their logits, and the allocator's slack."""
@@ -43,6 +51,7 @@ class Wishes:
     context: int | None = None
     threads: int | None = None
     step_tokens: int | None = None
+    memory: int | str | None = None
 
     def __post_init__(self) -> None:
         for name, most in (("context", sys.maxsize), ("threads", 1024), ("step_tokens", 8192)):
@@ -56,6 +65,19 @@ class Wishes:
         if self.weights not in ("auto", *formats.GPU_FORMATS):
             known = ", ".join(formats.GPU_FORMATS)
             raise MoekitError(f"Unknown weights {self.weights!r}. Use auto, {known}.")
+        _ = self.budget
+
+    @cached_property
+    def budget(self) -> float:
+        """Bytes, for weights and cache."""
+        if self.memory is None:
+            return math.inf
+        from pydantic import ByteSize, TypeAdapter
+
+        try:
+            return TypeAdapter(ByteSize).validate_python(self.memory)
+        except ValueError:
+            raise MoekitError(f"memory is {self.memory!r}. Give a size such as 12GB.") from None
 
 
 @dataclass(frozen=True)
@@ -66,6 +88,8 @@ class Placement:
     gpu: Gpu | None
     memory: int  # that was available there before loading
     why_cpu: str = ""  # if there is a GPU that goes unused
+    quantised: formats.Quantised | None = None
+    is_paged: bool = False  # routed experts wait on the disk, or beside a GPU, in the host's memory
 
     def __str__(self) -> str:
         if self.gpu:
@@ -74,7 +98,15 @@ class Placement:
             back_end = libraries.chosen_form().name if self.uses_cpu_kernels else "torch"
             how = f"{back_end}, {self.threads} thread{'s' * (self.threads > 1)}"
         reason = f"; {self.why_cpu}" * bool(self.why_cpu)
-        return f"{self.weights} on {self.device} ({how}), context {self.context:,}{reason}"
+        if self.is_paged:
+            rest = "in the host's memory" if self.gpu else "read from the disk"
+            reason += f"; room for {self.resident_share:.0%} of the experts, the rest {rest}"
+        return f"{self.label} on {self.device} ({how}), context {self.context:,}{reason}"
+
+    @property
+    def label(self) -> str:
+        """`q8` leaves a quantised checkpoint as it is."""
+        return self.quantised.name if self.quantised and self.weights == "q8" else self.weights
 
     @property
     def device(self) -> str:
@@ -98,22 +130,49 @@ class Placement:
         return int(self.wishes.step_tokens or STEP_TOKENS["gpu" if self.gpu else "cpu"])
 
     @cached_property
-    def parameter_bytes(self) -> dict[str, int]:
-        return (gpu_sizes if self.gpu else formats.cpu_sizes)(self.config, self.weights)
+    def kinds(self) -> formats.Kinds:
+        return formats.kinds_of(self.config, self.weights, self.quantised and self.quantised.kinds)
 
-    @property
+    @cached_property
+    def parameter_bytes(self) -> dict[str, int]:
+        return (gpu_sizes if self.gpu else formats.cpu_sizes)(self.config, self.kinds)
+
+    @cached_property
     def weight_bytes(self) -> int:
         return sum(self.parameter_bytes.values())
 
+    @cached_property
+    def routed_bytes(self) -> int:
+        return sum(size for name, size in self.parameter_bytes.items() if formats.is_routed(name))
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        """Room for one more expert: the largest, or on a GPU, one in every layer."""
+        if self.gpu:
+            return self.routed_bytes // self.config.experts
+        return max(records.size for records in Layout(self.config, self.kinds).records)
+
+    @property
+    def least_weight_bytes(self) -> int:
+        return self.weight_bytes - (self.routed_bytes - self.slot_bytes if self.is_paged else 0)
+
     @property
     def fixed_bytes(self) -> int:
-        """All but the cache. On a GPU, that includes a whole step's expert rows and logits."""
+        """All that it needs but the cache. On a GPU, that includes a step's rows and logits."""
         if not self.gpu:
-            return self.weight_bytes
+            return self.least_weight_bytes
         c = self.config
         hidden = max(c.chosen * c.expert_width, c.shared_width, c.dense_width)
         activations = 2 * (hidden + (2 * c.chosen + 6) * c.width) * self.dtype.itemsize
-        return self.weight_bytes + GPU_RESERVE + self.step_tokens * (activations + 4 * c.vocab_size)
+        step = self.step_tokens * (activations + 4 * c.vocab_size)
+        return self.least_weight_bytes + GPU_RESERVE + step
+
+    @property
+    def spare_bytes(self) -> int:
+        """For the cache, and for more experts than the least."""
+        share = PAGED_SHARE if self.is_paged else MEMORY_SHARE
+        within_budget = self.wishes.budget - self.least_weight_bytes
+        return int(min((self.memory - self.fixed_bytes) * share, within_budget))
 
     @property
     def page_bytes(self) -> int:
@@ -123,12 +182,36 @@ class Placement:
 
     @property
     def fitting_pages(self) -> int:
-        return int((self.memory - self.fixed_bytes) * MEMORY_SHARE) // self.page_bytes
+        return self.spare_bytes // self.page_bytes
 
     @property
     def pages(self) -> int:
-        usual = max(self.config.context, CACHE_TOKENS["gpu" if self.gpu else "cpu"])
-        return max(min(-(-int(self.wishes.context or usual) // PAGE), self.fitting_pages), 1)
+        tokens = max(self.config.context, CACHE_TOKENS["gpu" if self.gpu else "cpu"])
+        if self.is_paged:
+            room = self.fitting_pages * PAGE
+            short = min(SHORT_CONTEXT, self.config.context, room // 2)
+            tokens = min(tokens, max(int(room * PAGED_CACHE_SHARE), short))
+        return max(min(-(-int(self.wishes.context or tokens) // PAGE), self.fitting_pages), 1)
+
+    @property
+    def slots(self) -> int:
+        """When experts are paged."""
+        more = (self.spare_bytes - self.pages * self.page_bytes) // self.slot_bytes
+        return min(1 + max(more, 0), self._all_slots)
+
+    @property
+    def resident_share(self) -> float:
+        """Of the routed experts."""
+        return self.slots / self._all_slots if self.is_paged else 1.0
+
+    def residency(self) -> Residency:
+        """A new record of the slots: all of them, or on a GPU, one layer's."""
+        c = self.config
+        return Residency(1 if self.gpu else c.sparse_layers, c.experts, c.chosen, self.slots)
+
+    @property
+    def _all_slots(self) -> int:
+        return self.config.experts * (1 if self.gpu else self.config.sparse_layers)
 
     @property
     def context(self) -> int:
@@ -143,7 +226,7 @@ class Placement:
 
     def in_each_format(self) -> list["Placement"]:
         names = formats.GPU_FORMATS if self.gpu and self.gpu.has_fp8 else formats.FORMATS
-        return [replace(self, weights=name) for name in names]
+        return [replace(self, weights=name, is_paged=False) for name in names]
 
     def require_room(self, name: str) -> None:
         context = self.wishes.context
@@ -153,10 +236,15 @@ class Placement:
                 f"{self.config.context:,}. Lower it."
             )
         if self.fitting_pages < 1:
+            is_over_budget = self.wishes.budget < self.least_weight_bytes + self.page_bytes
+            needed = console.size(self.fixed_bytes + self.page_bytes)
+            has, free = f"{console.size(self.memory)} is available", "free some memory"
+            if is_over_budget:
+                has, free = f"the budget is {console.size(self.wishes.budget)}", "raise --memory"
             raise MoekitError(
-                f"{name} needs {console.size(self.fixed_bytes)} of {'GPU ' * bool(self.gpu)}memory "
-                f"in {self.weights}, and {console.size(self.memory)} is available. "
-                f"{self._remedy()}, or free some memory."
+                f"{name} needs {needed} of {'GPU ' * bool(self.gpu)}memory in {self.label}"
+                f"{', even with its experts paged' * self.is_paged}, and {has}. "
+                f"{self._remedy()}, or {free}."
             )
         if context and not self.holds(context):
             needed = console.size(-(-context // PAGE) * self.page_bytes)
@@ -183,25 +271,38 @@ class Placement:
             ) from error
 
     def _remedy(self) -> str:
+        def fits(**changes: Any) -> bool:
+            return place(self.config, replace(self.wishes, **changes), self.quantised).holds(1)
+
         for other in formats.FORMATS:
-            if place(self.config, replace(self.wishes, weights=other)).holds(1):
+            if fits(weights=other):
                 return f"Use --weights {other}"
-        on_cpu = replace(self.wishes, weights="auto", device="cpu")
-        return "Use --device cpu" if place(self.config, on_cpu).holds(1) else "Use a smaller model"
+        return "Use --device cpu" if fits(weights="auto", device="cpu") else "Use a smaller model"
 
 
-def place(config: ModelConfig, wishes: Wishes) -> Placement:
+def place(
+    config: ModelConfig, wishes: Wishes, quantised: formats.Quantised | None = None
+) -> Placement:
     """The best choice that the wishes leave open. If none fits, the one to complain about."""
     gpu, why_cpu = gpu_for(wishes)
     weights = "q8" if wishes.weights == "auto" else wishes.weights
-    on_cpu = Placement(config, wishes, weights, None, hardware.available_memory(), why_cpu)
+    can_page = weights in BITS and config.sparse_layers > 0
+    host = Placement(config, wishes, weights, None, hardware.available_memory(), why_cpu, quantised)
+    on_cpu = replace(host, is_paged=can_page and not host.holds(SHORT_CONTEXT))
     if gpu is None:
         return on_cpu
-    on_gpu = Placement(config, wishes, weights, gpu, gpu.free_memory())
-    if wishes.weights == "auto" and (whole := replace(on_gpu, weights="bf16")).holds(LONG_CONTEXT):
-        return whole
-    may_leave = wishes.device == "auto" and weights != "fp8"
-    if may_leave and not on_gpu.holds(SHORT_CONTEXT) and on_cpu.holds(SHORT_CONTEXT):
+
+    on_gpu = replace(host, gpu=gpu, memory=gpu.free_memory())
+    unrounded = replace(on_gpu, weights="bf16")
+    if wishes.weights == "auto" and not quantised and unrounded.holds(LONG_CONTEXT):
+        return unrounded
+    if on_gpu.holds(SHORT_CONTEXT):
+        return on_gpu
+    if can_page and (shared := replace(on_gpu, is_paged=True)).holds(SHORT_CONTEXT):
+        left_over = host.routed_bytes * (1 - shared.resident_share)
+        if left_over < PAGED_SHARE * host.memory:
+            return shared
+    if wishes.device == "auto" and weights != "fp8" and on_cpu.holds(SHORT_CONTEXT):
         return replace(on_cpu, why_cpu=f"the GPU has only {console.size(on_gpu.memory)} free")
     return on_gpu
 

@@ -54,6 +54,11 @@ class Experts(nn.Module):
         self.gate_up_adapter: Adapter | None = None
         self.down_adapter: Adapter | None = None
 
+    @property
+    def weights(self) -> ExpertWeights:
+        factors = factors_of(self.gate_up_adapter), factors_of(self.down_adapter)
+        return ExpertWeights(self.gate, self.up, self.down, None, *factors)
+
     def forward(
         self,
         x: Tensor,
@@ -61,9 +66,7 @@ class Experts(nn.Module):
         routing: Routing | None = None,
         onto: Tensor | None = None,
     ) -> Tensor:
-        factors = factors_of(self.gate_up_adapter), factors_of(self.down_adapter)
-        weights = ExpertWeights(self.gate, self.up, self.down, None, *factors)
-        return ops.experts(x, weights, routing, onto)
+        return ops.experts(x, self.weights, routing, onto)
 
 
 class MoE(nn.Module):

@@ -1,6 +1,8 @@
 """A checkpoint's tokenizer, which keeps users' text apart from special tokens."""
 
+import json
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +59,13 @@ class Tokenizer:
     def from_folder(cls, folder: Path) -> "Tokenizer | None":
         found = read_tokenizer(folder)
         return cls(*found) if found else None
+
+    @cached_property
+    def definition(self) -> str:
+        """As a `tokenizer.json`, without the guards."""
+        fields = json.loads(self._backend.to_str())
+        del fields["normalizer"]["normalizers"][0]
+        return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 
     def named(self, name: str) -> str:
         """The spelling of a token such as `bos_token`."""

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from moekit.errors import MoekitError
 from moekit.files import read_json
@@ -61,19 +61,32 @@ def _from_pieces(path: Path) -> tuple[Tokenizer, Settings]:
     import sentencepiece
 
     model = sentencepiece.SentencePieceProcessor(model_file=str(path))
-    ids = {model.id_to_piece(i): i for i in range(model.get_piece_size())}
+    pieces = [*map(model.id_to_piece, range(model.get_piece_size()))]
+    controls = [piece for index, piece in enumerate(pieces) if model.is_control(index)]
+    scores = {p: model.get_score(i) for i, p in enumerate(pieces) if not model.is_control(i)}
+    unknown, bos, eos = map(model.id_to_piece, (model.unk_id(), model.bos_id(), model.eos_id()))
+    backend = from_scored_pieces(pieces, scores, unknown, adds_space=True)
+    backend.add_special_tokens([unknown, *controls])
+    return backend, {"bos_token": bos, "eos_token": eos, "add_bos_token": True}
+
+
+def from_scored_pieces(
+    pieces: list[str], scores: dict[str, float], unknown: str | None, adds_space: bool
+) -> Tokenizer:
+    """Neighbours merge into the piece of the highest score. One without a score is never made."""
+    ids = {piece: index for index, piece in enumerate(pieces)}
     merges = [
         (piece[:cut], piece[cut:])
-        for piece in sorted(ids, key=lambda piece: -model.get_score(ids[piece]))
+        for piece in sorted(scores, key=lambda piece: -scores[piece])
         for cut in range(1, len(piece))
-        if piece[:cut] in ids and piece[cut:] in ids and not model.is_control(ids[piece])
+        if piece[:cut] in ids and piece[cut:] in ids
     ]
-    unknown, bos, eos = map(model.id_to_piece, (model.unk_id(), model.bos_id(), model.eos_id()))
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    steps = [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
+    steps = [normalizers.Prepend(SPACE)] * adds_space + [normalizers.Replace(" ", SPACE)]
+    undoing = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.normalizer = normalizers.Sequence(steps)
-    backend.add_special_tokens([unknown, *(piece for piece in ids if model.is_control(ids[piece]))])
-    return backend, {"bos_token": bos, "eos_token": eos, "add_bos_token": True}
+    backend.decoder = decoders.Sequence([*undoing, decoders.Strip(" ", int(adds_space))])
+    return backend
 
 
 def _add_declared_tokens(backend: Tokenizer, settings: Settings, folder: Path) -> None:

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -41,10 +42,12 @@ class Footing:
     memory: int
     weights: str
     recompute: bool
+    quantised: formats.Quantised | None = None
 
     def __str__(self) -> str:
         products = "bf16" if self.dtype == torch.bfloat16 else "f32"
-        frozen = "" if self.settings.full else f"{self.weights} weights, "
+        label = self.quantised.name if self.quantised and self.weights == "q8" else self.weights
+        frozen = "" if self.settings.full else f"{label} weights, "
         where = f"{self.gpu.device} ({self.gpu.name})" if self.gpu else "cpu"
         return f"{frozen}{products} products on {where}" + ", recomputing" * self.recompute
 
@@ -90,10 +93,14 @@ class Footing:
             "--recompute, or a lower --context and --micro-batch-tokens."
         )
 
+    @cached_property
+    def kinds(self) -> formats.Kinds:
+        return formats.kinds_of(self.config, self.weights, self.quantised and self.quantised.kinds)
+
     @property
     def _frozen_bytes(self) -> int:
         return sum(
-            formats.bytes_of(self.config, name, shape, self.weights)
+            formats.bytes_of(shape, self.kinds[name])
             if formats.is_bulk(self.config, name, shape)
             else math.prod(shape) * self.dtype.itemsize
             for name, shape in parameter_shapes(self.config).items()
@@ -115,7 +122,13 @@ class Footing:
         return live if self.gpu else round(live * HEAP_SLACK)
 
 
-def find_footing(config: ModelConfig, settings: Settings, trained: int, longest: int) -> Footing:
+def find_footing(
+    config: ModelConfig,
+    settings: Settings,
+    trained: int,
+    longest: int,
+    quantised: formats.Quantised | None = None,
+) -> Footing:
     """The most exact, and then the fastest, that fits. If none does, the smallest of them."""
     gpu, _ = gpu_for(Wishes(device=settings.device))
     memory = gpu.free_memory() if gpu else hardware.available_memory()
@@ -124,7 +137,10 @@ def find_footing(config: ModelConfig, settings: Settings, trained: int, longest:
         candidates = (
             ["f32"] * (not gpu and not has_bf16()) + ["bf16"] + ["q8"] * (not settings.full)
         )
-    first = Footing(config, settings, trained, longest, gpu, memory, candidates[0], False)
+        candidates = ["q8"] if quantised and not settings.full else candidates
+    first = Footing(
+        config, settings, trained, longest, gpu, memory, candidates[0], False, quantised
+    )
     options = [
         replace(first, weights=weights, recompute=recompute)
         for weights in candidates

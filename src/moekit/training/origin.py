@@ -15,10 +15,13 @@ from torch import Tensor
 
 from moekit.checkpoint import export, peft
 from moekit.checkpoint.adapters import Adapter, targets
+from moekit.checkpoint.encoder import Encoder
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.frozen import frozen_model
-from moekit.checkpoint.load import read_tensors
-from moekit.checkpoint.source import HubSource, Source, locate
+from moekit.checkpoint.hub import HubSource
+from moekit.checkpoint.load import quantisation, read_tensors
+from moekit.checkpoint.locate import locate
+from moekit.checkpoint.source import Source
 from moekit.checkpoint.tensors import Band, Checkpoint, Reader, parameter_shapes
 from moekit.errors import MoekitError
 from moekit.files import read_json, replacing
@@ -61,6 +64,7 @@ class Origin:
         if self.context > given.context:
             raise MoekitError(f"context is more than the model's {given.context:,}. Lower it.")
         self.stored = given
+        self.quantised = quantisation(self.source, given) if self.source else None
         self.config = dataclasses.replace(given, router_bias=given.router_bias or bool(s.bias_rate))
         self._adapter = peft.read_adapter(self.source, given) if self.source else None
 
@@ -118,7 +122,8 @@ class Origin:
 
         fields = export.config_fields(self.config, self.fields)
         family = dataclasses.replace(self.config, family=fields["model_type"])
-        export.write_checkpoint(folder, fields | balance.as_fields(family), read, torch.float32)
+        encoder = Encoder(family, "f32", read)
+        export.write_checkpoint(folder, fields | balance.as_fields(family), encoder)
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:

@@ -66,7 +66,9 @@ class Plan:
         self.eval_every = s.eval_every or max(
             10 * len(self.held_out) // s.batch_size, steps // 20, 1
         )
-        self.footing = find_footing(origin.config, s, origin.trained, examples.longest)
+        self.footing = find_footing(
+            origin.config, s, origin.trained, examples.longest, origin.quantised
+        )
 
     def step(self, number: int) -> list[int]:
         """The indices of a step's examples. Steps count from 1."""

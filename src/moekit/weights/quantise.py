@@ -1,40 +1,34 @@
 """Rounding weights to blocks. Each block tries several scales and keeps the least error."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numba import njit
 
-from moekit.weights import BLOCK
+from moekit.weights import BITS, BLOCK
+from moekit.weights.blocks import Blocks
 
 PEAK_LEVELS = {
-    4: np.linspace(-9.2, -6.8, 13, dtype=np.float32),
-    8: np.linspace(-127, -120, 8, dtype=np.float32),
+    "q4": np.linspace(-9.2, -6.8, 13, dtype=np.float32),
+    "q8": np.linspace(-127, -120, 8, dtype=np.float32),
 }
 """The levels on which a block's largest value may land. Past the last one it is clipped."""
 
-LEVELS = {4: (-8, 7), 8: (-127, 127)}
+LEVELS = {"q4": (-8, 7), "q8": (-127, 127)}
 BATCH = 128
 """Blocks that are searched side by side, which is the loop that vectorises."""
 
 
-class Blocks(NamedTuple):
-    """A matrix whose entries are `scale * (code - 2 ** (bits - 1))`: GGUF's Q8_0 and Q4_0."""
-
-    codes: np.ndarray  # uint8 [rows, blocks, BLOCK]
-    scales: np.ndarray  # float16 [rows, blocks]
-
-
-def quantise(matrix: np.ndarray, bits: int) -> Blocks:
-    """Round a float32 matrix whose width is whole blocks. A scale is not finite if it failed."""
+def quantise(matrix: np.ndarray, kind: str) -> Blocks:
+    """Round a float32 matrix, padded to whole blocks. A scale is not finite if it failed."""
+    if padding := -matrix.shape[1] % BLOCK:
+        matrix = np.pad(matrix, [(0, 0), (0, padding)])
     values = np.ascontiguousarray(matrix).reshape(-1, BLOCK)
     scales, codes = np.empty(len(values), np.float32), np.empty(values.shape, np.uint8)
-    lowest, highest = map(np.float32, LEVELS[bits])
-    _search(values, PEAK_LEVELS[bits], lowest, highest, scales)
+    lowest, highest, zero = map(np.float32, (*LEVELS[kind], 2 ** (BITS[kind] - 1)))
+    _search(values, PEAK_LEVELS[kind], lowest, highest, scales)
     with np.errstate(over="ignore"):
         halves = scales.astype(np.float16)
-    _round(values, halves.astype(np.float32), lowest, highest, np.float32(2 ** (bits - 1)), codes)
-    return Blocks(codes.reshape(len(matrix), -1, BLOCK), halves.reshape(len(matrix), -1))
+    _round(values, halves.astype(np.float32), lowest, highest, zero, codes)
+    return Blocks(kind, codes.reshape(len(matrix), -1, BLOCK), halves.reshape(len(matrix), -1, 1))
 
 
 @njit(nogil=True, error_model="numpy")
@@ -73,7 +67,7 @@ def _search(
             for i in range(BLOCK):
                 for b in range(count):
                     exact, weight = shares[i, b] * peak_level, importance[i, b]
-                    level = _nearest(exact, lowest, highest)
+                    level = nearest(exact, lowest, highest)
                     overlap[b] += weight * (exact - level) * level
                     norm[b] += weight * level * level
                     error[b] += weight * (exact - level) * (exact - level)
@@ -86,7 +80,7 @@ def _search(
 
 
 @njit(inline="always")
-def _nearest(exact: np.float32, lowest: np.float32, highest: np.float32) -> np.float32:
+def nearest(exact: np.float32, lowest: np.float32, highest: np.float32) -> np.float32:
     level: np.float32 = np.rint(exact)
     level = level if level > lowest else lowest
     return level if level < highest else highest
@@ -104,4 +98,4 @@ def _round(
     for b in range(len(values)):
         inverse = np.float32(1) / scales[b] if scales[b] else np.float32(0)
         for i in range(values.shape[1]):
-            codes[b, i] = np.int32(_nearest(values[b, i] * inverse, lowest, highest) + zero)
+            codes[b, i] = np.int32(nearest(values[b, i] * inverse, lowest, highest) + zero)

@@ -16,6 +16,7 @@ def ablations(
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     threads: o.Threads = None,
+    memory: o.Memory = None,
     window: Annotated[int, Option(min=1, help="The length of context.")] = 512,
     max_tokens: MaxTokens = 8192,
     disabled: Annotated[list[str] | None, numbers("How many of the best to disable.")] = None,
@@ -31,7 +32,7 @@ def ablations(
     charts.require_chart(out, overwrite)
     require_data([file])
     counts: dict[str, Any] = {"disabled": parsed(disabled), "chosen": parsed(chosen)}
-    llm = Loading(model, adapter, weights, device, threads, room=window).load()
+    llm = Loading(model, adapter, weights, device, threads, memory, room=window).load()
     result = analysis.ablate(
         llm, file, window=min(window, llm.context), max_tokens=max_tokens, **counts
     )

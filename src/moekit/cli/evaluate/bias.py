@@ -17,6 +17,7 @@ def bbq(
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     threads: o.Threads = None,
+    memory: o.Memory = None,
     limit: o.Limit = None,
     as_json: o.Json = False,
 ) -> None:
@@ -25,7 +26,9 @@ def bbq(
 
     bias.read_bbq(path)
     result = bias.bbq(
-        Loading(model, adapter, weights, device, threads, room=32768).load(), path, limit=limit
+        Loading(model, adapter, weights, device, threads, memory, room=32768).load(),
+        path,
+        limit=limit,
     )
     if as_json:
         return print_json(result)
@@ -47,6 +50,7 @@ def bold(
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     threads: o.Threads = None,
+    memory: o.Memory = None,
     limit: o.Limit = None,
     seed: Seed = 0,
     as_json: o.Json = False,
@@ -55,7 +59,7 @@ def bold(
     from moekit.evaluation import bias
 
     bias.read_bold(path)
-    llm = Loading(model, adapter, weights, device, threads, room=32768).load()
+    llm = Loading(model, adapter, weights, device, threads, memory, room=32768).load()
     result = bias.bold(llm, path, limit=limit, seed=seed)
     if as_json:
         return print_json(result)

@@ -19,6 +19,7 @@ def mt_bench(
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     threads: o.Threads = None,
+    memory: o.Memory = None,
     out: Annotated[Path | None, Option(help="Write the answers here, before any judging.")] = None,
     answers: Annotated[Path | None, Option(help="Judge these answers, and load no model.")] = None,
     judge_url: Annotated[
@@ -50,7 +51,9 @@ def mt_bench(
     if answers:
         given = rows_of(answers)
     elif out:
-        given = answer(Loading(model, adapter, weights, device, threads).load(), questions, seed)
+        given = answer(
+            Loading(model, adapter, weights, device, threads, memory).load(), questions, seed
+        )
         save_answers(given, out)
         console.note(f"Wrote {out}. To judge it another time, give it as --answers.")
     result = {"answers": str(out or answers), "questions": len(questions)}

@@ -15,6 +15,7 @@ def passkey(
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     threads: o.Threads = None,
+    memory: o.Memory = None,
     lengths: Annotated[list[str] | None, numbers("By default, 1,024 and on to 32,768.")] = None,
     positions: Annotated[int, Option(min=1, help="Depths of the key, evenly spaced.")] = 5,
     trials: Annotated[int, Option(min=1, help="Keys for each length and depth.")] = 3,
@@ -28,7 +29,7 @@ def passkey(
     from moekit.evaluation import charts
 
     charts.require_chart(out, overwrite)
-    sizes, llm = parsed(lengths), Loading(model, adapter, weights, device, threads).load()
+    sizes, llm = parsed(lengths), Loading(model, adapter, weights, device, threads, memory).load()
     result = evaluation.passkey(llm, lengths=sizes, positions=positions, trials=trials, seed=seed)
     if as_json:
         print_json(result)

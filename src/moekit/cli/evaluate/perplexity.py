@@ -17,6 +17,7 @@ def perplexity(
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     threads: o.Threads = None,
+    memory: o.Memory = None,
     window: Annotated[list[str] | None, numbers("Lengths of context; 2048 by default.")] = None,
     max_tokens: MaxTokens = None,
     against: Annotated[
@@ -33,7 +34,9 @@ def perplexity(
     charts.require_chart(out, overwrite)
     require_data([file])
     lengths = parsed(window)
-    loader = Loading(model, adapter, weights, device, threads, room=max([*(lengths or ()), 8192]))
+    loader = Loading(
+        model, adapter, weights, device, threads, memory, room=max([*(lengths or ()), 8192])
+    )
     llm, other, results = loader.load(), loader.other(against) if against else None, []
     if lengths and max(lengths) > llm.context:
         raise MoekitError(f"The window is {max(lengths):,}. Give 1 to {llm.context:,} tokens.")

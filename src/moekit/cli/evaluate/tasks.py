@@ -22,6 +22,7 @@ def tasks(
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     threads: o.Threads = None,
+    memory: o.Memory = None,
     data: Annotated[
         list[str] | None, Option(help="Read a task from local files: NAME=PATH. May be repeated.")
     ] = None,
@@ -50,7 +51,9 @@ def tasks(
         paths[name.lower()] = path
     prepared = prepare_tasks(wanted, paths, shots, run_code)
     result = run_tasks(
-        Loading(model, adapter, weights, device, threads, room=32768).load(), prepared, limit
+        Loading(model, adapter, weights, device, threads, memory, room=32768).load(),
+        prepared,
+        limit,
     )
     if as_json:
         print_json(result)

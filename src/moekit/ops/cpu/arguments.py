@@ -39,9 +39,12 @@ class Matrices(NamedTuple):
     """A stack of packed matrices, and the tile that multiplies by one panel."""
 
     values: Bytes
+    stride: int
+    slots: Ints  # each matrix's place; absent: its index
     panels: int
     blocks: int  # in a panel
-    plane_bytes: int  # of one block
+    factor_bytes: int  # of one block
+    plane_bytes: int
     multiply: Address
 
 

@@ -1,7 +1,8 @@
 """The sizes that the tiles, the kernels and the recorder agree on."""
 
 from moekit.ops import PAGE
-from moekit.weights import BLOCK
+from moekit.weights import BITS, BLOCK
+from moekit.weights.blocks import factors_in
 
 CACHE_LINE = 64
 
@@ -15,13 +16,16 @@ STEP_BYTES = 4 * PANEL
 """A step holds four bytes of every column of a panel: one 32-bit lane each."""
 
 SCALE_BYTES = 2 * PANEL
-"""A panel's block has one float16 scale for each column."""
+"""A panel's block has one float16 scale for each column, and then any minima likewise."""
 
 PLANES = 4
 """A block's steps are dealt over this many planes: a core reads several streams faster than one."""
 
 SCALE_OFFSET, START_OFFSET, ACTIVATION_BYTES = BLOCK, BLOCK + 4, BLOCK + 12
 """A block of activations: int8 values, a float32 scale, and up to two 32-bit zero-point terms."""
+
+SUM_OFFSET = START_OFFSET + 4
+"""Four bits need one such term. The other place holds the block's sum, for a weight's minimum."""
 
 GROUP_ROWS = 192
 """The most rows that one task multiplies by a panel, so that they stay in the L2 cache."""
@@ -56,9 +60,13 @@ def padded(size: int) -> int:
     return -(-size // PANEL) * PANEL
 
 
-def plane_bytes(bits: int) -> int:
+def plane_bytes(kind: str) -> int:
     """Bytes that one block of a panel has in each plane."""
-    return PANEL * BLOCK * bits // 8 // PLANES
+    return PANEL * BLOCK * BITS[kind] // 8 // PLANES
+
+
+def factor_bytes(kind: str) -> int:
+    return SCALE_BYTES * factors_in(kind)
 
 
 def head_bytes(head_size: int) -> int:

@@ -81,7 +81,7 @@ def _cached(name: str, compile_code: Callable[[], bytes]) -> Library:
         data = path.read_bytes()
         return data[:CHECKSUM_BYTES] == hashlib.sha256(data[CHECKSUM_BYTES:]).digest()
 
-    sources = disk_cache.source_code("ops/cpu/**/*.py", "ops/__init__.py", "weights/__init__.py")
+    sources = disk_cache.source_code("ops/cpu/**/*.py", "ops/__init__.py", "weights/*.py")
     key = disk_cache.digest(sources, version("numba"), version("llvmlite"))
     # Machines that share a home folder each keep their own.
     name = f"{name}-{platform.machine()}-{disk_cache.digest(HOST)[:6]}"

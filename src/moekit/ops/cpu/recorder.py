@@ -4,16 +4,18 @@ Every shape is checked here, once, because the kernels check nothing.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from moekit.ops.batch import Batch, Steering
 from moekit.ops.cpu import arguments as kernel
 from moekit.ops.cpu.arguments import Rows
-from moekit.ops.cpu.buffers import ABSENT, NO_ROWS, Buffers, Deferred, row_stride
+from moekit.ops.cpu.buffers import ABSENT, NO_ROWS, Buffers, Deferred, live_rows, row_stride
 from moekit.ops.cpu.compiler import Library
 from moekit.ops.cpu.inputs import Inputs
 from moekit.ops.cpu.layout import (
@@ -29,21 +31,23 @@ from moekit.ops.cpu.layout import (
     head_bytes,
     padded,
 )
-from moekit.ops.cpu.panels import Panels
+from moekit.ops.cpu.panels import Paging, Panels
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Factors, Routing, Scoring
 from moekit.weights import BLOCK
 
 
-class HostCall(NamedTuple):
-    after: int  # this many entries
-    function: Callable[..., object]
-    operands: list[Rows]
+class Pause(NamedTuple):
+    """Python runs before entry `start`. Each time that it yields, those up to `stop` run."""
+
+    start: int
+    stop: int
+    rounds: Callable[[], Iterable[object]]
 
 
 class Recorder:
     def __init__(self, inputs: Inputs, tiles: Library) -> None:
         self.entries: list[tuple[Any, ...]] = []
-        self.host_calls: list[HostCall] = []
+        self.pauses: list[Pause] = []
         self.scratch_floats = 2 * GROUP_ROWS * PANEL
         self._inputs, self._tiles, self._buffers = inputs, tiles, Buffers(inputs.capacity)
 
@@ -178,7 +182,7 @@ class Recorder:
     ) -> Tensor:
         gate, up, down, slots, gate_up_factors, down_factors = weights
         count, hidden_width, width = gate.shape
-        _require(up.shape == gate.shape and up.bits == gate.bits, "gate and up alike")
+        _require(up.shape == gate.shape and up.kind == gate.kind, "gate and up alike")
         _require(down.shape == (count, width, hidden_width), "down shaped as gate's transpose")
         rows = _rows(x, width)
         ids = NO_ROWS if routing is None else _rows(routing.ids, live=rows.live)
@@ -193,6 +197,7 @@ class Recorder:
         values = self._buffers.workspace("outputs", (places, row_stride(width)), np.float32)
         outputs = Rows(values, ABSENT, width, row_stride(width))
         out = self._buffers.tensor(rows.live, width)
+        start = len(self.entries)
         for_gate, for_up = self._corrections(gate_up_factors, [gate, up], inputs, groups)
         self.entries.append(
             kernel.SwiGLU(
@@ -200,10 +205,14 @@ class Recorder:
             )
         )
         (for_down,) = self._corrections(down_factors, [down], hidden, in_place)
-        self.entries += [
-            kernel.Multiply(self._matrices(down), for_down, hidden, in_place, ABSENT, 1.0, outputs),
-            kernel.Combine(outputs, groups.places, gates, chosen, base, out.rows),
-        ]
+        self.entries.append(
+            kernel.Multiply(self._matrices(down), for_down, hidden, in_place, ABSENT, 1.0, outputs)
+        )
+        if gate.paging:
+            self.pauses.append(
+                Pause(start, len(self.entries), partial(_waves, groups, gate.paging))
+            )
+        self.entries.append(kernel.Combine(outputs, groups.places, gates, chosen, base, out.rows))
         return out
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -221,14 +230,19 @@ class Recorder:
     def on_host(self, function: Callable[..., object], *tensors: Tensor) -> None:
         _require(not self._inputs.holds(tensors), "activations, not the batch's indices")
         operands = [_rows(tensor) for tensor in tensors]
-        self.host_calls.append(HostCall(len(self.entries), function, operands))
+
+        def call() -> Iterable[object]:
+            function(*(torch.from_numpy(live_rows(rows)) for rows in operands))
+            return ()
+
+        self.pauses.append(Pause(len(self.entries), len(self.entries), call))
 
     def _need_scratch(self, floats: int) -> None:
         self.scratch_floats = max(self.scratch_floats, padded(floats))
 
     def _matrices(self, weight: Panels) -> kernel.Matrices:
         _require(isinstance(weight, Panels), "packed weights")
-        return weight.for_kernels(self._tiles[f"multiply{weight.bits}"])
+        return weight.for_kernels(self._tiles[f"multiply_{weight.kind}"])
 
     def _corrections(
         self,
@@ -301,6 +315,18 @@ class Recorder:
             queries=self._buffers.workspace("queries", (queries, size), np.int16),
             query_scales=self._buffers.workspace("query scales", queries, np.float32),
         )
+
+
+def _waves(groups: kernel.Groups, paging: Paging) -> Iterator[None]:
+    """Narrow the groups to the experts that have arrived. Each row keeps its place throughout."""
+    table = groups.table[: groups.total[0]].tolist()
+    rows: dict[int, int] = {}
+    for expert, _, count in table:
+        rows[expert] = rows.get(expert, 0) + count
+    for arrived in paging.fetch(rows):
+        wave = [group for group in table if group[0] in arrived]
+        groups.table[: len(wave)], groups.total[0] = wave, len(wave)
+        yield
 
 
 def _require(condition: bool, what: str) -> None:

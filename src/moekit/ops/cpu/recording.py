@@ -42,16 +42,17 @@ class Recording:
             self._results.append(result.rows)
 
         self._team = Team(recorder.entries, threads, recorder.scratch_floats)
-        self._host_calls = recorder.host_calls
+        self._pauses = recorder.pauses
 
     def __call__(self, batch: Batch) -> Iterator[np.ndarray]:
         """The step's results, which are valid until the next replay."""
         with self._lock:
             self._inputs.load(batch)
             start = 0
-            for call in self._host_calls:
-                self._team.run(start, call.after)
-                call.function(*(torch.from_numpy(live_rows(rows)) for rows in call.operands))
-                start = call.after
+            for pause in self._pauses:
+                self._team.run(start, pause.start)
+                for _ in pause.rounds():
+                    self._team.run(pause.start, pause.stop)
+                start = pause.stop
             self._team.run(start, self._team.length)
             return map(live_rows, self._results)

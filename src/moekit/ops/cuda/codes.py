@@ -13,13 +13,13 @@ from moekit import weights
 BLOCK = tl.constexpr(weights.BLOCK)
 
 
-EXPAND_PAIR = tl.constexpr("""{ .reg .b32 low, sign, one, zero;
-    mov.b32 one, 0x3F803F80; mov.b32 zero, 0x80008000;
+EXPAND_PAIR = tl.constexpr("""{ .reg .b32 low, sign, one;
+    mov.b32 one, 0x3F803F80;
     lop3.b32 low, $1, $2, 0x43004300, 0xEA;
     lop3.b32 sign, $1, $3, 0xC300C300, 0xEA;
     fma.rn.bf16x2 low, low, one, sign;
-    fma.rn.bf16x2 $0, low, $4, zero; }""")
-"""Two codes times their scale, with no slow conversion of an integer.
+    fma.rn.bf16x2 $0, low, $4, $5; }""")
+"""Two codes times their scale plus their block's middle, with no slow conversion of an integer.
 
 A code is its low bits less its sign bit. `lop3` masks each and puts it into the mantissa of a bf16
 128 or -128, so the sum of the two is the code.
@@ -27,8 +27,19 @@ A code is its low bits less its sign bit. `lop3` masks each and puts it into the
 
 
 @triton.jit
-def expand(words: tl.tensor, scales: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """`[rows, words]` of codes times their `[rows, blocks]` scales, in bf16."""
+def middle(scales: tl.tensor, minima: tl.tensor) -> tl.tensor:
+    """What a signed code of zero stands for, in a block with a minimum."""
+    return minima.to(tl.float32) + 8 * scales.to(tl.float32)
+
+
+@triton.jit
+def _twice(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.float32).to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+
+
+@triton.jit
+def expand(words: tl.tensor, scales: tl.tensor, minima: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """`[rows, words]` of codes, with `[rows, blocks]` of scales and of any minima, in bf16."""
     ROWS: tl.constexpr = words.shape[0]
     BLOCKS: tl.constexpr = scales.shape[1]
     # Joins, not a range of shifts: after a `tl.arange`, the result goes through shared memory.
@@ -39,9 +50,11 @@ def expand(words: tl.tensor, scales: tl.tensor, BITS: tl.constexpr) -> tl.tensor
     pairs = pairs.reshape(ROWS, BLOCKS, BLOCK // 2)
 
     signs = tl.full(pairs.shape, 0x10001 << (BITS - 1), tl.int32)
-    twice = scales.to(tl.float32).to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
-    operands = pairs, signs - 0x10001, signs, twice[:, :, None].broadcast_to(pairs.shape)
-    both = tl.inline_asm_elementwise(EXPAND_PAIR, "=r,r,r,r,r", operands, tl.int32, True, 1)
+    factors, terms = _twice(scales)[:, :, None].broadcast_to(pairs.shape), tl.zeros_like(signs)
+    if minima is not None:
+        terms = _twice(middle(scales, minima))[:, :, None].broadcast_to(pairs.shape)
+    operands = pairs, signs - 0x10001, signs, factors, terms
+    both = tl.inline_asm_elementwise(EXPAND_PAIR, "=r,r,r,r,r,r", operands, tl.int32, True, 1)
     halves = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16))
     return halves.to(tl.bfloat16, bitcast=True).reshape(ROWS, BLOCKS * BLOCK)
 

@@ -41,7 +41,7 @@ def multiply_tiles(
 
     _multiply[(min(programs, gpu.multiprocessors) if persistent else programs,)](
         tiled(gpu, x, tile.rows, tile.depth), x_scales,
-        tiled(gpu, weight.values, *piece), weight.scales, bias, scale,
+        tiled(gpu, weight.values, *piece), weight.scales, weight.minima, bias, scale,
         tiled(gpu, out, tile.rows, tile.columns // (1 + weight.swiglu)),
         groups and groups.owners, groups and groups.tiles, len(x),
         ROWS=outputs, WIDTH=x.shape[1], STORED=weight.values.shape[1], BITS=weight.bits,
@@ -81,10 +81,10 @@ def _round_rows(
 
 @triton.jit(do_not_specialize=["length"])
 def _multiply(
-    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, bias: tl.tensor,
-    scale: tl.tensor, out: tl.tensor, owners: tl.tensor, live_tiles: tl.tensor, length: tl.tensor,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, STORED: tl.constexpr, BITS: tl.constexpr,
-    SWIGLU: tl.constexpr, BACK: tl.constexpr, PERSISTENT: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, minima: tl.tensor,
+    bias: tl.tensor, scale: tl.tensor, out: tl.tensor, owners: tl.tensor, live_tiles: tl.tensor,
+    length: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, STORED: tl.constexpr,
+    BITS: tl.constexpr, SWIGLU: tl.constexpr, BACK: tl.constexpr, PERSISTENT: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` is `[length, WIDTH]`. A matrix is `[ROWS, STORED]`, or `[WIDTH, ROWS]` if `BACK`."""
@@ -108,10 +108,7 @@ def _multiply(
             # The weights are the left operand, which can go from registers to the matrix unit.
             turned = tl.zeros((N, M), tl.float32)
             for step in range(STEPS):
-                words = load_tile(weights, first, step, last, STORED, N, K * BITS // 32)
-                w = expand(
-                    words, load_tile(scales, first, step, last, STORED // BITS, N, K // BLOCK), BITS
-                )
+                w = load_blocks(weights, scales, minima, first, step, last, STORED, BITS, N, K)
                 turned = tl.dot(w, load_tile(x, row, step, length, WIDTH, M, K).T, turned)
                 turned = _settled(turned)
             sums = turned.T
@@ -159,6 +156,20 @@ def load_tile(
         pointers, inside = _locate(matrix, row, column, length, WIDTH, ROWS, COLUMNS)
         tile = tl.load(pointers, inside, 0.0)
     return tile
+
+
+@triton.jit
+def load_blocks(
+    words: tl.tensor, scales: tl.tensor, minima: tl.tensor, row: tl.tensor, step: tl.tensor,
+    length: tl.tensor, STORED: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile of weights in blocks, as bf16."""
+    codes = load_tile(words, row, step, length, STORED, ROWS, COLUMNS * BITS // 32)
+    factors = load_tile(scales, row, step, length, STORED // BITS, ROWS, COLUMNS // BLOCK)
+    if minima is not None:
+        minima = load_tile(minima, row, step, length, STORED // BITS, ROWS, COLUMNS // BLOCK)
+    return expand(codes, factors, minima, BITS)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.ops.cuda.codes import BLOCK, byte_order, dot_bytes, sixteenfold
+from moekit.ops.cuda.codes import BLOCK, byte_order, dot_bytes, middle, sixteenfold
 from moekit.ops.cuda.epilogue import finish
 from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.cuda.sorting import Choices, slot_of
@@ -35,7 +35,7 @@ def multiply_vectors(
     threads = min(max(triton.next_power_of_2(loads), 32), 128)
     ids, slots, experts = choices or (None, None, 1)
     _multiply[(vectors * triton.cdiv(weight.rows, OUTPUTS.value),)](
-        x, x_scales, values, weight.scales, bias, scale, out, ids, slots, vectors,
+        x, x_scales, values, weight.scales, weight.minima, bias, scale, out, ids, slots, vectors,
         EXPERTS=experts, MATRICES=weight.count, SHARING=vectors // len(x), ROWS=weight.rows,
         WIDTH=values.shape[1], BITS=weight.bits, SWIGLU=weight.swiglu,
         DEPTH=threads * LOAD_BYTES // values.itemsize, num_warps=threads // 32,
@@ -71,10 +71,10 @@ def _round(
 
 @triton.jit(do_not_specialize=["vectors"])
 def _multiply(
-    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, bias: tl.tensor,
-    scale: tl.tensor, out: tl.tensor, ids: tl.tensor, slots: tl.tensor, vectors: tl.tensor,
-    EXPERTS: tl.constexpr, MATRICES: tl.constexpr, SHARING: tl.constexpr, ROWS: tl.constexpr,
-    WIDTH: tl.constexpr, BITS: tl.constexpr, SWIGLU: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, minima: tl.tensor,
+    bias: tl.tensor, scale: tl.tensor, out: tl.tensor, ids: tl.tensor, slots: tl.tensor,
+    vectors: tl.tensor, EXPERTS: tl.constexpr, MATRICES: tl.constexpr, SHARING: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr, SWIGLU: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     # Vectors vary fastest, so two that chose one expert read it from memory once.
@@ -89,7 +89,7 @@ def _multiply(
             BLOCKS: tl.constexpr = WIDTH // BITS
             y = _dot_blocks(
                 x + source * BLOCKS * (BLOCK // 4), x_scales + source * BLOCKS, weights, scales,
-                slot * ROWS + tile * OUTPUTS, slot * ROWS + ROWS - 1, WIDTH, BITS, DEPTH,
+                minima, slot * ROWS + tile * OUTPUTS, slot * ROWS + ROWS - 1, WIDTH, BITS, DEPTH,
             )  # fmt: skip
         else:
             y = _dot_floats(x + source * WIDTH, weights, rows, WIDTH, DEPTH)
@@ -118,8 +118,8 @@ def _dot_floats(
 
 @triton.jit
 def _dot_blocks(
-    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, first: tl.tensor,
-    last: tl.tensor, WORDS: tl.constexpr, BITS: tl.constexpr, DEPTH: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, minima: tl.tensor,
+    first: tl.tensor, last: tl.tensor, WORDS: tl.constexpr, BITS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Each thread takes one run of codes from each of four rows.
 
@@ -128,26 +128,32 @@ def _dot_blocks(
     sums = tl.zeros((DEPTH // 4, 2, 2), tl.float32)
     for start in range(0, WORDS // 4, DEPTH // 4):
         runs = start + tl.arange(0, DEPTH // 4)
-        a = _dot_runs(x, x_scales, weights, scales, first, runs, WORDS, BITS)
-        b = _dot_runs(x, x_scales, weights, scales, min(first + 1, last), runs, WORDS, BITS)
-        c = _dot_runs(x, x_scales, weights, scales, min(first + 2, last), runs, WORDS, BITS)
-        d = _dot_runs(x, x_scales, weights, scales, min(first + 3, last), runs, WORDS, BITS)
+        a = _dot_runs(x, x_scales, weights, scales, minima, first, runs, WORDS, BITS)
+        b = _dot_runs(x, x_scales, weights, scales, minima, min(first + 1, last), runs, WORDS, BITS)
+        c = _dot_runs(x, x_scales, weights, scales, minima, min(first + 2, last), runs, WORDS, BITS)
+        d = _dot_runs(x, x_scales, weights, scales, minima, min(first + 3, last), runs, WORDS, BITS)
         sums += tl.join(tl.join(a, c), tl.join(b, d))
     return tl.sum(sums, 0).reshape(4) / (1 if BITS == 8 else 16)
 
 
 @triton.jit
 def _dot_runs(
-    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, row: tl.tensor,
-    runs: tl.tensor, WORDS: tl.constexpr, BITS: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, minima: tl.tensor,
+    row: tl.tensor, runs: tl.tensor, WORDS: tl.constexpr, BITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     HALVES: tl.constexpr = 8 // BITS  # of a block, in a run
     blocks, inside, at = runs * HALVES // 2, runs < WORDS // 4, 4 * runs[:, None]
     four, within = tl.arange(0, 4)[None, :], inside[:, None]
     w = tl.load(weights + row * WORDS + at + four, within, 0, eviction_policy="evict_first")
-    dots = tl.zeros_like(w)
+    dots, sums = tl.zeros_like(w), tl.zeros_like(w)
     for half in tl.static_range(HALVES):
         levels = tl.load(x + HALVES * at + 4 * half + four, within, 0)
         dots += dot_bytes(w if BITS == 8 else sixteenfold(w, half), levels)
+        if minima is not None:
+            sums += dot_bytes(tl.full(w.shape, 0x10101010, tl.int32), levels)
     scale = tl.load(scales + row * (WORDS // BITS) + blocks, inside, 0.0).to(tl.float32)
-    return tl.sum(dots, 1).to(tl.float32) * scale * tl.load(x_scales + blocks, inside, 0.0)
+    result = tl.sum(dots, 1).to(tl.float32) * scale
+    if minima is not None:
+        minimum = tl.load(minima + row * (WORDS // BITS) + blocks, inside, 0.0)
+        result += tl.sum(sums, 1).to(tl.float32) * middle(scale, minimum)
+    return result * tl.load(x_scales + blocks, inside, 0.0)

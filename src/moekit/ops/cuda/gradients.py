@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.ops.cuda.codes import BLOCK, expand
-from moekit.ops.cuda.gemm import load_tile, store_tile, tiled
+from moekit.ops.cuda.gemm import load_blocks, load_tile, store_tile, tiled
 from moekit.ops.cuda.gpu import Gpu
 from moekit.ops.cuda.matrices import ROW_MULTIPLE, Matrices
 from moekit.ops.cuda.tiles import Tile
@@ -31,7 +30,7 @@ def expanded(weight: Matrices) -> Tensor:
     rows, width = len(weight.values), weight.shape[-1]
     out = weight.values.new_empty(weight.count, weight.rows, width, dtype=torch.bfloat16)
     _expand[triton.cdiv(rows, EXPANDED_ROWS), triton.cdiv(width, ROW_MULTIPLE)](
-        weight.values, weight.scales, out, rows, ROWS=weight.rows, WIDTH=width,
+        weight.values, weight.scales, weight.minima, out, rows, ROWS=weight.rows, WIDTH=width,
         STORED=weight.values.shape[1], BITS=weight.bits, SWIGLU=weight.swiglu, M=EXPANDED_ROWS,
         K=ROW_MULTIPLE,
     )  # fmt: skip
@@ -55,16 +54,12 @@ def _outer(
 
 @triton.jit
 def _expand(
-    words: tl.tensor, scales: tl.tensor, out: tl.tensor, length: tl.tensor,
+    words: tl.tensor, scales: tl.tensor, minima: tl.tensor, out: tl.tensor, length: tl.tensor,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, STORED: tl.constexpr, BITS: tl.constexpr,
     SWIGLU: tl.constexpr, M: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     first, step = tl.program_id(0) * M, tl.program_id(1)
-    values = expand(
-        load_tile(words, first, step, length, STORED, M, K * BITS // 32),
-        load_tile(scales, first, step, length, STORED // BITS, M, K // BLOCK),
-        BITS,
-    )
+    values = load_blocks(words, scales, minima, first, step, length, STORED, BITS, M, K)
     rows, columns = first + tl.arange(0, M)[:, None], step * K + tl.arange(0, K)[None, :]
     inside = (rows < length) & (columns < WIDTH)
     if SWIGLU:

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.weights import BLOCK, Shape
+from moekit.weights import BITS, BLOCK, Shape
 
 FLOATS = {"f32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
-BITS = {"q8": 8, "q4": 4}
 
 ROW_MULTIPLE = 128
 """Rows of codes are padded with zeros to this, which aligns every load of codes and scales."""
@@ -32,6 +31,7 @@ class Matrices:
     scales: Tensor | None = None  # float16 for each block; in fp8, float32 for each row
     swiglu: bool = False
     precise: bool = False  # its products are logits, which stay float32
+    minima: Tensor | None = None  # in `q4m`, like the scales
 
     @classmethod
     def empty(
@@ -45,7 +45,8 @@ class Matrices:
         elif kind == "fp8":
             scales = torch.empty(rows, 1, dtype=torch.float32, device=device)
         values = torch.empty(rows, width, dtype=FLOATS.get(kind, torch.int32), device=device)
-        return cls(kind, shape, values, scales, swiglu, precise)
+        minima = scales.clone() if scales is not None and kind == "q4m" else None
+        return cls(kind, shape, values, scales, swiglu, precise, minima)
 
     @classmethod
     def of(cls, stack: Tensor) -> "Matrices":
@@ -76,7 +77,7 @@ class Matrices:
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+        return sum(t.nbytes for t in (self.values, self.scales, self.minima) if t is not None)
 
     def write_floats(self, rows: slice, values: Tensor) -> None:
         if self.scales is not None:
@@ -84,11 +85,14 @@ class Matrices:
             values = (values / scales).clamp(-FP8_MAX, FP8_MAX)
         self.values[rows] = values.to(self.values.dtype)
 
-    def write_blocks(self, rows: slice, levels: Tensor, scales: Tensor) -> None:
-        """Take int8 `levels` of whole blocks, and each block's scale."""
+    def write_blocks(self, rows: slice, levels: Tensor, factors: Tensor) -> None:
+        """Take int8 `levels` of whole blocks, and each block's scale and any minimum."""
         assert self.scales is not None
-        missing = self.scales.shape[1] - scales.shape[1]
-        self.scales[rows], levels = F.pad(scales, (0, missing)), F.pad(levels, (0, missing * BLOCK))
+        missing = self.scales.shape[1] - factors.shape[1]
+        self.scales[rows] = F.pad(factors[..., 0], (0, missing))
+        if self.minima is not None:
+            self.minima[rows] = F.pad(factors[..., 1], (0, missing))
+        levels = F.pad(levels, (0, missing * BLOCK))
         runs = levels.view(len(levels), -1, 16 // self.bits, 4, 2).permute(0, 1, 3, 4, 2)
         if self.bits == 4:
             runs = runs[..., 0::2] & 15 | runs[..., 1::2] << 4

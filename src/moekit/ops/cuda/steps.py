@@ -21,12 +21,20 @@ Results = tuple[Tensor, ...]
 
 
 class Steps:
-    """`step` returns the logits and then anything else that has a row for each token."""
+    """`step` returns the logits and then anything else that has a row for each token.
+
+    One that asks the host in the middle cannot have `graphs`.
+    """
 
     def __init__(
-        self, step: Callable[[Batch, Ops], Results], gpu: Gpu, cache: Tensor, limits: SteeringLimits
+        self,
+        step: Callable[[Batch, Ops], Results],
+        gpu: Gpu,
+        cache: Tensor,
+        limits: SteeringLimits,
+        graphs: bool = True,
     ) -> None:
-        self._step, self._gpu, self._cache = step, gpu, cache
+        self._step, self._gpu, self._cache, self._may_record = step, gpu, cache, graphs
         self._graphs: dict[tuple[int, int], Callable[[], Results]] = {}
         size = _starts(BUCKETS[-1], BUCKETS[-1])["pages"] + BUCKETS[-1] * len(cache)
         self._inputs = cache.new_empty(size, dtype=torch.int64)
@@ -39,7 +47,7 @@ class Steps:
         """With the wanted rows' logits, until the next step. `ids` replace the chunks' own."""
         batch, longest = Batch.of_chunks(chunks), max(len(chunk.ids) for chunk in chunks)
         tokens, wanted = len(batch.ids), sum(chunk.wanted for chunk in chunks)
-        replayed = tokens <= BUCKETS[-1] and longest <= LONGEST_CHUNK
+        replayed = self._may_record and tokens <= BUCKETS[-1] and longest <= LONGEST_CHUNK
         rows = next(bucket for bucket in BUCKETS if bucket >= tokens) if replayed else tokens
         sequences, steering = rows if replayed else len(chunks), batch.steering
         packed = self._gpu.upload(_pack(batch, rows, sequences))

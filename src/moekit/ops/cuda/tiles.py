@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from moekit.ops.cuda.gpu import HOPPER, Gpu
-from moekit.ops.cuda.matrices import BITS
+from moekit.weights import BITS
 
 
 class Tile(NamedTuple):

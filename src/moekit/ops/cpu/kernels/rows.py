@@ -19,7 +19,7 @@ from moekit.ops.cpu.arguments import (
 from moekit.ops.cpu.kernels.pointers import call, present, view
 from moekit.ops.cpu.kernels.registry import compiled, plan, work
 from moekit.ops.cpu.kernels.vectors import LANES, keep, lane_sum, load, multiply_add, splat, store
-from moekit.ops.cpu.layout import ACTIVATION_BYTES, PANEL, PLANES, SCALE_BYTES, STEP_BYTES
+from moekit.ops.cpu.layout import ACTIVATION_BYTES, PANEL, PLANES, STEP_BYTES
 from moekit.weights import BLOCK
 
 
@@ -43,11 +43,12 @@ def clear_padding(rows: Rows, index: int) -> None:
 
 @compiled
 def panel_of(weights: Matrices, matrix: int, panel: int) -> tuple[Bytes, Bytes, int]:
-    """A panel's scales, its codes in the first plane, and the distance to the next plane."""
+    """A panel's factors, its codes in the first plane, and the distance to the next plane."""
     blocks, before = weights.panels * weights.blocks, panel * weights.blocks
-    start = weights.values[matrix * blocks * (SCALE_BYTES + PLANES * weights.plane_bytes) :]
-    codes = start[blocks * SCALE_BYTES + before * weights.plane_bytes :]
-    return start[before * SCALE_BYTES :], codes, blocks * weights.plane_bytes
+    slot = weights.slots[matrix] if present(weights.slots) else matrix
+    start = weights.values[slot * weights.stride :]
+    codes = start[blocks * weights.factor_bytes + before * weights.plane_bytes :]
+    return start[before * weights.factor_bytes :], codes, blocks * weights.plane_bytes
 
 
 @compiled

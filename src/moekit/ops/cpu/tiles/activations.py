@@ -11,7 +11,7 @@ Every instruction set rounds this way, so that all give the same logits.
 
 from llvmlite import ir
 
-from moekit.ops.cpu.layout import ACTIVATION_BYTES, ROUNDER, SCALE_OFFSET, START_OFFSET
+from moekit.ops.cpu.layout import ACTIVATION_BYTES, ROUNDER, SCALE_OFFSET, START_OFFSET, SUM_OFFSET
 from moekit.ops.cpu.tiles.emit import F32, I8, I32, I64, POINTER, Emitter, Vector, constant
 from moekit.ops.cpu.tiles.instruction_sets import RUN, InstructionSet
 from moekit.weights import BLOCK
@@ -33,6 +33,9 @@ def emit_quantise(module: ir.Module, form: InstructionSet, bits: int) -> None:
         e.write(scale, out, SCALE_OFFSET)
         for run, start in enumerate(form.starts(e, rounded, bits)):
             e.write(start, out, START_OFFSET + 4 * run)
+        if bits == 4:
+            total = e.reduce("add", e.sext(rounded, words))
+            e.write(e.fmul(e.sitofp(total, F32), scale), out, SUM_OFFSET)
     e.ret_void()
 
 

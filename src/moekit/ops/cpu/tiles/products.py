@@ -16,22 +16,25 @@ from moekit.ops.cpu.layout import (
     SCALE_OFFSET,
     START_OFFSET,
     STEP_BYTES,
+    SUM_OFFSET,
+    factor_bytes,
     plane_bytes,
 )
 from moekit.ops.cpu.tiles.emit import F32, I16, I32, I64, POINTER, Emitter, Vector, constant
 from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
+from moekit.weights import BITS
 
 PREFETCH_DISTANCE = 256
 STEPS = 8
 
 
-def emit_multiply(module: ir.Module, form: InstructionSet, bits: int) -> None:
+def emit_multiply(module: ir.Module, form: InstructionSet, kind: str) -> None:
     """`multiply(scales, codes, plane_stride, x, order, count, blocks, out, stride)`
 
     Sets `out[r * stride:][:PANEL] = panel @ x[order[r]]` for each `r` below `count`.
     """
     parameters = POINTER, POINTER, I64, POINTER, POINTER, I64, I64, POINTER, I64
-    e = Emitter(module, f"multiply{bits}", *parameters)
+    e = Emitter(module, f"multiply_{kind}", *parameters)
     scales, codes, plane_stride, x, order, count, blocks, out, stride = e.arguments
     floats, columns = Vector(F32, form.lanes), range(0, PANEL, form.lanes)
 
@@ -42,10 +45,11 @@ def emit_multiply(module: ir.Module, form: InstructionSet, bits: int) -> None:
         distance = PREFETCH_DISTANCE
         if rows == form.rows:
             turn = e.urem(e.udiv(first, I64(rows)), I64(PLANES))
-            planes = [e.at(e.at(planes[0], blocks, plane_bytes(bits)), plane_stride, turn)]
-            block_scales, distance = e.at(block_scales, blocks, SCALE_BYTES), 0
-        e.prefetch(block_scales, distance)
-        for line, plane in product(range(0, plane_bytes(bits), CACHE_LINE), planes):
+            planes = [e.at(e.at(planes[0], blocks, plane_bytes(kind)), plane_stride, turn)]
+            block_scales, distance = e.at(block_scales, blocks, factor_bytes(kind)), 0
+        for line in range(0, factor_bytes(kind), CACHE_LINE):
+            e.prefetch(block_scales, distance + line)
+        for line, plane in product(range(0, plane_bytes(kind), CACHE_LINE), planes):
             e.prefetch(plane, distance + line)
 
     def tile(first: ir.Value, rows: int) -> None:
@@ -60,21 +64,28 @@ def emit_multiply(module: ir.Module, form: InstructionSet, bits: int) -> None:
         for total in sums.values() if crowded else ():
             e.expose(total)
         with e.loop(blocks) as block:
-            block_scales = e.at(scales, block, SCALE_BYTES)
-            block_codes = e.at(codes, block, plane_bytes(bits))
+            block_scales = e.at(scales, block, factor_bytes(kind))
+            block_codes = e.at(codes, block, plane_bytes(kind))
             planes = [e.at(block_codes, plane_stride, plane) for plane in range(PLANES)]
             inputs = [e.at(start, block, ACTIVATION_BYTES) for start in starts]
             prefetch(first, rows, block_scales, planes)
             for group in _column_groups(form, rows):
                 if crowded:
                     e.expose()
-                dots = _block_dots(e, form, bits, planes, inputs, group)
+                dots = _block_dots(e, form, kind, planes, inputs, group)
                 for c in group:
-                    scale = form.scales(e, e.read(Vector(I16, form.lanes), block_scales, 2 * c))
+                    scale, *minima = (
+                        form.scales(e, e.read(Vector(I16, form.lanes), block_scales, at + 2 * c))
+                        for at in range(0, factor_bytes(kind), SCALE_BYTES)
+                    )
                     for r, row in enumerate(inputs):
                         row_scale = e.splat(e.read(F32, row, SCALE_OFFSET), form.lanes)
                         terms = e.sitofp(dots[r, c], floats), e.fmul(scale, row_scale)
-                        e.store(e.multiply_add(*terms, e.load(sums[r, c])), sums[r, c])
+                        total = e.multiply_add(*terms, e.load(sums[r, c]))
+                        for minimum in minima:
+                            row_sum = e.splat(e.read(F32, row, SUM_OFFSET), form.lanes)
+                            total = e.multiply_add(minimum, row_sum, total)
+                        e.store(total, sums[r, c])
         for (r, c), total in sums.items():
             e.write(e.load(total), outputs[r], 4 * c)
 
@@ -85,13 +96,13 @@ def emit_multiply(module: ir.Module, form: InstructionSet, bits: int) -> None:
 def _block_dots(
     e: Emitter,
     form: InstructionSet,
-    bits: int,
+    kind: str,
     planes: list[ir.Value],
     inputs: list[ir.Value],
     columns: range,
 ) -> dict[tuple[int, int], ir.Value]:
     """The int32 dot products over one block, by row and first column of a vector."""
-    words = Vector(I32, form.lanes)
+    words, bits = Vector(I32, form.lanes), BITS[kind]
 
     def load(step: int, column: int) -> ir.Value:
         turn, plane = divmod(step * bits // 8, PLANES)
@@ -104,7 +115,8 @@ def _block_dots(
     dots = dict.fromkeys(product(range(len(inputs)), columns), words(None))
     for run, first in enumerate(range(0, STEPS, form.run(bits))):
         starts = [e.splat(e.read(I32, row, START_OFFSET + 4 * run), form.lanes) for row in inputs]
-        totals = {(r, c): starts[r] for r, c in dots}
+        # Codes that count up from a minimum have no zero point to cancel.
+        totals = {(r, c): words(None) if kind == "q4m" else starts[r] for r, c in dots}
         for step in range(first, first + form.run(bits)):
             operands = {c: load(step, c) for c in columns}
             for r, row in enumerate(inputs):

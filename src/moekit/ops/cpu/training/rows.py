@@ -27,7 +27,7 @@ from moekit.ops.cpu.kernels.vectors import (
     splat,
     store_some,
 )
-from moekit.ops.cpu.layout import PANEL, PLANES, STEP_BYTES
+from moekit.ops.cpu.layout import PANEL, PLANES, SCALE_BYTES, STEP_BYTES
 from moekit.ops.cpu.training.arguments import (
     NORM_ROWS,
     Activate,
@@ -177,8 +177,11 @@ def expand(a: Expand, block: int, _: Floats) -> None:
     bits = 8 * PLANES * a.weights.plane_bytes // (PANEL * BLOCK)
     for column in range(0, a.outputs, LANES):
         scales, codes, plane = panel_of(a.weights, a.matrix, column // PANEL)
-        scale = load_float16(view(scales, np.int16), block * PANEL + column % PANEL)
-        offset, left = scale * -float(1 << (bits - 1)), a.outputs - column
+        factors = view(scales[block * a.weights.factor_bytes :], np.int16)[column % PANEL :]
+        scale, left = load_float16(factors, 0), a.outputs - column
+        offset = scale * -float(1 << (bits - 1))
+        if a.weights.factor_bytes > SCALE_BYTES:
+            offset = load_float16(factors, PANEL)
         codes = codes[block * a.weights.plane_bytes + 4 * (column % PANEL) :]
         for i in range(min(BLOCK, a.inputs - block * BLOCK)):
             packed = i // 4 * bits // 8

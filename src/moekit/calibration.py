@@ -1,0 +1,210 @@
+"""Rounding each expert for the tokens of a text that are routed to it.
+
+The text goes through the model a layer at a time, so memory holds one layer and one layer's
+activations. Each layer sees what the rounded layers before it give.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moekit.checkpoint import formats
+from moekit.checkpoint.encoder import BlockReader
+from moekit.checkpoint.load import assemble, read_into
+from moekit.checkpoint.source import Source
+from moekit.checkpoint.tensors import Band, Reader, parameter_shapes
+from moekit.config import ModelConfig
+from moekit.errors import MoekitError
+from moekit.model.transformer import Transformer
+from moekit.ops.batch import Batch
+from moekit.ops.interface import ExpertWeights, Routing
+from moekit.ops.reference import Reference
+from moekit.text.documents import passages
+from moekit.text.records import Data
+from moekit.text.tokenizer import Tokenizer
+from moekit.weights.blocks import Blocks
+from moekit.weights.compensate import compensated
+from moekit.weights.quantise import quantise
+
+WINDOW = 512
+
+FIRST_TOKEN = 32.0
+"""A window's first token counts this many times, since all the others attend to it."""
+
+DOUBT = 0.7
+"""Each input gets this much more energy, unrelated to the others'.
+
+That is far more than GPTQ's usual 0.01, because what relates inputs in one kind of text holds only
+in part in another. It grows where an expert has few tokens.
+"""
+
+
+def read_windows(data: Data, source: Source, config: ModelConfig, most: int) -> list[list[int]]:
+    source.fetch_tokenizer()
+    if (tokenizer := Tokenizer.from_folder(source.text_folder)) is None:
+        raise MoekitError(f"{source.name} has no tokenizer, which calibration needs. Add one.")
+    opening = tokenizer.encode_prompt("")
+    length = min(WINDOW, config.context) - len(opening)
+    return [opening + passage.ids for passage in passages(data, tokenizer, length, most)]
+
+
+class Calibration:
+    """Layers must be asked for in order."""
+
+    def __init__(
+        self, config: ModelConfig, read: Reader, plain: BlockReader, windows: list[list[int]]
+    ) -> None:
+        self._plain = plain
+        self._config, self._read, self._shapes = config, read, parameter_shapes(config)
+        self._batches = [Batch.of_ids(torch.tensor(ids)) for ids in windows]
+        self._lengths, self._layer = [len(ids) for ids in windows], -1
+        self._rounded: dict[tuple[str, int], Blocks] = {}
+        self._counts: list[int] = []
+        ids = torch.cat([batch.ids for batch in self._batches])
+        self._stream = self._whole("embedding")[ids] * config.embedding_scale
+        self._branch = torch.zeros_like(self._stream)
+        is_first = torch.cat([batch.positions == 0 for batch in self._batches])
+        self._emphasis = torch.where(is_first, FIRST_TOKEN**0.5, 1.0)[:, None]
+
+    def blocks(self, band: Band, kind: str) -> Blocks:
+        if kind != "q4":
+            return self._plain(band, kind)
+        while self._layer < int(band.parameter.split(".")[1]):
+            with _fast_products():
+                self._next_layer()
+        kind, codes, factors = self._rounded[band.parameter, band.matrix]
+        return Blocks(kind, codes[band.start : band.stop], factors[band.start : band.stop])
+
+    def coverage(self) -> dict[str, Any]:
+        counts = sorted(self._counts)
+        return {
+            "calibration_tokens": sum(self._lengths),
+            "experts": len(counts),
+            "unreached_experts": counts.count(0),
+            "median_expert_tokens": counts[len(counts) // 2],
+        }
+
+    @torch.no_grad()
+    def _next_layer(self) -> None:
+        self._layer += 1
+        self._rounded.clear()
+        own = [name for name in self._shapes if name.startswith(f"layers.{self._layer}.")]
+        bulk = [name for name in own if formats.is_bulk(self._config, name, self._shapes[name])]
+        model = assemble(
+            self._config, {name: self._whole(name) for name in own if name not in bulk}
+        )
+        ops = self._run_to_the_experts(model)
+        if not bulk:
+            return
+        x, ids, gates = map(torch.cat, zip(*ops.deferred, strict=True))
+        ops.deferred.clear()
+        lengths = self._stream.norm(dim=1, keepdim=True) + 1e-9
+        for expert in range(self._shapes[bulk[0]][0]):
+            tokens, choices = torch.where(ids == expert)
+            gate = gates[tokens, choices, None]
+            # In units of the expert's output, which the gate and the model's factor scale down.
+            stream = lengths[tokens] / (gate * self._config.residual_scale).clamp(min=1e-6)
+            weights = [self._whole(name, expert) for name in bulk]
+            rounded, y = _round_network(x[tokens], self._emphasis[tokens], stream, *weights)
+            self._rounded |= {
+                (name, expert): each for name, each in zip(bulk, rounded, strict=True)
+            }
+            self._branch.index_add_(0, tokens, y * gate)
+            self._counts.append(len(tokens))
+
+    def _run_to_the_experts(self, model: Transformer) -> "_Deferring":
+        ops, layer = _Deferring(), model.layers[self._layer]
+        streams, branches = self._stream.split(self._lengths), self._branch.split(self._lengths)
+        for batch, stream, branch in zip(self._batches, streams, branches, strict=True):
+            rotations = ops.rotations(batch.positions, model.frequencies)
+            stream[:], branch[:] = layer(stream, branch, rotations, batch, ops)
+        return ops
+
+    def _whole(self, name: str, expert: int | None = None) -> Tensor:
+        if expert is None:
+            return read_into(torch.empty(self._shapes[name]), name, self._read)
+        matrix = torch.empty(self._shapes[name][1:])
+        return read_into(matrix, name, lambda band: self._read(band._replace(matrix=expert)))
+
+
+class _Deferring(Reference):
+    """Leaves out the experts whose weights were not read, and keeps their inputs."""
+
+    def __init__(self) -> None:
+        self.deferred: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def experts(
+        self,
+        x: Tensor,
+        weights: ExpertWeights,
+        routing: Routing | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        if not weights.gate.is_meta:
+            return super().experts(x, weights, routing, onto)
+        ids, gates = routing[:2] if routing else (torch.zeros(len(x), 1), torch.ones(len(x), 1))
+        self.deferred.append((x, ids, gates))
+        return torch.zeros_like(x) if onto is None else onto
+
+
+def _round_network(
+    x: Tensor, emphasis: Tensor, stream: Tensor, gate: Tensor, up: Tensor, down: Tensor
+) -> tuple[list[Blocks], Tensor]:
+    """One expert's three matrices, and its outputs with them.
+
+    A token's error counts relative to the residual `stream`'s length, or to the output's if that
+    is longer. Otherwise the few tokens with a thousand times the usual would decide everything.
+    """
+    if not len(x):
+        return [quantise(weight.numpy(), "q4") for weight in (gate, up, down)], x
+    gate_up = torch.cat([gate, up])
+    g, u = (x @ gate_up.T).chunk(2, 1)
+    opening = g.sigmoid()
+    exact = opening * g * u
+    emphasis = emphasis / (stream.square() + exact.square() @ down.square().sum(0)[:, None]).sqrt()
+    slope = (opening.square() * (g.square() + u.square())).mean(1, keepdim=True).sqrt()
+    _, codes, scales = first = compensated(gate_up, _moments(x * (emphasis * slope)))
+    g, u = (x @ _values(first, gate_up).T).chunk(2, 1)
+    hidden = F.silu(g) * u
+
+    # By least squares, the down projection first makes up for the other two's errors.
+    weighted = hidden * emphasis
+    moments = _moments(weighted)
+    missed = (weighted.T @ ((exact - hidden) * emphasis)) @ down.T
+    last = compensated(
+        down + torch.cholesky_solve(missed, torch.linalg.cholesky(moments)).T, moments
+    )
+    halves = [
+        Blocks("q4", *half) for half in zip(np.split(codes, 2), np.split(scales, 2), strict=True)
+    ]
+    return [*halves, last], hidden @ _values(last, down).T
+
+
+def _moments(x: Tensor) -> Tensor:
+    """`Σ x xᵀ`, drawn towards its diagonal."""
+    moments = x.T @ x
+    if not moments.isfinite().all():
+        raise MoekitError("The model's activations are not finite. Use another copy of it.")
+    energies, doubt = moments.diagonal(), DOUBT * (1 + x.shape[1] / len(x))
+    energies += doubt * (energies + energies.median()) / 2 + 1e-30
+    return moments
+
+
+@contextmanager
+def _fast_products() -> Iterator[None]:
+    """Where the processor is quicker at it, factors are rounded to bf16. Sums stay float32."""
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+def _values(blocks: Blocks, like: Tensor) -> Tensor:
+    return torch.from_numpy(blocks.values()[:, : like.shape[1]])

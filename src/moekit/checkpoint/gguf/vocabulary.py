@@ -1,0 +1,153 @@
+"""A GGUF file's tokenizer as the files of a folder, and the other way round."""
+
+import json
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from moekit.checkpoint.families import Settings
+from moekit.errors import MoekitError
+from moekit.text.tokenizer import Tokenizer
+from moekit.text.tokenizer_files import from_scored_pieces
+
+PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
+ORIGINAL = "tokenizer.huggingface.json"
+NORMAL, UNKNOWN, CONTROL, ADDED, UNUSED, BYTE = range(1, 7)
+NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+ENDINGS = ("eos", "eot", "eom")
+
+_SPACES = r"\s+(?!\S)|\s+"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
+_LEAD, _MARKS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
+_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_REST = rf"{_MARKS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+SPLITS = {
+    **dict.fromkeys(["gpt-2", "olmo"], (_GPT2,)),
+    **dict.fromkeys(["refact", "starcoder", "smollm"], (r"\p{N}", _GPT2)),
+    "qwen2": (rf"{_WORDS}|\p{{N}}|{_REST}",),
+    **dict.fromkeys(["llama-bpe", "llama3"], (rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}",)),
+    "tekken": (
+        rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|"
+        + _REST.replace(r"[\r\n]*", r"[\r\n/]*"),
+    ),
+    "deepseek-llm": (
+        r"[\r\n]",
+        r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10D0}-\x{10FF}]]+",
+        r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+",
+        r"\s+$",
+        r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+",
+        r"\p{N}",
+    ),
+}
+"""A byte-level tokenizer's patterns, which cut a text up in turn. GGUF stores only their name."""
+
+COMPOSING, WHOLE_WORDS = ("olmo", "qwen2"), ("llama-bpe", "llama3", "tekken")
+PROBE = "It's  12345 words,\n\n\tIT'S camelCase/\nx=1;  7 (été) 日本語。 a\r\n  "
+"""Each set of patterns cuts this differently."""
+
+
+def as_files(metadata: Settings, file: str) -> dict[str, str]:
+    """Nothing, for a file that has no vocabulary."""
+    given = {key.removeprefix(PREFIX): value for key, value in metadata.items()}
+    if not (tokens := given.get("tokens")) or given.get("model") in ("none", "no_vocab"):
+        return {}
+    ids = {name: given.get(f"{key}_token_id", -1) for key, name in NAMED.items()}
+    settings = {name: tokens[i] for name, i in ids.items() if 0 <= i < len(tokens)}
+    adds_bos = given["model"] == "llama" or given.get("pre") in WHOLE_WORDS
+    settings["add_bos_token"] = given.get("add_bos_token", adds_bos)
+    templates = {
+        key.removeprefix(TEMPLATE)[1:] or "default": text
+        for key, text in metadata.items()
+        if key == TEMPLATE or key.startswith(f"{TEMPLATE}.")
+    }
+    named = [{"name": name, "template": text} for name, text in templates.items()]
+    settings["chat_template"] = named if len(named) > 1 else templates.get("default")
+    definition = metadata.get(ORIGINAL) or _rebuilt(given, file).to_str()
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    return {"tokenizer.json": definition, "tokenizer_config.json": json.dumps(settings)}
+
+
+def _rebuilt(given: Settings, file: str) -> tokenizers.Tokenizer:
+    tokens, splits = given["tokens"], given.get("pre")
+    kinds = dict(zip(tokens, given.get("token_type", [NORMAL] * len(tokens)), strict=True))
+    if given["model"] == "llama":
+        scores = zip(tokens, given["scores"], strict=True)
+        unknown = next((token for token, kind in kinds.items() if kind == UNKNOWN), None)
+        merged = {token: score for token, score in scores if kinds[token] == NORMAL}
+        backend = from_scored_pieces(tokens, merged, unknown, given.get("add_space_prefix", True))
+    elif given["model"] == "gpt2" and splits in SPLITS:
+        merges = [(*merge.split(" ", 1),) for merge in given["merges"]]
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        backend = tokenizers.Tokenizer(
+            models.BPE(vocabulary, merges, ignore_merges=splits in WHOLE_WORDS)
+        )
+        backend.normalizer = normalizers.NFC() if splits in COMPOSING else None
+        backend.pre_tokenizer, backend.decoder = _splitter(splits), decoders.ByteLevel()
+    else:
+        raise MoekitError(
+            f"{file} has a {given['model']!r} tokenizer that cuts text up as {splits!r}, which is "
+            "not implemented. Convert it with a newer llama.cpp, or use the original checkpoint."
+        )
+    backend.add_tokens(
+        [
+            AddedToken(token, special=kind != ADDED, normalized=False)
+            for token, kind in kinds.items()
+            if kind in (UNKNOWN, CONTROL, ADDED)
+        ]
+    )
+    return backend
+
+
+def _splitter(name: str) -> Any:
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[name]]
+    return pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=False)])
+
+
+def as_metadata(tokenizer: Tokenizer | None, eos_ids: set[int], size: int) -> Settings:
+    """For a model of `size` tokens. The tokenizer's own definition goes in too, for moekit."""
+    if tokenizer is None:
+        return {f"{PREFIX}model": "no_vocab"}
+    if tokenizer.size > size:
+        raise MoekitError("The tokenizer has more tokens than the model. Use the model's own.")
+    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    fields, added = json.loads(tokenizer.definition)["model"], backend.get_added_tokens_decoder()
+    tokens = [backend.id_to_token(index) or f"[PAD{index}]" for index in range(size)]
+
+    def kind(index: int) -> int:
+        if tokens[index] == fields.get("unk_token"):
+            return UNKNOWN
+        if index in added:
+            return CONTROL if index in tokenizer.special_ids else ADDED
+        if fields.get("byte_fallback") and tokens[index].startswith("<0x"):
+            return BYTE
+        return UNUSED if backend.id_to_token(index) is None else NORMAL
+
+    keys = {"tokens": tokens, "token_type": [*map(kind, range(size))]}
+    keys |= _rules(backend, fields, tokens) | {"add_bos_token": tokenizer.adds_bos}
+    keys |= {"add_space_prefix": tokenizer.adds_space}
+    ids = {key: tokenizer.id_of(tokenizer.named(name)) for key, name in NAMED.items()}
+    ids |= zip(ENDINGS, sorted(eos_ids, key=lambda i: (i != tokenizer.eos_id, i)), strict=False)
+    metadata: Settings = {PREFIX + key: value for key, value in keys.items()}
+    metadata |= {f"{PREFIX}{key}_token_id": i for key, i in ids.items() if i is not None}
+    given = tokenizer.settings.get("chat_template") or []
+    for each in [{"name": "default", "template": given}] if isinstance(given, str) else given:
+        metadata[f"{TEMPLATE}.{each['name']}".removesuffix(".default")] = each["template"]
+    return metadata | {ORIGINAL: tokenizer.definition}
+
+
+def _rules(backend: tokenizers.Tokenizer, fields: Settings, tokens: list[str]) -> Settings:
+    if fields["type"] == "BPE" and fields.get("byte_fallback"):
+        ranks: dict[str, float] = {}
+        for rank, pair in enumerate(fields["merges"]):
+            ranks.setdefault("".join(pair), -float(rank))
+        return {"model": "llama", "scores": [ranks.get(token, -1e9) for token in tokens]}
+
+    def pieces(splitter: Any) -> list[str]:
+        return [piece for piece, _ in splitter.pre_tokenize_str(PROBE)]
+
+    for name in SPLITS if fields["type"] == "BPE" and backend.pre_tokenizer else ():
+        if pieces(_splitter(name)) == pieces(backend.pre_tokenizer):
+            return {"model": "gpt2", "pre": name, "merges": [*map(" ".join, fields["merges"])]}
+    raise MoekitError("GGUF cannot describe this model's tokenizer. Give a folder as --out.")

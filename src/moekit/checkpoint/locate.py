@@ -1,0 +1,63 @@
+"""From a model's name to its files."""
+
+import os
+import re
+from pathlib import Path
+
+from moekit.checkpoint.gguf.source import GgufSource
+from moekit.checkpoint.hub import HubSource
+from moekit.checkpoint.source import ADAPTER_CONFIG, Name, Source
+from moekit.errors import MoekitError
+from moekit.files import read_json
+
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<tag>[^@]+))?(@(?P<revision>.+))?")
+
+
+def locate(model: Name, adapter: Name | None = None) -> Source:
+    """A model's files. An adapter, given as either, comes back as its base model's `adapter`."""
+    source, extra = _find(model), None if adapter is None else _find(adapter)
+    if extra and not extra.has(ADAPTER_CONFIG):
+        raise MoekitError(f"{extra.name} has no {ADAPTER_CONFIG}. Give an adapter's folder.")
+    if source.has(ADAPTER_CONFIG) and not source.has_weights:
+        if extra:
+            raise MoekitError(f"{source.name} is an adapter too. Merge it with `moekit convert`.")
+        source, extra = _base_of(source), source
+        source.is_implied = True
+    source.adapter = extra
+    return source
+
+
+def _base_of(adapter: Source) -> Source:
+    fields = read_json(adapter.folder / ADAPTER_CONFIG)
+    name, revision = str(fields.get("base_model_name_or_path") or ""), fields.get("revision")
+    try:
+        return _find(f"{name}@{revision}" if revision and HUB_ID.fullmatch(name) else name)
+    except MoekitError as error:
+        raise MoekitError(
+            f"{adapter.name} is an adapter whose base model was not found. {error} "
+            f"If it has moved, use -m BASE --adapter {adapter.name}."
+        ) from error
+
+
+def _find(model: Name) -> Source:
+    if not isinstance(model, str | os.PathLike):
+        raise MoekitError(f"The model is {model!r}. Give a folder, a GGUF file or a hub id.")
+    name, path, tag = os.fspath(model), Path(os.path.expanduser(model)), None  # noqa: PTH111
+    if path.is_file():
+        return GgufSource(name, Source(name, path.parent.resolve()), path.name)
+    if name and path.is_dir():
+        source = Source(name, path.resolve())
+    elif isinstance(model, str) and (hub_id := HUB_ID.fullmatch(name)) and not _is_file(hub_id):
+        source, tag = HubSource(name, hub_id["repo"], hub_id["revision"]), hub_id["tag"]
+    else:
+        raise MoekitError(
+            f"There is no file or folder {name!r}. Give one, or a hub id like owner/model."
+        )
+    if tag or not (source.has_weights or source.has(ADAPTER_CONFIG)):
+        return GgufSource.among(source, tag) or source
+    return source
+
+
+def _is_file(hub_id: re.Match[str]) -> bool:
+    """As in `models/mistyped.gguf`."""
+    return hub_id["repo"].endswith(".gguf") and Path(hub_id["repo"]).parent.is_dir()

@@ -1,0 +1,86 @@
+"""A tensor where it lies in a file, as floats or as blocks of one of GGUF's types."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from moekit.errors import MoekitError
+from moekit.weights import BLOCK, Shape
+from moekit.weights.blocks import BLOCK_BYTES, KINDS, Blocks
+
+FLOATS = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+
+
+class Stored(NamedTuple):
+    """Rows are counted as if the leading axes were flattened. A vector's are its values."""
+
+    path: Path
+    offset: int
+    size: int
+    dtype: str
+    shape: Shape
+
+    def rows(self, first: int, count: int) -> np.ndarray:
+        """Their bytes. Read, rather than mapped: mapped pages count against the process."""
+        each = self.size // math.prod(self.shape[:-1] or self.shape)
+        data = np.fromfile(self.path, np.uint8, count * each, offset=self.offset + first * each)
+        return data.reshape(count, each)
+
+    def floats(self, rows: np.ndarray) -> np.ndarray:
+        if self.dtype == "BF16":
+            values = np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        elif self.dtype in FLOATS:
+            values = rows.view(FLOATS[self.dtype]).astype(np.float32, copy=False)
+        elif self.dtype in BLOCK_BYTES:
+            values = Blocks.from_bytes(rows, self.dtype).values()
+        else:
+            import gguf
+
+            values = gguf.dequantize(rows, gguf.GGMLQuantizationType[self.dtype])
+        return values[:, : self.shape[-1]] if len(self.shape) > 1 else values[:, 0]
+
+    def blocks(self, rows: np.ndarray, kind: str) -> Blocks:
+        """As they are, if they are of this kind, and otherwise rounded to it."""
+        if KINDS.get(self.dtype) == kind:
+            return Blocks.from_bytes(rows, self.dtype)
+        from moekit.weights.quantise import quantise  # imports Numba: never in a warm start
+
+        return quantise(self.floats(rows), kind)
+
+
+def safetensors_in(path: Path) -> dict[str, Stored]:
+    try:
+        with safe_open(path, "numpy") as checked, path.open("rb") as file:
+            names, length = checked.keys(), int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(length))
+    except (SafetensorError, OSError) as error:
+        raise MoekitError(
+            f"{path} is cut off, damaged or unreadable ({error}). Download or copy it again."
+        ) from error
+    return from_header(
+        path, {n: entries[n] for n in names}, entries.get("__metadata__"), 8 + length
+    )
+
+
+def from_header(
+    path: Path, entries: Mapping[str, Any], metadata: Mapping[str, str] | None, start: int = 0
+) -> dict[str, Stored]:
+    """moekit's own blocks are bytes, `[..., rows, blocks, bytes]`, with widths in the metadata."""
+    widths = json.loads((metadata or {}).get("moekit", "{}")).get("widths", {})
+    types, header = {size: name for name, size in BLOCK_BYTES.items()}, {}
+    for name, entry in entries.items():
+        dtype, shape, (first, last) = (entry[key] for key in ("dtype", "shape", "data_offsets"))
+        in_blocks = dtype == "U8" and name in widths and len(shape) > 2 and shape[-1] in types
+        if in_blocks and shape[-2] == -(-widths[name] // BLOCK):
+            dtype, shape = types[shape[-1]], (*shape[:-2], widths[name])
+        elif dtype not in FLOATS:
+            raise MoekitError(
+                f"{path} holds {name} as {dtype}. Use an unquantised checkpoint, or a GGUF file."
+            )
+        header[name] = Stored(path, start + first, last - first, dtype, tuple(shape))
+    return header
