@@ -52,7 +52,8 @@ class Peer:
 
 class LlamaCpp(Peer):
     name = "llama.cpp"
-    settings = batched_settings = ["-fa", "on"], ["-fa", "off"]
+    settings = ["-fa", "on"], ["-fa", "off"], ["-fa", "on", "--repack", "0"]
+    batched_settings = ["-fa", "on"], ["-fa", "off"], ["-fa", "on", "--no-repack"]
 
     def decode_arguments(self, case: Case) -> list[object]:
         return ["-p", 0, "-n", case.decoded, "-d", case.prompt]

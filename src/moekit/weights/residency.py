@@ -38,8 +38,11 @@ class Residency:
         self.odds[layer] = BLEND @ averages + 1e-6
         slots = self.slots[layer].tolist()
         missing = [expert for expert in rows if slots[expert] < 0]
-        self.hits, self.misses = self.hits + len(rows) - len(missing), self.misses + len(missing)
+        self.count(len(rows) - len(missing), len(missing))
         return missing
+
+    def count(self, hits: int, misses: int) -> None:
+        self.hits, self.misses = self.hits + hits, self.misses + misses
 
     def admit(self, keys: list[Key], busy: Collection[Key]) -> list[Key]:
         """Give slots to as many of `keys` as can have one without taking it from the `busy`."""

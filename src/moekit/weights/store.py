@@ -73,7 +73,10 @@ class ExpertStore:
                 started = self._start(waiting, left)
                 left, waiting = left.union(started), waiting[len(started) :]
             if upcoming and not waiting:
-                self._start(upcoming, left.union(self._held(layer + 1)))
+                early = self._start(upcoming, left.union(self._held(layer + 1)))
+                self.residency.count(
+                    hits=-len(early), misses=len(early)
+                )  # they will look like hits
                 upcoming = []
             self._collect(wait=left <= self._pieces.keys())
             if ready := left - self._pieces.keys():
