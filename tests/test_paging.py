@@ -16,8 +16,10 @@ from moekit import MoekitError, hardware
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.locate import locate
 from moekit.engine.placement import Placement, Wishes
+from moekit.weights.foresight import Foresight
+from moekit.weights.reading import SECTOR
 from moekit.weights.residency import Residency
-from moekit.weights.store import SECTOR, ExpertStore, Records
+from moekit.weights.store import ExpertStore, Records
 
 CONTEXT, IDS = 256, tokens(150)
 
@@ -37,11 +39,18 @@ def paged(folder, weights, slots, **options):
 
 @pytest.mark.parametrize(
     ("family", "weights", "slots"),
-    [("mixtral", "q8", 1), ("mixtral", "q4", 8), ("deepseek", "q4", 3), ("qwen2_moe", "q8", 17)],
+    [
+        ("mixtral", "q8", 1),
+        ("mixtral", "q4", 8),
+        ("deepseek", "q4", 3),
+        ("qwen2_moe", "q8", 17),
+        ("olmoe", "q4", 30),
+    ],
 )
 def test_paged_equals_resident(small, family, weights, slots):
-    resident = moekit.load(small(family).folder, weights)
-    llm = paged(small(family).folder, weights, slots, step_tokens=64)
+    folder = small(family, **{"num_hidden_layers": 6} if family == "olmoe" else {}).folder
+    resident = moekit.load(folder, weights)
+    llm = paged(folder, weights, slots, step_tokens=64)
     assert torch.equal(llm.logits(IDS), resident.logits(IDS))
     prompts, options = [IDS[:9], IDS[50:70]], {"max_tokens": 30, "seed": 1, "experts_per_token": 4}
     ours, theirs = (each.generate(prompts, **options) for each in (llm, resident))
@@ -97,10 +106,12 @@ def records(tmp_path_factory):
     steps=st.lists(st.dictionaries(st.integers(0, 4), st.integers(1, 200)), max_size=30),
 )
 def test_every_expert_arrives_once_and_whole(records, slots, steps):
-    store = ExpertStore(*records, Residency(3, 5, 2, slots))
+    random = np.random.default_rng(slots)
+    foresight = Foresight(random.normal(size=(3, 5, 4)), np.ones((3, 4)), 2)
+    store = ExpertStore(*records, Residency(3, 5, 2, slots), foresight)
     for index, rows in enumerate(steps):
         layer, seen = index % 3, []
-        for wave in store.fetch(layer, rows):
+        for wave in store.fetch(layer, rows, random.normal(size=(1 + index % 2, 4))):
             seen += wave
             held = store.pool[store.residency.slots[layer, wave]]
             assert (5 * layer + np.array(wave) == held.T).all()
@@ -112,7 +123,7 @@ def test_a_failed_read_is_reported_and_never_used(records, tmp_path):
     store = ExpertStore(path, records[1], Residency(3, 5, 2, 4))
     os.truncate(path, 6 * SECTOR)
     with pytest.raises(MoekitError, match="cut off"):
-        list(store.fetch(1, {0: 1, 1: 1, 2: 1}))
+        list(store.fetch(1, {0: 1, 1: 1, 2: 1}, np.ones((1, 4))))
     path.write_bytes(data)
-    list(store.fetch(1, {2: 1}))
+    list(store.fetch(1, {2: 1}, np.ones((1, 4))))
     assert (store.pool[store.residency.slots[1, 2]] == 7).all()

@@ -46,19 +46,30 @@ def test_auto_prefers_bf16_while_a_long_context_fits(placed):
     assert placed(91, context=1024).weights == "bf16"
 
 
-def test_a_small_gpu_leaves_the_model_on_the_cpu_and_says_so(placed):
-    assert str(placed(24, 128)).endswith("; the GPU has only 25.77 GB free")
-    assert placed(24, 128).device == placed(78, 128, device="cpu").device == "cpu"
+def test_a_small_gpu_shares_the_experts_with_the_host(placed):
+    for placement in (placed(24, 128, weights="q4"), placed(78, 128, weights="q4", memory="21GB")):
+        assert str(placement).endswith("room for 62% of the experts, the rest in the host's memory")
+        held = placement.weight_bytes - placement.routed_bytes * (1 - placement.resident_share)
+        assert held + placement.pages * placement.page_bytes < 21e9
+
+
+def test_without_room_on_either_the_cpu_pages_and_says_why(placed):
+    assert "; the GPU has only 25.77 GB free; room for 25% of the experts" in str(placed(24))
+    assert placed(4, 128).device == placed(78, 128, device="cpu").device == "cpu"
 
 
 @pytest.mark.parametrize(
     ("sizes", "wishes", "message"),
     [
-        ((40,), {}, "of GPU memory in q8, and 42.95 GB is available. Use --weights q4"),
+        (
+            (40, 8),
+            {"device": "cuda"},
+            "of GPU memory in q8, and 42.95 GB is available. Use --weights q4",
+        ),
         ((78,), {"weights": "bf16"}, "Use --weights q8"),
-        ((16, 128), {"device": "cuda"}, "Use --device cpu"),
-        ((16,), {}, "Use a smaller model"),
-        ((52,), {"context": 32768}, "there is room for"),
+        ((4, 128), {"device": "cuda"}, "Use --device cpu"),
+        ((4, 1), {}, "Use a smaller model"),
+        ((52, 1), {"context": 32768}, "there is room for"),
         ((78, 16, gpus.AMPERE), {"weights": "fp8"}, "fp8 needs a GPU of the Ada"),
         ((78,), {"weights": "fp8", "device": "cpu"}, "fp8 needs a GPU"),
     ],

@@ -20,14 +20,14 @@ from moekit.ops.cpu.compiler import Library, object_code
 from moekit.ops.cpu.layout import CACHE_LINE
 from moekit.ops.cpu.tiles.emit import I32, I64, POINTER, Emitter, Vector
 from moekit.ops.cpu.tiles.instruction_sets import InstructionSet
-from moekit.weights.store import SECTOR, Reader, aligned
+from moekit.weights.reading import SECTOR, Reader, aligned
 
 CHAINS = 12
 """Independent sums, enough to hide a dot product's latency."""
 STREAMS = (1, 2, 4)
 """Some cores read fastest from several places at once. The best of these counts."""
 
-DISK_SAMPLE = 2**28
+DISK_SAMPLE, DISK_PIECE = 2**28, 2**22
 
 
 class Limits(NamedTuple):
@@ -72,13 +72,16 @@ def measure_disk(path: Path | None = None) -> float:
             file.write(np.random.default_rng(0).bytes(DISK_SAMPLE))
             os.fsync(file.fileno())
             return measure_disk(Path(file.name))
-    size, reader, rates = path.stat().st_size // SECTOR * SECTOR, Reader(path), []
+    size, reader, rates = path.stat().st_size // SECTOR * SECTOR, Reader[int](path, DISK_PIECE), []
     buffer = aligned(min(DISK_SAMPLE, size))
     buffer.fill(0)
     for sector in np.linspace(0, size - len(buffer), 7) // SECTOR:
-        start = time.perf_counter()
-        for _ in range(reader.read((0, 0), buffer, int(sector) * SECTOR)):
-            reader.done.get()
+        start, pieces = time.perf_counter(), range(0, len(buffer), DISK_PIECE)
+        for piece in pieces:
+            reader.start(piece, buffer[piece:][:DISK_PIECE], int(sector) * SECTOR + piece)
+        left = len(pieces)
+        while left:
+            left -= len(reader.finished(wait=True))
         rates.append(len(buffer) / (time.perf_counter() - start))
     return median(rates)
 

@@ -26,8 +26,10 @@ from moekit.ops.cpu.layout import CACHE_LINE
 from moekit.ops.cpu.panels import Paging, Panels, pack_rows
 from moekit.ops.interface import Weight
 from moekit.weights import BITS, Shape
+from moekit.weights.foresight import Foresight
+from moekit.weights.reading import SECTOR, read_range
 from moekit.weights.residency import Residency
-from moekit.weights.store import SECTOR, ExpertStore, Records, read_range
+from moekit.weights.store import ExpertStore, Records
 
 PACKING_CODE = ("weights/*.py", "checkpoint/**/*.py", "ops/cpu/panels.py", "ops/cpu/layout.py")
 MOST_THREADS = 16
@@ -89,16 +91,28 @@ class Packed(NamedTuple):
 
     def paged(self, residency: Residency) -> dict[str, Weight]:
         """The routed experts are fetched as they are needed. The rest is read, so that it stays."""
-        store, weights = ExpertStore(self.path, self.layout.records, residency), {}
-        for name, place in self.layout.places.items():
-            if not is_routed(name):
-                weights[name] = place.weight(read_range(self.path, place.offset, place.span))
-                continue
-            layer = sum(records.offset <= place.offset for records in self.layout.records) - 1
-            data = store.pool[:, place.offset - self.layout.records[layer].offset :]
+        places, records = self.layout.places, self.layout.records
+        weights = {
+            name: place.weight(read_range(self.path, place.offset, place.span))
+            for name, place in places.items()
+            if not is_routed(name)
+        }
+        store = ExpertStore(self.path, records, residency, _foresight(weights, residency))
+        for index, name in enumerate(filter(is_routed, places)):
+            layer, (offset, size, _, shape, kind) = index // 3, places[name]
+            data = store.pool[:, offset - records[layer].offset :][:, :size]
             paging = Paging(residency.slots[layer], partial(store.fetch, layer))
-            weights[name] = Panels(data[:, : place.size], place.shape, place.kind, paging)
+            weights[name] = Panels(data, shape, kind, paging)
         return weights
+
+
+def _foresight(weights: dict[str, Weight], residency: Residency) -> Foresight | None:
+    """For routers that read the stream, and choose among just these experts."""
+    layers = [name.removesuffix(".router.weight") for name in weights if ".router.w" in name]
+    routers = np.stack([weights[f"{ffn}.router.weight"] for ffn in layers])
+    gains = np.stack([weights[f"{ffn}_norm.weight"] for ffn in layers])
+    is_usual = routers.shape == (*residency.slots.shape, gains.shape[1])
+    return Foresight(routers, gains, residency.chosen) if is_usual else None
 
 
 def packed(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> Packed:

@@ -25,7 +25,7 @@ class Paging(NamedTuple):
     """For a stack that is in memory only in part."""
 
     slots: np.ndarray  # where each matrix is, for as long as it is in use
-    fetch: Callable[[dict[int, int]], Iterator[list[int]]]  # from rows by matrix, those now there
+    fetch: Callable[[dict[int, int], np.ndarray], Iterator[list[int]]]  # as `ExpertStore`'s
 
 
 @dataclass(frozen=True)

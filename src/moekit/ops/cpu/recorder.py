@@ -210,7 +210,7 @@ class Recorder:
         )
         if gate.paging:
             self.pauses.append(
-                Pause(start, len(self.entries), partial(_waves, groups, gate.paging))
+                Pause(start, len(self.entries), partial(_waves, rows, groups, gate.paging))
             )
         self.entries.append(kernel.Combine(outputs, groups.places, gates, chosen, base, out.rows))
         return out
@@ -317,13 +317,13 @@ class Recorder:
         )
 
 
-def _waves(groups: kernel.Groups, paging: Paging) -> Iterator[None]:
+def _waves(x: Rows, groups: kernel.Groups, paging: Paging) -> Iterator[None]:
     """Narrow the groups to the experts that have arrived. Each row keeps its place throughout."""
     table = groups.table[: groups.total[0]].tolist()
     rows: dict[int, int] = {}
     for expert, _, count in table:
         rows[expert] = rows.get(expert, 0) + count
-    for arrived in paging.fetch(rows):
+    for arrived in paging.fetch(rows, live_rows(x)):
         wave = [group for group in table if group[0] in arrived]
         groups.table[: len(wave)], groups.total[0] = wave, len(wave)
         yield
