@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 from gpu_peers import Transformers, grouped_experts, random_experts
-from shapes import SHAPES
+from shapes import SHAPES, TUNED
 from tables import header, row
 
 from moekit.bench import gpu_limits
@@ -168,7 +168,7 @@ def offloading(c: ModelConfig, memory: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=TUNED)
     parts = ["experts", "gradients", "models", "offloading"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument(

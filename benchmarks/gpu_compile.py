@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from shapes import SHAPES
+from shapes import SHAPES, TUNED
 from triton.backends.compiler import GPUTarget
 
 from moekit.checkpoint.formats import kinds_of
@@ -132,7 +132,7 @@ def usage(kernel: object) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", type=int, choices=MULTIPROCESSORS)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=TUNED)
     parser.add_argument("--weights", nargs="+", default=["bf16", "q8", "q4", "q4m", "fp8", "f32"])
     args = parser.parse_args()
     gpu, compiled = compile_only(args.architecture)

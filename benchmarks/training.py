@@ -58,6 +58,7 @@ Step = Callable[[torch.Tensor], object]
 
 
 def ours(case: str, model: str, setting: str, device: str) -> Step:
+    from moekit.parallel.spread import Spread
     from moekit.training.balance import Balance
     from moekit.training.memory import find_footing
     from moekit.training.optimiser import Optimiser
@@ -71,12 +72,13 @@ def ours(case: str, model: str, setting: str, device: str) -> Step:
         origin.config, replace(settings, recompute=False), origin.trained, length
     )
     ops = footing.back_end()
-    trainer = Trainer(origin.build(footing.weights, ops), ops, Balance(0.01), sequences * length)
-    optimiser = Optimiser(trainer.model, 0.1, 0.95, 1.0)
+    model = origin.build(footing.weights, ops, spread := Spread())
+    trainer = Trainer(model, ops, Balance(0.01), sequences * length)
+    optimiser = Optimiser(spread, 0.1, 0.95, 1.0)
 
     def step(ids: torch.Tensor) -> float:
         measures = trainer.gradients([[each] for each in ids.int().numpy()])
-        optimiser.update(1e-5, optimiser.gradient_norm())
+        optimiser.update(1e-5, optimiser.take_gradients())
         return measures["loss"].item()
 
     return step

@@ -75,5 +75,10 @@ class ModelConfig:
     def sparse_layers(self) -> int:
         return self.layers - len(self.dense_layers)
 
+    @property
+    def held_experts(self) -> int:
+        """Those of a layer whose weights this process has."""
+        return self.experts
+
     def window(self, layer: int) -> int | None:
         return self.windows[layer % len(self.windows)]

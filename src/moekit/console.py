@@ -4,9 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+silenced = False
+"""In every rank of a job but the first."""
+
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not silenced:
+        print(message, file=sys.stderr, flush=True)
 
 
 def size(count: float) -> str:
@@ -24,7 +28,7 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if silenced or not console.is_terminal:
         note(f"{description}…")
         yield lambda _: None
         return
@@ -46,7 +50,7 @@ def counting(description: str, unit: str) -> Iterator[Callable[[int], None]]:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not console.is_terminal,
+        disable=silenced or not console.is_terminal,
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda amount: bar.advance(task, amount)

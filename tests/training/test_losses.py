@@ -77,7 +77,8 @@ def test_balance_on_paper():
     def losses(chosen_by_layer, groups=2):
         """Four experts. Those that every token chooses score 0.4, and the others 0.1."""
         picks = F.one_hot(torch.tensor(chosen_by_layer), 4).sum(-2).float()
-        levels = balance_losses(0.1 + 0.3 * picks, picks, torch.ones(1, picks.shape[1]), groups)
+        devices = torch.eye(groups).repeat_interleave(4 // groups, 0)
+        levels = balance_losses(picks.sum(1, True), 0.1 + 0.3 * picks.mean(1, True), devices)
         return [level.item() for level in levels]
 
     assert losses([[[0, 1], [2, 3]]]) == pytest.approx([1, 1])

@@ -1,6 +1,7 @@
 """DeepSeekMoE's ablations, with no retraining: what a text's loss is with other experts."""
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -34,6 +35,8 @@ def ablate(
     c = llm.config
     if not c.sparse_layers:
         raise MoekitError("This model has no experts. Give one that has.")
+    if llm.engine.runner.placement.wishes.ranks > 1:
+        raise MoekitError("Ablations run on one rank. Load the model without parallelism.")
     spare = c.experts - c.chosen
     if disabled is None:
         disabled = sorted({min(max(round(c.experts * n / 16), 1), spare) for n in SIXTEENTHS})
@@ -70,7 +73,8 @@ def ablate(
 
 def altered(llm: LLM, window: int, passed_over: int, chosen: int, keeps_shared: bool) -> LLM:
     """Other routers over the same weights, with a small cache of their own."""
-    weights = (attrgetter(name)(llm.model) for name in parameter_shapes(llm.config))
+    names = {re.sub(r"(?<=\.experts)\..*", "", name) for name in parameter_shapes(llm.config)}
+    weights = (attrgetter(name)(llm.model) for name in names)
     model = copy.deepcopy(llm.model, {id(weight): weight for weight in weights})
     for layer in model.modules():
         if isinstance(layer, MoE):

@@ -6,7 +6,7 @@ from torch import Tensor
 from moekit.checkpoint import formats
 from moekit.checkpoint.load import assemble, read_into
 from moekit.checkpoint.packed import packed
-from moekit.checkpoint.tensors import Checkpoint, Reader, bands, parameter_shapes
+from moekit.checkpoint.tensors import Band, Checkpoint, Reader, bands, parameter_shapes
 from moekit.checkpoint.upload import empty_weights, upload_blocks
 from moekit.config import ModelConfig
 from moekit.model.transformer import Transformer
@@ -19,8 +19,18 @@ from moekit.weights import Shape
 def frozen_model(
     checkpoint: Checkpoint, config: ModelConfig, weights: str, ops: Training
 ) -> Transformer:
-    """Only the bulk is in the format `weights`. The rest is in the type that `ops` multiplies.
+    model, read = frozen_shell(checkpoint, config, weights, ops, ops.device)
+    for name, parameter in model.named_parameters():
+        read_into(parameter, name, read)
+    return model
 
+
+def frozen_shell(
+    checkpoint: Checkpoint, config: ModelConfig, weights: str, ops: Training, device: torch.device
+) -> tuple[Transformer, Reader]:
+    """A model whose tensors are still empty, and what reads them.
+
+    Only the bulk is in the format `weights`. The rest is in the type that `ops` multiplies.
     With `weights="disk"`, an expert is read whenever it is used, so any model fits.
     """
     shapes = parameter_shapes(config)
@@ -35,18 +45,23 @@ def frozen_model(
             found[name] = found[name.removesuffix("up") + "gate"]
         elif name not in found:
             dtype = formats.FLOAT_TYPES[weights] if name in bulk else ops.dtype
-            parts = _halves(name)
             tensor = torch.empty(
-                (shape[0], len(parts) * shape[1], shape[2]) if len(shape) == 3 else shape,
+                (shape[0], 2 * shape[1], shape[2]) if name.endswith(".gate") else shape,
                 dtype=torch.float32 if formats.is_small(name, shape) else dtype,
-                device=ops.device,
+                device=device,
             )
-            for part, target in zip(
-                parts, tensor.chunk(len(parts), -2 * (len(shape) == 3)), strict=True
-            ):
-                read_into(target, part, checkpoint.tensor)
             found[name] = torch.nn.Parameter(tensor, requires_grad=False)
-    return assemble(config, found)
+
+    def read(band: Band) -> Tensor:
+        if not band.parameter.endswith(".gate"):
+            return checkpoint.tensor(band)
+        rows, pieces = shapes[band.parameter][1], []
+        for first, half in zip((0, rows), _halves(band.parameter), strict=True):
+            if (start := max(band.start - first, 0)) < (stop := min(band.stop - first, rows)):
+                pieces.append(checkpoint.tensor(Band(half, band.matrix, start, stop)))
+        return torch.cat(pieces)
+
+    return assemble(config, found), read
 
 
 def _halves(name: str) -> list[str]:

@@ -10,7 +10,7 @@ from moekit.checkpoint.families import Fields, own_format
 from moekit.checkpoint.gguf.source import GgufSource
 from moekit.checkpoint.packed import packed
 from moekit.checkpoint.source import Source
-from moekit.checkpoint.tensors import Catalogue, Checkpoint, Reader, bands, parameter_shapes
+from moekit.checkpoint.tensors import Band, Catalogue, Checkpoint, Reader, bands, parameter_shapes
 from moekit.config import ModelConfig
 from moekit.files import read_json
 from moekit.model.transformer import Transformer
@@ -47,9 +47,11 @@ def read_tensors(
     return assemble(config, tensors)
 
 
-def read_into(tensor: Tensor, name: str, read: Reader) -> Tensor:
-    for band in bands(name, tuple(tensor.shape)):
-        (tensor[band.matrix] if tensor.ndim == 3 else tensor)[band.start : band.stop] = read(band)
+def read_into(tensor: Tensor, name: str, read: Reader, matrix: int = 0, row: int = 0) -> Tensor:
+    """A whole parameter, or the part of one that begins at this matrix and row."""
+    for _, own, start, stop in bands(name, tuple(tensor.shape)):
+        values = read(Band(name, matrix + own, row + start, row + stop))
+        (tensor[own] if tensor.ndim == 3 else tensor)[start:stop] = values
     return tensor
 
 

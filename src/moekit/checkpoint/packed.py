@@ -70,7 +70,7 @@ class Layout:
                 self.places[name] = Place(self.size, size, stride, shapes[name], kinds[name])
                 self.size += size + -size % CACHE_LINE
             if routed:
-                self.size = self.records[-1].offset + config.experts * record
+                self.size = self.records[-1].offset + config.held_experts * record
 
 
 class Packed(NamedTuple):

@@ -60,12 +60,15 @@ class Catalogue:
 
 @cache
 def parameter_shapes(config: ModelConfig) -> Mapping[str, Shape]:
-    return {name: tuple(p.shape) for name, p in Transformer.skeleton(config).named_parameters()}
+    return {
+        name: (config.held_experts, *p.shape[1:]) if ".experts." in name else tuple(p.shape)
+        for name, p in Transformer.skeleton(config).named_parameters()
+    }
 
 
 def bands(name: str, shape: Shape) -> Iterator[Band]:
     rows = shape[-2] if len(shape) > 1 else shape[0]
-    height = max(BAND_VALUES // shape[-1] // BLOCK, 1) * BLOCK if len(shape) > 1 else rows
+    height = max(BAND_VALUES // shape[-1] // BLOCK, 1) * BLOCK if len(shape) > 1 else BAND_VALUES
     for matrix in range(math.prod(shape[:-2])):
         for start in range(0, rows, height):
             yield Band(name, matrix, start, min(start + height, rows))
@@ -79,6 +82,7 @@ class Checkpoint(Catalogue):
         super().__init__(config, source.tensors(), source.name)
         self.name, self.label = source.name, source.label
         self.paths = sorted({stored.path for stored in self.stored.values()})
+        self.columns: dict[str, range] = {}  # where a rank takes only some
         self.is_bf16 = self.types("embedding") == {"BF16"}
         if config.tied:
             self._check_tie(config)
@@ -97,13 +101,21 @@ class Checkpoint(Catalogue):
     def read(self, band: Band) -> np.ndarray:
         """The band's values, in float32."""
         pieces = [stored.floats(rows) for stored, rows in self._pieces(band)]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        kept = self.columns.get(band.parameter)
+        return values[:, kept.start : kept.stop] if kept else values
 
     def tensor(self, band: Band) -> torch.Tensor:
         return torch.from_numpy(self.read(band))
 
     def blocks(self, band: Band, kind: str) -> Blocks:
-        return Blocks.joined([stored.blocks(rows, kind) for stored, rows in self._pieces(band)])
+        kept = self.columns.get(band.parameter)
+        if kept and (kept.start % BLOCK or kept.stop % BLOCK) and kind != "q4m":
+            from moekit.weights.quantise import quantise
+
+            return quantise(self.read(band), kind)
+        whole = Blocks.joined([stored.blocks(rows, kind) for stored, rows in self._pieces(band)])
+        return whole.narrowed(kept, self.name) if kept else whole
 
     @cached_property
     def fingerprint(self) -> str:
@@ -124,5 +136,7 @@ class Checkpoint(Catalogue):
         if not (size := part.interleaved_head):
             return stored.rows(part.first + start, stop - start)
         first, last = start // size * size, -(-stop // size) * size
-        pairs = stored.rows(first, last - first).reshape((last - first) // size, size // 2, 2, -1)
+        pairs = stored.rows(part.first + first, last - first).reshape(
+            (last - first) // size, size // 2, 2, -1
+        )
         return pairs.swapaxes(1, 2).reshape(last - first, -1)[start - first : stop - first]

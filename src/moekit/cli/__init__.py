@@ -4,11 +4,12 @@ import io
 import os
 import signal
 import sys
+from itertools import pairwise
 from typing import Annotated
 
 import typer
 
-from moekit import __version__, console
+from moekit import __version__
 from moekit.cli import evaluate
 from moekit.cli.bench import bench
 from moekit.cli.cache import cache
@@ -53,6 +54,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
+        _follow_if_not_first()
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="moekit", standalone_mode=False))
     except typer.TyperException as error:
         _fail(f"{error.format_message().rstrip('.')}. See --help.", error.exit_code)
@@ -63,6 +65,17 @@ def main() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+def _follow_if_not_first() -> None:
+    """Under torchrun, only the first rank of an inference job reads, listens and prints."""
+    given = dict(pairwise(part for argument in sys.argv for part in argument.split("=", 1)))
+    is_training = sys.argv[1:2] in (["train"], ["sft"], ["dpo"])
+    is_parallel = any(given.get(f"--{k}-parallel", "1") != "1" for k in ("expert", "tensor"))
+    if is_parallel and not is_training and os.environ.get("RANK", "0") != "0":
+        from moekit.llm import follow
+
+        follow(given.get("--device", "auto"))
+
+
 def _fail(message: str, status: int) -> None:
-    console.note(f"error: {' '.join(message.split())}")
+    print(f"error: {' '.join(message.split())}", file=sys.stderr)
     sys.exit(status)

@@ -1,14 +1,17 @@
 from typing import Annotated, Any
 
 import typer
+from typer import Context
 
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
+from moekit.cli.loading import Loading
 from moekit.cli.tables import print_json
 from moekit.errors import MoekitError
 
 
 def bench(
+    command: Context,
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
     weights: o.Weights = "auto",
@@ -33,10 +36,9 @@ def bench(
     from moekit.bench.random_model import first_layers, random_llm
     from moekit.checkpoint.families import read_config
     from moekit.checkpoint.locate import locate
-    from moekit.engine.placement import Wishes
     from moekit.llm import Loader
 
-    wishes = Wishes(weights, device, context, threads, memory=memory)
+    wishes = Loading.of(command).wishes
     if random or layers:
         config = read_config(locate(model))
         llm = random_llm(first_layers(config, layers or config.layers), wishes)

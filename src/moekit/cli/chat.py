@@ -2,18 +2,19 @@ import re
 import sys
 from collections.abc import Iterator
 
-import typer
+from typer import Context
 
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
 from moekit.cli.generate import opening, show, standard_input
+from moekit.cli.loading import Loading
 from moekit.errors import MoekitError
 
 HELP = "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."
 
 
 def chat(
-    command: typer.Context,
+    command: Context,
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
     weights: o.Weights = "auto",
@@ -21,6 +22,8 @@ def chat(
     context: o.ContextLength = None,
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     system: o.System = None,
     max_tokens: o.MaxTokens = None,
     temperature: o.Temperature = None,
@@ -39,11 +42,9 @@ def chat(
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."""
     sampling = o.sampling_options(command)
-    from moekit.engine.placement import Wishes
-    from moekit.llm import Loader
     from moekit.order import prepare
 
-    loader = Loader(model, Wishes(weights, device, context, threads, memory=memory), adapter)
+    loader = Loading.of(command).loader()
     # Refuse a model without a chat template, or a bad option, before any weights are fetched.
     prepare(
         loader.prompts,

@@ -4,9 +4,11 @@ import sys
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
+from typer import Context
 
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
+from moekit.cli.loading import Loading
 from moekit.errors import MoekitError
 
 if TYPE_CHECKING:
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def generate(
-    command: typer.Context,
+    command: Context,
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
@@ -23,6 +25,8 @@ def generate(
     context: o.ContextLength = None,
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     system: o.System = None,
     as_json: o.Json = False,
@@ -58,11 +62,9 @@ def generate(
     text = standard_input().read() if prompt == "-" else prompt
     if not text.strip() and not raw:
         raise MoekitError("The prompt is empty. Give some text.")
-    from moekit.engine.placement import Wishes
-    from moekit.llm import Loader
     from moekit.order import prepare
 
-    loader = Loader(model, Wishes(weights, device, context, threads, memory=memory), adapter)
+    loader = Loading.of(command).loader()
     prompts, messages = loader.prompts, [*opening(system), {"role": "user", "content": text}]
     templated = not raw and (prompts.can_chat or system is not None)
     # Refuse a prompt that does not fit, or a bad option, before any weights are fetched.

@@ -1,39 +1,49 @@
-"""Loading a model for a command that measures it."""
+"""Loading a model as a command's options say."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from typer import Context
+
 if TYPE_CHECKING:
-    from moekit.llm import LLM
+    from moekit.engine.placement import Wishes
+    from moekit.llm import LLM, Loader
 
 
 class Loading(NamedTuple):
     model: str
     adapter: str | None
-    weights: str
-    device: str
-    threads: int | None
-    memory: str | None
-    room: int | None = None  # tokens of cache that are enough, to leave some for a second model
+    wishes: "Wishes"
+    room: int | None  # tokens of cache that are enough, to leave some for a second model
 
-    def load(self) -> "LLM":
+    @classmethod
+    def of(cls, command: Context, room: int | None = None) -> "Loading":
         from moekit.engine.placement import Wishes
+
+        given = command.params
+        wishes = Wishes(**{f.name: given[f.name] for f in fields(Wishes) if f.name in given})
+        return cls(given["model"], given["adapter"], wishes, room)
+
+    def loader(self) -> "Loader":
+        """For a command that works with text."""
         from moekit.llm import Loader
 
-        wishes = Wishes(self.weights, self.device, threads=self.threads, memory=self.memory)
-        loader = Loader(self.model, wishes, self.adapter)
+        loader = Loader(self.model, self.wishes, self.adapter)
         loader.prompts.require_tokenizer()
         if self.room and self.room < loader.placement.context:
-            loader = Loader(self.model, replace(wishes, context=self.room), self.adapter)
-        return loader.load()
+            return Loader(self.model, replace(self.wishes, context=self.room), self.adapter)
+        return loader
+
+    def load(self) -> "LLM":
+        return self.loader().load()
 
     def other(self, against: str) -> "LLM":
         """The same model in another weight format, or another model."""
         from moekit.checkpoint.formats import GPU_FORMATS
 
         if against in GPU_FORMATS:
-            return self._replace(weights=against).load()
+            return self._replace(wishes=replace(self.wishes, weights=against)).load()
         return self._replace(model=against, adapter=None).load()
 
 

@@ -37,6 +37,13 @@ Memory = Annotated[
     str | None,
     Option(help="A budget for weights and cache, such as 12GB. Experts beyond it are paged in."),
 ]
+ExpertParallel = Annotated[
+    int, Option(min=1, help="Deal the experts to this many devices.", rich_help_panel="Devices")
+]
+TensorParallel = Annotated[
+    int,
+    Option(min=1, help="Cut the heads and each expert over this many.", rich_help_panel="Devices"),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is in the way.")]
 Limit = Annotated[

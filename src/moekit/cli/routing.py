@@ -2,7 +2,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
@@ -13,6 +13,7 @@ from moekit.files import replacing, require_vacant
 
 
 def routing(
+    command: Context,
     files: Annotated[
         list[str],
         Argument(help="Each file or folder is a domain. Or one saved trace.", show_default=False),
@@ -23,6 +24,8 @@ def routing(
     device: o.Device = "auto",
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     out: Annotated[
         Path | None, Option(help="The page. By default routing.html, and with --json, none.")
     ] = None,
@@ -61,9 +64,7 @@ def routing(
             "A trace goes alone, or against another. To compare it, give it as --against."
         )
     require_data([] if is_saved else files)
-    loader = Loading(
-        model, adapter, weights, device, threads, memory, room=8 * ((window or 512) + 1)
-    )
+    loader = Loading.of(command, room=8 * ((window or 512) + 1))
     source = files[0] if is_saved else loader.load()
     other = against if against is None or is_trace(against) else loader.other(against)
     with console.counting("Tracing", "tokens") as advance:

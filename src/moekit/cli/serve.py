@@ -1,12 +1,15 @@
 from typing import Annotated
 
 import typer
+from typer import Context
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
+from moekit.cli.loading import Loading
 
 
 def serve(
+    command: Context,
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
     weights: o.Weights = "auto",
@@ -14,6 +17,8 @@ def serve(
     context: o.ContextLength = None,
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[
@@ -34,11 +39,8 @@ def serve(
 
     with bind(host, port) as socket:
         access = Access.of(socket.getsockname()[0], api_key, allow_origin or [])
-        from moekit.engine.placement import Wishes
-        from moekit.llm import Loader
         from moekit.server.app import create_app
 
-        loader = Loader(model, Wishes(weights, device, context, threads, memory=memory), adapter)
-        loader.prompts.require_tokenizer()
+        loader = Loading.of(command).loader()
         loader.defaults = loader.defaults.updated(speculate=speculate)
         run(create_app(loader.load(), model, access, max_queue), socket, access)

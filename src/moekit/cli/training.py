@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from moekit import console
 from moekit.cli import options as o
 from moekit.console import size
 from moekit.training.settings import KINDS, preset_names
@@ -48,6 +49,8 @@ def _command(task: str, summary: str) -> Callable[..., None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         result = perform(task, dry_run=dry_run, **given)
+        if console.silenced:
+            return
         if as_json:
             print(json.dumps(result, indent=2))
         elif dry_run:
@@ -100,13 +103,13 @@ def _print_plan(f: dict[str, Any], titles: list[str]) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    console, most = Console(soft_wrap=True), SHOWN_CHARACTERS
+    screen, most = Console(soft_wrap=True), SHOWN_CHARACTERS
     for title, pieces in zip(titles, f["example"], strict=False):
         example = Text(f"{title}, with ⟦what is learned⟧:\n\n")
         for piece in pieces:
             text = piece["text"] if len(piece["text"]) <= most else piece["text"][:most] + "…"
             example.append(*(f"⟦{text}⟧", "bold green") if piece["learned"] else (text, "dim"))
-        console.print(example, end="\n\n")
+        screen.print(example, end="\n\n")
     method = (
         "every weight" if f["method"] == "full" else "LoRA on attention, experts and other FFNs"
     )

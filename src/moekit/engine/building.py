@@ -1,5 +1,7 @@
 """A checkpoint's weights, put where a placement wants them."""
 
+from collections.abc import Callable
+
 from moekit.checkpoint import formats
 from moekit.checkpoint.adapters import Adapter
 from moekit.checkpoint.load import assemble, read_model
@@ -14,9 +16,15 @@ from moekit.weights.residency import Residency
 
 
 def build(
-    checkpoint: Checkpoint, placement: Placement, adapter: Adapter | None
+    checkpoint: Checkpoint,
+    placement: Placement,
+    adapter: Adapter | None,
+    cut: Callable[[str, Factors], Factors],
 ) -> tuple[Transformer, list[Residency]]:
-    """The model, and the records of which experts are in their slots, if they are paged."""
+    """The model, and the records of which experts are in their slots, if they are paged.
+
+    `cut` takes this rank's share of an adapter's factors.
+    """
     config, weights, gpu = placement.config, placement.weights, placement.gpu
     residencies = []
     if gpu:
@@ -32,6 +40,7 @@ def build(
         model = read_model(checkpoint, config, weights)
 
     def placed(site: str, factors: Factors) -> Factors:
+        factors = cut(site, factors)
         if not gpu or (placement.is_paged and formats.is_routed(site)):
             return factors
         return upload_factors(site, factors, gpu.device, placement.dtype)

@@ -46,11 +46,7 @@ class Engine:
 
     @classmethod
     def around(cls, model: Transformer, placement: Placement) -> "Engine":
-        if placement.gpu is None:
-            return cls(CpuRunner(model, placement))
-        from moekit.engine.gpu_runner import GpuRunner  # imports Triton, which a CPU may not have
-
-        return cls(GpuRunner(model, placement))
+        return cls(runner_for(model, placement))
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
@@ -141,6 +137,14 @@ class Engine:
         self.scheduler.remove(request)
         request.closed = True
         request.close(error)
+
+
+def runner_for(model: Transformer, placement: Placement) -> Runner:
+    if placement.gpu is None:
+        return CpuRunner(model, placement)
+    from moekit.engine.gpu_runner import GpuRunner  # imports Triton, which a CPU may not have
+
+    return GpuRunner(model, placement)
 
 
 def _with_experts(

@@ -1,6 +1,7 @@
 """Where a model runs, in which format, and how large a cache there is room for."""
 
 import math
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -52,9 +53,12 @@ class Wishes:
     threads: int | None = None
     step_tokens: int | None = None
     memory: int | str | None = None
+    expert_parallel: int = 1
+    tensor_parallel: int = 1
 
     def __post_init__(self) -> None:
-        for name, most in (("context", sys.maxsize), ("threads", 1024), ("step_tokens", 8192)):
+        limits = {"context": sys.maxsize, "threads": 1024, "step_tokens": 8192}
+        for name, most in (limits | {"expert_parallel": 1024, "tensor_parallel": 1024}).items():
             if (value := getattr(self, name)) is None:
                 continue
             if not isinstance(value, Integral) or not 1 <= int(value) <= most:
@@ -65,7 +69,18 @@ class Wishes:
         if self.weights not in ("auto", *formats.GPU_FORMATS):
             known = ", ".join(formats.GPU_FORMATS)
             raise MoekitError(f"Unknown weights {self.weights!r}. Use auto, {known}.")
+        if self.ranks > 1 and ":" in str(self.device):
+            raise MoekitError("Each rank takes its own GPU. Choose them with CUDA_VISIBLE_DEVICES.")
         _ = self.budget
+
+    @property
+    def ranks(self) -> int:
+        return self.expert_parallel * self.tensor_parallel
+
+    @property
+    def neighbours(self) -> int:
+        """The ranks that share this machine."""
+        return min(int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks)), self.ranks)
 
     @cached_property
     def budget(self) -> float:
@@ -90,6 +105,7 @@ class Placement:
     why_cpu: str = ""  # if there is a GPU that goes unused
     quantised: formats.Quantised | None = None
     is_paged: bool = False  # routed experts wait on the disk, or beside a GPU, in the host's memory
+    agreed_pages: int = 0  # by the ranks, whose caches must be alike
 
     def __str__(self) -> str:
         if self.gpu:
@@ -98,6 +114,8 @@ class Placement:
             back_end = libraries.chosen_form().name if self.uses_cpu_kernels else "torch"
             how = f"{back_end}, {self.threads} thread{'s' * (self.threads > 1)}"
         reason = f"; {self.why_cpu}" * bool(self.why_cpu)
+        if self.wishes.ranks > 1:
+            how += f", on each of {self.wishes.ranks} ranks"
         if self.is_paged:
             rest = "in the host's memory" if self.gpu else "read from the disk"
             reason += f"; room for {self.resident_share:.0%} of the experts, the rest {rest}"
@@ -123,7 +141,7 @@ class Placement:
 
     @cached_property
     def threads(self) -> int:
-        return int(self.wishes.threads or hardware.usable_cores())
+        return int(self.wishes.threads or max(hardware.usable_cores() // self.wishes.neighbours, 1))
 
     @property
     def step_tokens(self) -> int:
@@ -149,7 +167,7 @@ class Placement:
     def slot_bytes(self) -> int:
         """Room for one more expert: the largest, or on a GPU, one in every layer."""
         if self.gpu:
-            return self.routed_bytes // self.config.experts
+            return self.routed_bytes // self.config.held_experts
         return max(records.size for records in Layout(self.config, self.kinds).records)
 
     @property
@@ -186,6 +204,8 @@ class Placement:
 
     @property
     def pages(self) -> int:
+        if self.agreed_pages:
+            return self.agreed_pages
         tokens = max(self.config.context, CACHE_TOKENS["gpu" if self.gpu else "cpu"])
         if self.is_paged:
             room = self.fitting_pages * PAGE
@@ -207,11 +227,11 @@ class Placement:
     def residency(self) -> Residency:
         """A new record of the slots: all of them, or on a GPU, one layer's."""
         c = self.config
-        return Residency(1 if self.gpu else c.sparse_layers, c.experts, c.chosen, self.slots)
+        return Residency(1 if self.gpu else c.sparse_layers, c.held_experts, c.chosen, self.slots)
 
     @property
     def _all_slots(self) -> int:
-        return self.config.experts * (1 if self.gpu else self.config.sparse_layers)
+        return self.config.held_experts * (1 if self.gpu else self.config.sparse_layers)
 
     @property
     def context(self) -> int:
@@ -287,7 +307,8 @@ def place(
     gpu, why_cpu = gpu_for(wishes)
     weights = "q8" if wishes.weights == "auto" else wishes.weights
     can_page = weights in BITS and config.sparse_layers > 0
-    host = Placement(config, wishes, weights, None, hardware.available_memory(), why_cpu, quantised)
+    memory = hardware.available_memory() // wishes.neighbours
+    host = Placement(config, wishes, weights, None, memory, why_cpu, quantised)
     on_cpu = replace(host, is_paged=can_page and not host.holds(SHORT_CONTEXT))
     if gpu is None:
         return on_cpu
@@ -298,11 +319,16 @@ def place(
         return unrounded
     if on_gpu.holds(SHORT_CONTEXT):
         return on_gpu
-    if can_page and (shared := replace(on_gpu, is_paged=True)).holds(SHORT_CONTEXT):
+    if (
+        can_page
+        and wishes.ranks == 1
+        and (shared := replace(on_gpu, is_paged=True)).holds(SHORT_CONTEXT)
+    ):
         left_over = host.routed_bytes * (1 - shared.resident_share)
         if left_over < PAGED_SHARE * host.memory:
             return shared
-    if wishes.device == "auto" and weights != "fp8" and on_cpu.holds(SHORT_CONTEXT):
+    may_leave = wishes.device == "auto" and weights != "fp8" and wishes.ranks == 1
+    if may_leave and on_cpu.holds(SHORT_CONTEXT):
         return replace(on_cpu, why_cpu=f"the GPU has only {console.size(on_gpu.memory)} free")
     return on_gpu
 

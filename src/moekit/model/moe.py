@@ -5,6 +5,8 @@
 Mixtral renormalises the chosen scores and has no shared expert. DeepSeekMoE does the opposite.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -51,13 +53,14 @@ class Experts(nn.Module):
         self.gate = matrix(experts, expert_width, width)
         self.up = matrix(experts, expert_width, width)
         self.down = matrix(experts, width, expert_width)
+        self.slots: Tensor | None = None  # if the stacks hold only some of the experts
         self.gate_up_adapter: Adapter | None = None
         self.down_adapter: Adapter | None = None
 
     @property
     def weights(self) -> ExpertWeights:
         factors = factors_of(self.gate_up_adapter), factors_of(self.down_adapter)
-        return ExpertWeights(self.gate, self.up, self.down, None, *factors)
+        return ExpertWeights(self.gate, self.up, self.down, self.slots, *factors)
 
     def forward(
         self,
@@ -67,6 +70,14 @@ class Experts(nn.Module):
         onto: Tensor | None = None,
     ) -> Tensor:
         return ops.experts(x, self.weights, routing, onto)
+
+
+def in_place(
+    experts: nn.Module, x: Tensor, ops: Ops, routing: Routing, onto: Tensor | None
+) -> Tensor:
+    """The dispatcher for experts that are all here. Others take the tokens to them, and back."""
+    y: Tensor = experts(x, ops, routing, onto=onto)
+    return y
 
 
 class MoE(nn.Module):
@@ -95,6 +106,7 @@ class MoE(nn.Module):
                 f"Cannot choose {chosen} of {experts} experts. Choose 1 to {experts}."
             )
         self.router = Router(key_width or width, experts, chosen, renormalise, biased=biased)
+        self.dispatcher: Callable[..., Tensor] = in_place
         self.experts = Experts(width, expert_width, experts)
         self.shared = Experts(width, shared_width) if shared_width else None
         self.shared_router = Router(width, 1, 1, False, "sigmoid") if shared_gate else None
@@ -121,5 +133,4 @@ class MoE(nn.Module):
             routing = Routing(
                 ops.select(routing.ids, rows), ops.select(routing.gates, rows), routing.scores
             )
-        y: Tensor = self.experts(x, ops, routing, onto=shared)
-        return y
+        return self.dispatcher(self.experts, x, ops, routing, shared)

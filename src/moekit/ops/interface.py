@@ -112,5 +112,10 @@ class Ops(Protocol):
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
-    def on_host(self, function: Callable[..., object], *tensors: Tensor) -> None:
-        """Call Python in the middle of each step. It may change the tensors in place."""
+    def on_host(
+        self, function: Callable[..., object], *tensors: Tensor, only_queues: bool = False
+    ) -> None:
+        """Call Python in the middle of each step. It may change the tensors in place.
+
+        If it `only_queues` work on their device, a CUDA graph can hold that work in its place.
+        """

@@ -130,7 +130,9 @@ class Reference:
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
-    def on_host(self, function: Callable[..., object], *tensors: Tensor) -> None:
+    def on_host(
+        self, function: Callable[..., object], *tensors: Tensor, only_queues: bool = False
+    ) -> None:
         function(*tensors)
 
 

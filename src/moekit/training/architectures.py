@@ -1,11 +1,18 @@
 """The ways to arrange experts that DeepSeekMoE compares, at equal total and active size."""
 
+import zlib
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moekit.checkpoint.tensors import Band, Reader, parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.training.settings import TrainSettings
 
+DRAWN_ROWS = 128
 CAPACITY_FACTORS = {"switch": 1.25, "gshard": 1.0}
 
 
@@ -61,3 +68,29 @@ def _experts(s: TrainSettings, standard: int, sparse_layers: int) -> dict[str, A
         )
     counts = {"experts": experts - shared, "chosen": chosen - shared}
     return own | counts | {"expert_width": width, "shared_width": shared * width}
+
+
+def fresh_weights(config: ModelConfig, std: float, seed: int) -> Reader:
+    """Each run of rows has a seed of its own, so a rank draws only what it holds."""
+    shapes = parameter_shapes(config)
+
+    def drawn(name: str, matrix: int, first: int) -> Tensor:
+        generator = torch.Generator().manual_seed(
+            zlib.crc32(f"{seed} {name} {matrix} {first}".encode())
+        )
+        if name.endswith("hashes"):
+            dealt = torch.randperm(DRAWN_ROWS, generator=generator) + first
+            return F.one_hot(dealt % config.experts, config.experts).float()
+        return torch.randn(DRAWN_ROWS, shapes[name][-1], generator=generator) * std
+
+    def read(band: Band) -> Tensor:
+        name, matrix, start, stop = band
+        if len(shapes[name]) == 1:
+            return torch.full((stop - start,), float("norm" in name))
+        if config.hashed and name.endswith("router.weight"):
+            return torch.eye(config.experts)[start:stop]
+        firsts = range(start - start % DRAWN_ROWS, stop, DRAWN_ROWS)
+        rows = torch.cat([drawn(name, matrix, first) for first in firsts])
+        return rows[start - firsts.start : stop - firsts.start]
+
+    return read

@@ -20,6 +20,7 @@ from moekit.config import ModelConfig
 from moekit.model.moe import MoE, Router
 from moekit.model.transformer import Transformer
 from moekit.ops.interface import Routing
+from moekit.parallel.spread import Spread
 from moekit.training.packing import Packed
 
 POOLED_DEFAULTS = {
@@ -66,18 +67,12 @@ class Balance:
         return {"aux_loss_alpha": self.expert, "seq_aux": self.by_sequence} | own
 
 
-def balance_losses(
-    scores: Tensor, picks: Tensor, members: Tensor, device_groups: int
-) -> tuple[Tensor, Tensor]:
+def balance_losses(counts: Tensor, p: Tensor, devices: Tensor) -> tuple[Tensor, Tensor]:
     """The expert and device levels, summed over layers and sets of tokens.
 
-    `scores` and `picks` are `[layers, tokens, experts]`, and `members` is `[sets, tokens]`.
+    The choices' `counts` and `p` are `[layers, sets, experts]`; `devices` is `[experts, devices]`.
     """
-    experts, counts = scores.shape[-1], members @ picks
-    f = experts * counts / counts.sum(-1, keepdim=True)
-    p = members @ scores / members.sum(-1, keepdim=True)
-    homes = torch.arange(experts, device=scores.device) * device_groups // experts
-    devices = F.one_hot(homes, device_groups).float()
+    f = counts.shape[-1] * counts / counts.sum(-1, keepdim=True)
     return (f * p).sum(), ((f @ devices) / devices.sum(0) * (p @ devices)).sum()
 
 
@@ -99,7 +94,8 @@ def with_drops(routing: Routing, balance: Balance, seed: int) -> Routing:
 class Balancer:
     """Watches the routers from `watch` until `penalty`, so a recomputed layer counts once."""
 
-    def __init__(self, model: Transformer, balance: Balance) -> None:
+    def __init__(self, model: Transformer, balance: Balance, spread: Spread) -> None:
+        self._ranks, self._parallel = spread.ranks, spread.share.experts
         self._balance, self._is_hashed = balance, model.config.hashed
         self._routers = [layer.ffn.router for layer in model.layers if isinstance(layer.ffn, MoE)]
         self._seen: list[tuple[Tensor, Routing]] | None = None
@@ -120,30 +116,48 @@ class Balancer:
             return {}
         scores = torch.stack([routing.scores for _, routing in seen])
         ids = torch.stack([routing.ids for _, routing in seen])
-        picks, rows = torch.zeros_like(scores).scatter_(2, ids, 1), len(packed.owners)
+        is_real = packed.micro_batches.sum(0)
+        picks = torch.zeros_like(scores).scatter_(2, ids, 1)
+        loads = {"load": (load := is_real @ picks)}
+        if self._parallel.of > 1:
+            loads["device_load"] = load.sum(0) @ self._devices(load)
         if self._is_hashed:
-            return {"load": picks.sum(1)}
-        members, share = scores.new_ones(1, rows), rows / tokens
+            return loads
         if b.by_sequence:
-            members, share = F.one_hot(packed.owners, packed.sequences).T.float(), 1 / sequences
+            members = F.one_hot(packed.owners, packed.sequences).T.float()
+            counts, shares = members @ picks, is_real * members / (sequences * members.sum(1, True))
+        else:
+            counts = self._ranks.sum(packed.micro_batches @ picks)
+            shares = packed.micro_batches / tokens
         scores = scores if b.expert or b.device else scores.detach()
-        expert, device = balance_losses(scores, picks, members, b.device_groups if b.device else 1)
-        losses = {"balance_loss": (b.expert, expert * share)}
+        expert, device = balance_losses(counts, shares @ scores, self._devices(load))
+        losses = {"balance_loss": (b.expert, expert)}
         if b.device:
-            losses["device_loss"] = b.device, device * share
+            losses["device_loss"] = b.device, device
         if b.z:
             inputs = zip((x for x, _ in seen), self._routers, strict=True)
             logits = torch.stack([F.linear(x.float(), router.weight) for x, router in inputs])
-            losses["z_loss"] = b.z, logits.logsumexp(-1).square().sum() / tokens
+            losses["z_loss"] = b.z, (is_real * logits.logsumexp(-1).square()).sum() / tokens
         penalty = torch.stack([factor * loss for factor, loss in losses.values()]).sum()
         means = {name: loss / len(seen) for name, (_, loss) in losses.items()}
-        return means | {"penalty": penalty, "load": picks.sum(1)}
+        return means | loads | {"penalty": penalty}
 
     def move_biases(self, load: Tensor) -> None:
         """Up for each expert that had less than its share of the step, and down for the rest."""
         for router, counts in zip(self._routers, load, strict=True):
             if router.bias is not None:
                 router.bias.data += self._balance.bias_rate * (counts.mean() - counts).sign()
+
+    def _devices(self, load: Tensor) -> Tensor:
+        """Where each expert really is, or else where it would be on `device_groups` devices."""
+        count, b = load.shape[1], self._balance
+        experts, groups = (
+            torch.arange(count, device=load.device),
+            b.device_groups if b.device else 1,
+        )
+        if self._parallel.of > 1:
+            return F.one_hot(experts // self._parallel.chunk(count), self._parallel.of).float()
+        return F.one_hot(experts * groups // count, groups).float()
 
     def _routed(self, index: int, _: Router, inputs: tuple[Any, ...], routing: Routing) -> Routing:
         if self._seen is not None:

@@ -1,9 +1,10 @@
 """A run's output folder: what the run is, how far it has come, and its logs."""
 
 import json
+import shutil
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,19 @@ from moekit.files import (
     write_json,
     write_tensors,
 )
+from moekit.parallel.ranks import ALONE, Ranks
 
 VERSION = 1
 RUN, STATE, METRICS, LOCK = "run.json", "state.safetensors", "metrics.jsonl", ".lock"
+SHARDS = "state-of-step-{}"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path, self.record = path, read_json(path / RUN)
+    """Every rank sees it, and writes its part of a checkpoint. The leader writes all else."""
+
+    def __init__(self, path: Path, ranks: Ranks = ALONE) -> None:
+        self.path, self._ranks = path, ranks
+        self.record = ranks.leaders(read_json(path / RUN))
         if self.record.get("moekit_format"):
             require_version(self.record["moekit_format"], VERSION, path / RUN)
         elif path.exists() and (
@@ -49,32 +55,59 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / LOCK).acquire(timeout=0)
-        except Timeout:
-            raise MoekitError(
-                f"Another run is writing to {self.path}. Use another --out."
-            ) from None
-        with lock:
-            self.record = read_json(self.path / RUN)
+        with ExitStack() as stack:
+            is_taken = False
+            if self._ranks.is_leader:
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(FileLock(self.path / LOCK).acquire(timeout=0))
+                except Timeout:
+                    is_taken = True
+            if self._ranks.any(is_taken):
+                raise MoekitError(f"Another run is writing to {self.path}. Use another --out.")
+            if self._ranks.any(not self.path.exists()):
+                raise MoekitError(f"Not every rank sees {self.path}. Put --out on a shared disk.")
+            self.record = self._ranks.leaders(read_json(self.path / RUN))
             yield
 
     def note(self, **fields: Any) -> None:
         self.record = {"moekit_format": VERSION} | self.record | fields
-        write_json(self.path / RUN, self.record)
+        if self._ranks.is_leader:
+            write_json(self.path / RUN, self.record)
 
     def save(self, step: int, state: Mapping[str, Tensor]) -> None:
-        write_tensors(self.path / STATE, state, format=VERSION, step=step)
+        """One process writes a file. Several write a folder, which counts once `RUN` names it."""
+        if self._ranks.count == 1:
+            write_tensors(self.path / STATE, state, format=VERSION, step=step)
+            self.note(sharded_step=None)
+            self._remove(*self.path.glob(SHARDS.format("*")))
+        elif step != self.record.get("sharded_step"):
+            from moekit.parallel.state import save_shards
+
+            folder, earlier = self.path / SHARDS.format(step), [*self.path.glob(SHARDS.format("*"))]
+            self._remove(folder)  # as a run that died may have left it
+            self._ranks.any(True)
+            save_shards(folder, state)
+            self.note(sharded_step=step)
+            self._remove(self.path / STATE, *(path for path in earlier if path != folder))
 
     def restore(self, state: Mapping[str, Tensor]) -> int | None:
         """Fill these tensors from the checkpoint, if there is one, and return its step."""
-        if not (path := self.path / STATE).exists():
+        if (step := self.record.get("sharded_step")) is not None:
+            from moekit.parallel.state import load_shards
+
+            load_shards(self.path / SHARDS.format(step), state)
+            return int(step)
+        if not self._ranks.leaders((path := self.path / STATE).exists()):
             return None
         try:
             with safe_open(path, "pt", backend="pread") as file:
                 require_version(own_metadata(file).get("format"), VERSION, path)
-                for name, tensor in state.items():
+                if self._ranks.count > 1:
+                    from moekit.parallel.state import load_shards
+
+                    load_shards(self.path, state)
+                for name, tensor in state.items() if self._ranks.count == 1 else ():
                     tensor.copy_(file.get_tensor(name))
                 return int(own_metadata(file)["step"])
         except SafetensorError as error:
@@ -82,19 +115,29 @@ class RunFolder:
 
     def forget_after(self, step: int) -> None:
         """The steps since the last checkpoint will be logged again."""
+        if not self._ranks.is_leader:
+            return
         path = self.path / METRICS
         lines = path.read_text().splitlines(keepends=True) if path.exists() else []
         with replacing(path) as partial:
             partial.write_text("".join(line for line in lines[:step] if line.endswith("\n")))
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        with (self.path / METRICS).open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
+        if self._ranks.is_leader:
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
 
     def last_metrics(self) -> dict[str, Any]:
+        if not self._ranks.is_leader:
+            return self._ranks.leaders({})
         with (self.path / METRICS).open() as file:
-            return dict(json.loads(deque(file, 1)[0]))
+            return self._ranks.leaders(dict(json.loads(deque(file, 1)[0])))
 
     def finish(self, result: Mapping[str, Any]) -> None:
-        self.note(result=result)
-        (self.path / STATE).unlink(missing_ok=True)
+        self.note(result=result, sharded_step=None)
+        self._remove(self.path / STATE, *self.path.glob(SHARDS.format("*")))
+        self._ranks.any(True)
+
+    def _remove(self, *paths: Path) -> None:
+        for path in paths if self._ranks.is_leader else ():
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

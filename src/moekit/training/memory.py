@@ -19,7 +19,9 @@ from moekit.errors import MoekitError
 from moekit.ops.cpu.training.operations import CpuTraining, has_bf16
 from moekit.ops.cuda.gpu import Gpu
 from moekit.ops.training.operations import Training
+from moekit.parallel.ranks import ALONE, Ranks
 from moekit.training.settings import Settings
+from moekit.weights import BITS, Shape
 
 MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 8192}
 RESERVE = {"cpu": 2**29, "gpu": 2**31}
@@ -43,12 +45,14 @@ class Footing:
     weights: str
     recompute: bool
     quantised: formats.Quantised | None = None
+    ranks: int = 1
 
     def __str__(self) -> str:
         products = "bf16" if self.dtype == torch.bfloat16 else "f32"
         label = self.quantised.name if self.quantised and self.weights == "q8" else self.weights
         frozen = "" if self.settings.full else f"{label} weights, "
         where = f"{self.gpu.device} ({self.gpu.name})" if self.gpu else "cpu"
+        where += f", on each of {self.ranks} ranks" * (self.ranks > 1)
         return f"{frozen}{products} products on {where}" + ", recomputing" * self.recompute
 
     @property
@@ -69,11 +73,12 @@ class Footing:
 
     @property
     def parts(self) -> dict[str, int]:
-        """The bytes that it needs, by use."""
+        """The bytes that each rank needs, by use."""
         frozen = 0 if self.settings.full else self._frozen_bytes
         return {
             "frozen weights": frozen,
-            "trained weights and optimiser": self.trained * TRAINED_BYTES,
+            "trained weights and optimiser": self.trained * TRAINED_BYTES // self.ranks,
+            "gathered weights": self._gathered_bytes,
             "activations": self._activation_bytes + RESERVE["gpu" if self.gpu else "cpu"],
         }
 
@@ -99,17 +104,35 @@ class Footing:
 
     @property
     def _frozen_bytes(self) -> int:
-        return sum(
-            formats.bytes_of(shape, self.kinds[name])
-            if formats.is_bulk(self.config, name, shape)
-            else math.prod(shape) * self.dtype.itemsize
-            for name, shape in parameter_shapes(self.config).items()
-        )
+        def held(name: str, shape: Shape) -> int:
+            if not formats.is_bulk(self.config, name, shape):
+                return math.prod(shape) * self.dtype.itemsize // self.ranks
+            # FSDP2 cannot shard blocks, so only expert parallelism divides them.
+            parts = self.settings.expert_parallel if self.kinds[name] in BITS else self.ranks
+            return formats.bytes_of(shape, self.kinds[name]) // parts
+
+        return sum(held(name, shape) for name, shape in parameter_shapes(self.config).items())
+
+    @property
+    def _gathered_bytes(self) -> int:
+        """The embedding and the head, and two layers, with their gradients if they are trained."""
+        s, shapes = self.settings, parameter_shapes(self.config)
+        gathers_experts = self.ranks > s.expert_parallel and self.weights not in BITS
+
+        def count(name: str) -> float:
+            share = gathers_experts / s.expert_parallel if formats.is_routed(name) else 1
+            return math.prod(shapes[name]) * share
+
+        last = sum(count(n) for n in shapes if n.startswith(f"layers.{self.config.layers - 1}."))
+        outer = sum(count(name) for name in shapes if not name.startswith("layers."))
+        return round((outer + 2 * last) * (8 if s.full else self.dtype.itemsize)) * (self.ranks > 1)
 
     @property
     def _activation_bytes(self) -> int:
         c, size = self.config, self.dtype.itemsize
-        most = min(self.micro_batch_tokens, self.settings.batch_size * self.longest)
+        most = min(
+            self.micro_batch_tokens, -(-self.settings.batch_size // self.ranks) * self.longest
+        )
         hidden = max(c.chosen * c.expert_width + c.shared_width, c.dense_width)
         heads = 3 * (c.heads + c.kv_heads) * c.head_size
         kept = (2 * hidden + heads + 2 * c.width) * size + 12 * c.width + 16 * c.experts
@@ -118,6 +141,7 @@ class Footing:
         # A layer's experts again: their gradient, or on a GPU, their blocks expanded.
         is_copied = self.settings.full or (self.gpu and self.weights not in formats.FLOAT_TYPES)
         stacks = 3 * c.experts * c.expert_width * c.width * size if is_copied else 0
+        stacks //= self.settings.expert_parallel
         live = max(most, self.longest) * (c.layers * between + passing) + stacks
         return live if self.gpu else round(live * HEAP_SLACK)
 
@@ -128,10 +152,12 @@ def find_footing(
     trained: int,
     longest: int,
     quantised: formats.Quantised | None = None,
+    ranks: Ranks = ALONE,
 ) -> Footing:
     """The most exact, and then the fastest, that fits. If none does, the smallest of them."""
     gpu, _ = gpu_for(Wishes(device=settings.device))
-    memory = gpu.free_memory() if gpu else hardware.available_memory()
+    memory = gpu.free_memory() if gpu else hardware.available_memory() // ranks.neighbours
+    memory = min(ranks.everyones(memory))
     candidates: list[str] = [settings.weights]
     if settings.weights == "auto":
         candidates = (
@@ -139,7 +165,16 @@ def find_footing(
         )
         candidates = ["q8"] if quantised and not settings.full else candidates
     first = Footing(
-        config, settings, trained, longest, gpu, memory, candidates[0], False, quantised
+        config,
+        settings,
+        trained,
+        longest,
+        gpu,
+        memory,
+        candidates[0],
+        False,
+        quantised,
+        ranks.count,
     )
     options = [
         replace(first, weights=weights, recompute=recompute)

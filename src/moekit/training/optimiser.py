@@ -4,7 +4,9 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from moekit.parallel.spread import Spread
 
 MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
@@ -30,24 +32,29 @@ class Schedule(NamedTuple):
 
 
 class Optimiser:
-    def __init__(self, model: nn.Module, decay: float, second_beta: float, clip: float) -> None:
-        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._biases = {name: p for name, p in model.named_parameters() if "router.bias" in name}
+    """Of this rank's part of each parameter."""
+
+    def __init__(self, spread: Spread, decay: float, second_beta: float, clip: float) -> None:
+        self._spread, self._clip, every = spread, clip, spread.parameters.items()
+        self._trained = {name: spread.local(p) for name, p in every if p.requires_grad}
+        self._biases = {name: spread.local(p) for name, p in every if "router.bias" in name}
         groups = [
             {"params": [p for p in self._trained.values() if p.ndim > 1], "weight_decay": decay},
             {"params": [p for p in self._trained.values() if p.ndim == 1], "weight_decay": 0.0},
         ]
-        self._adam, self._clip = (
-            torch.optim.AdamW(groups, betas=(0.9, second_beta), fused=True),
-            clip,
-        )
+        self._adam = torch.optim.AdamW(groups, betas=(0.9, second_beta), fused=True)
         for p in self._trained.values():
             zeros = p.new_zeros(()), torch.zeros_like(p), torch.zeros_like(p)
             self._adam.state[p] = dict(zip(MOMENTS, zeros, strict=True))
 
-    def gradient_norm(self) -> Tensor:
-        gradients = [p.grad for p in self._trained.values() if p.grad is not None]
-        return torch.nn.utils.get_total_norm(gradients)
+    def take_gradients(self) -> Tensor:
+        """From the model, for the next update. Returns their norm."""
+        gradients = {}
+        for name, local in self._trained.items():
+            if (gradient := (parameter := self._spread.parameters[name]).grad) is not None:
+                local.grad = gradients[name] = self._spread.local(gradient)
+                parameter.grad = None
+        return self._spread.gradient_norm(gradients)
 
     def update(self, rate: float, norm: Tensor) -> None:
         for group in self._adam.param_groups:
@@ -58,15 +65,14 @@ class Optimiser:
         self._adam.zero_grad()
 
     def is_finite(self) -> bool:
-        return bool(
-            torch.stack([p.detach().sum() for p in self._trained.values()]).isfinite().all()
-        )
+        sums = torch.stack([p.sum() for p in self._trained.values()])
+        return not self._spread.ranks.any(not sums.isfinite().all())
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors of all that a step changes."""
-        moments = {
-            f"{name}/{moment}": self._adam.state[p][moment]
-            for name, p in self._trained.items()
-            for moment in MOMENTS
-        }
-        return {name: p.detach() for name, p in (self._trained | self._biases).items()} | moments
+        spanning = self._spread.spanning
+        state = {name: spanning(name, p) for name, p in (self._trained | self._biases).items()}
+        for name, p in self._trained.items():
+            for moment, values in self._adam.state[p].items():
+                state[f"{name}/{moment}"] = spanning(name, values) if values.ndim else values
+        return state

@@ -5,30 +5,34 @@ import math
 import shutil
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.checkpoint import export, peft
-from moekit.checkpoint.adapters import Adapter, targets
+from moekit.checkpoint.adapters import Adapter, targets, trainable
 from moekit.checkpoint.encoder import Encoder
 from moekit.checkpoint.families import read_config
-from moekit.checkpoint.frozen import frozen_model
+from moekit.checkpoint.formats import is_routed
+from moekit.checkpoint.frozen import frozen_shell
 from moekit.checkpoint.hub import HubSource
-from moekit.checkpoint.load import quantisation, read_tensors
+from moekit.checkpoint.load import assemble, quantisation, read_into
 from moekit.checkpoint.locate import locate
 from moekit.checkpoint.source import Source
 from moekit.checkpoint.tensors import Band, Checkpoint, Reader, parameter_shapes
 from moekit.errors import MoekitError
 from moekit.files import read_json, replacing
 from moekit.model.transformer import Transformer
+from moekit.ops.interface import Factors
 from moekit.ops.training.operations import Training
+from moekit.parallel.spread import Spread
 from moekit.text.tokenizer import Tokenizer, end_of_text_ids
-from moekit.training.architectures import new_config
+from moekit.training.architectures import fresh_weights, new_config
 from moekit.training.balance import Balance
 from moekit.training.data import Corpus
 from moekit.training.encoding import MISTRAL_TEMPLATE, PLAIN_TEMPLATE
@@ -87,64 +91,98 @@ class Origin:
         adapter = self._adapter and self._adapter.fingerprint
         return [self._checkpoint.fingerprint, adapter]
 
-    def build(self, weights: str, ops: Training) -> Transformer:
-        s, generator = self._settings, torch.Generator().manual_seed(self._settings.seed)
-        if s.full:
-            model = read_tensors(
-                self._first_weights(generator), self.config, torch.float32, ops.device
-            )
-            for name, parameter in model.named_parameters():
-                is_fixed = name.endswith(("hashes", "router.bias"))
-                is_fixed |= self.config.hashed and name.endswith("router.weight")
-                parameter.requires_grad_(not is_fixed)
-            return model
-        model = frozen_model(self._checkpoint, self.config, weights, ops)
-        begun = self._adapter or Adapter({}, (s.alpha or 2 * s.rank) / s.rank)
-        self._tuned = begun.completed(self.config, s.rank, generator)
-        self._tuned.attach(model, ops.device)
+    def build(self, weights: str, ops: Training, spread: Spread) -> Transformer:
+        """Memory is taken only as it is written, so no rank holds or reads more than its part."""
+        home = ops.device if spread.ranks.count == 1 else torch.device("cpu")
+        model, read = (
+            self._whole(spread, home)
+            if self._settings.full
+            else self._adapted(weights, ops, spread, home)
+        )
+        spread.distribute(model, ops.device)
+        for name in spread.parameters.keys() & parameter_shapes(self.config).keys():
+            read_into(spread.local(spread.parameters[name]), name, read, *spread.corner(name))
         return model
 
-    def write(self, model: Transformer, balance: Balance, folder: Path) -> None:
+    def write(self, spread: Spread, balance: Balance, folder: Path) -> None:
+        """The leader does. The others send it their parts, a parameter at a time."""
+        names = (
+            parameter_shapes(self.config) if self._settings.full else chain(*self._factors.values())
+        )
+        gathered = ((name, spread.gathered(name).cpu()) for name in names)
+        if not spread.ranks.is_leader:
+            deque(gathered, 0)
+            return
         export.copy_text_files(self._text, folder)
         if self._new_template:
             with replacing(folder / "chat_template.jinja") as partial:
                 partial.write_text(self._new_template)
-        if not self._settings.full:
-            assert self.source is not None
-            peft.write_adapter(
-                folder, self._tuned, self.config, self.source, self._checkpoint.fingerprint
-            )
+        if self._settings.full:
+            self._write_checkpoint(gathered, balance, folder)
             return
+        assert self.source is not None
+        values = dict(gathered)
+        factors = {
+            target: Factors(values[a], values[b]) for target, (a, b) in self._factors.items()
+        }
+        adapter, base = Adapter(factors, self._scale), self._checkpoint.fingerprint
+        peft.write_adapter(folder, adapter, self.config, self.source, base)
+
+    def _whole(self, spread: Spread, home: torch.device) -> tuple[Transformer, Reader]:
+        config, read = spread.share.config(self.config), self._first_weights()
+        shapes, first = (
+            parameter_shapes(config),
+            spread.share.experts.chunk_of(config.experts).start,
+        )
+        model = assemble(config, {name: torch.empty(s, device=home) for name, s in shapes.items()})
+        for name, parameter in model.named_parameters():
+            is_fixed = name.endswith(("hashes", "router.bias"))
+            is_fixed |= config.hashed and name.endswith("router.weight")
+            parameter.requires_grad_(not is_fixed)
+        return model, lambda b: read(b._replace(matrix=b.matrix + first * is_routed(b.parameter)))
+
+    def _adapted(
+        self, weights: str, ops: Training, spread: Spread, home: torch.device
+    ) -> tuple[Transformer, Reader]:
+        s, config, share = self._settings, self.config, spread.share
+        checkpoint = share.checkpoint(self._checkpoint, config)
+        model, read = frozen_shell(checkpoint, share.config(config), weights, ops, home)
+        begun = self._adapter or Adapter({}, (s.alpha or 2 * s.rank) / s.rank)
+        whole = begun.completed(config, s.rank, torch.Generator().manual_seed(s.seed)).factors
+        own = {t: trainable(*share.factors(config, t.site, f)) for t, f in whole.items()}
+        Adapter(own, begun.scale).attach(model, home)
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        self._factors = {target: (names[a], names[b]) for target, (a, b) in own.items()}
+        self._scale = begun.scale
+        return model, read
+
+    def _write_checkpoint(
+        self, gathered: Iterator[tuple[str, Tensor]], balance: Balance, folder: Path
+    ) -> None:
+        @lru_cache(1)
+        def whole(name: str) -> Tensor:
+            return next(tensor for each, tensor in gathered if each == name)
 
         def read(band: Band) -> Tensor:
-            weight = model.get_parameter(band.parameter).detach()
+            weight = whole(band.parameter)
             return (weight[band.matrix] if weight.ndim == 3 else weight)[band.start : band.stop]
 
         fields = export.config_fields(self.config, self.fields)
         family = dataclasses.replace(self.config, family=fields["model_type"])
-        encoder = Encoder(family, "f32", read)
-        export.write_checkpoint(folder, fields | balance.as_fields(family), encoder)
+        export.write_checkpoint(
+            folder, fields | balance.as_fields(family), Encoder(family, "f32", read)
+        )
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
         assert self.source is not None
         return peft.open_checkpoint(self.source, self.stored)
 
-    def _first_weights(self, generator: torch.Generator) -> Reader:
-        shapes, config = parameter_shapes(self.config), self.config
-        std = self._settings.init_std if isinstance(self._settings, TrainSettings) else 0.0
-
-        def fresh(band: Band) -> Tensor:
-            name, rows = band.parameter, band.stop - band.start
-            if len(shapes[name]) == 1:
-                return torch.full((rows,), float("norm" in name))
-            if name.endswith("hashes"):
-                dealt = torch.randperm(rows, generator=generator) % config.experts
-                return F.one_hot(dealt, config.experts).float()
-            if config.hashed and name.endswith("router.weight"):
-                return torch.eye(config.experts)[band.start : band.stop]
-            return torch.randn(rows, shapes[name][-1], generator=generator) * std
-
+    def _first_weights(self) -> Reader:
+        s = self._settings
+        fresh = fresh_weights(
+            self.config, s.init_std if isinstance(s, TrainSettings) else 0, s.seed
+        )
         if self.is_new:
             return fresh
         known, stored = parameter_shapes(self.stored), self._checkpoint.tensor

@@ -8,33 +8,45 @@ import torch
 from torch import Tensor
 
 from moekit.ops.batch import Batch
+from moekit.parallel.ranks import Ranks
 from moekit.training.encoding import Example, unmarked
+
+NOTHING = [np.array([0, ~0], np.int32)] * 2
+"""What a rank with no example runs, since the others need it to. Nothing in it is learned."""
 
 
 class Packed(NamedTuple):
-    """A micro-batch."""
+    """A micro-batch, or this rank's part of as many as there are ranks."""
 
     batch: Batch  # its bounds stay on the host
     owners: Tensor  # each token's sequence
     rows: Tensor  # the tokens whose successors are learned
     targets: Tensor
+    micro_batches: Tensor  # [those of all ranks, tokens]: 1 where a token is in one
     examples: slice  # of the step
 
     @classmethod
-    def of(cls, step: Sequence[Example], examples: slice, device: torch.device) -> "Packed":
-        sequences = [sequence for example in step[examples] for sequence in example]
+    def of(
+        cls, step: Sequence[Example], examples: slice, ends: list[int], device: torch.device
+    ) -> "Packed":
+        """`ends` are those of the micro-batches, as indices into the step."""
+        own = step[examples]
+        sequences = [sequence for example in own for sequence in example] or NOTHING
         lengths = [len(sequence) - 1 for sequence in sequences]
         following = np.concatenate([sequence[1:] for sequence in sequences])
+        homes = np.searchsorted(ends, range(len(step))[examples], "right")
+        homes = homes.repeat([*map(tokens_of, own)]) if own else np.full(len(following), -1)
         arrays = (
             unmarked(np.concatenate([sequence[:-1] for sequence in sequences])),
             np.concatenate([np.arange(length) for length in lengths]),
             np.arange(len(lengths)).repeat(lengths),
             np.flatnonzero(following >= 0),
             following[following >= 0],
+            homes == np.arange(len(ends))[:, None],
         )
         ids, positions, *rest = (torch.from_numpy(a.astype(np.int64)).to(device) for a in arrays)
         batch = Batch(ids, positions, torch.from_numpy(np.cumsum([0, *lengths])))
-        return cls(batch, rest[0], rest[1], rest[2], examples)
+        return cls(batch, rest[0], rest[1], rest[2], rest[3].float(), examples)
 
     @property
     def sequences(self) -> int:
@@ -45,17 +57,32 @@ def tokens_of(example: Example) -> int:
     return sum(len(sequence) - 1 for sequence in example)
 
 
-def micro_batches(step: Sequence[Example], most: int, device: torch.device) -> Iterator[Packed]:
-    """Of about equal size, within `most` tokens unless a single example is longer."""
-    sizes, first = [tokens_of(example) for example in step], 0
-    while first < len(step):
+def micro_batches(
+    step: Sequence[Example], most: int, device: torch.device, ranks: Ranks
+) -> Iterator[Packed]:
+    """A step is cut alike for any number of ranks. They take that many pieces at a time, and
+    share out their examples evenly."""
+    sizes = [tokens_of(example) for example in step]
+    ends = [0, *_ends(sizes, most)]
+    for turn in range(0, len(ends) - 1, ranks.count):
+        first, *taken = ends[turn : turn + ranks.count + 1]
+        own = np.array(sizes[first : taken[-1]])
+        takers = (own.cumsum() - own / 2) * ranks.count // own.sum()
+        start, stop = first + np.searchsorted(takers, [ranks.index, ranks.index + 1])
+        yield Packed.of(step, slice(start, stop), taken, device)
+
+
+def _ends(sizes: list[int], most: int) -> Iterator[int]:
+    """Of runs of about equal size, within `most` tokens unless a single example is longer."""
+    first = 0
+    while first < len(sizes):
         left, stop = sum(sizes[first:]), first + 1
         even = left / -(-left // most)
         while (
-            stop < len(step)
+            stop < len(sizes)
             and sum(sizes[first:stop]) < even
             and sum(sizes[first : stop + 1]) <= most
         ):
             stop += 1
-        yield Packed.of(step, slice(first, stop), device)
+        yield stop
         first = stop

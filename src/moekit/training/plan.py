@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from moekit.checkpoint.formats import parameter_counts
+from moekit.checkpoint.share import Cut, Share
 from moekit.errors import MoekitError
+from moekit.parallel.ranks import Ranks
 from moekit.text.chat import ChatFormat
 from moekit.training.architectures import CAPACITY_FACTORS
 from moekit.training.balance import Balance
@@ -36,9 +38,12 @@ class Plan:
         corpora: Sequence[Corpus],
         for_evaluation: Sequence[Corpus],
         date: datetime,
+        ranks: Ranks,
     ) -> None:
         self.task, self.settings, self.date, s = task, settings, date, settings
         self.origin = origin = Origin(s, corpora)
+        self.ranks = ranks
+        Share(Cut(0, s.expert_parallel)).config(origin.config)  # refuses what cannot be dealt
         self.balance = self._balance()
         is_chat = isinstance(s, SftSettings) and not s.raw
         chat = ChatFormat(origin.tokenizer, now=date) if is_chat else None
@@ -67,7 +72,7 @@ class Plan:
             10 * len(self.held_out) // s.batch_size, steps // 20, 1
         )
         self.footing = find_footing(
-            origin.config, s, origin.trained, examples.longest, origin.quantised
+            origin.config, s, origin.trained, examples.longest, origin.quantised, ranks
         )
 
     def step(self, number: int) -> list[int]:
@@ -115,7 +120,7 @@ class Plan:
             if s.bias_rate:
                 raise MoekitError("This model has no routers to balance. Leave out --bias-rate.")
             return Balance()
-        if s.device_balance and s.device_groups > config.experts:
+        if s.device_balance and s.expert_parallel == 1 and s.device_groups > config.experts:
             raise MoekitError(f"There are only {config.experts} experts. Lower --device-groups.")
         bias_rate = own.bias_rate * s.full if s.bias_rate is None else s.bias_rate
         balance = Balance(

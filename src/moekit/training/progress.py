@@ -52,6 +52,8 @@ class Progress:
             spreads = spread(self._load, self._config.chosen)
             bars = " | load " + "".join(BARS[round(each * (len(BARS) - 1))] for each in spreads)
             self._warn(spreads)
+        if devices := metrics.get("device_load"):
+            bars += f" | busiest device {max(devices) * len(devices) / sum(devices):.2f}× the mean"
         if now - self._shown >= LINE_SECONDS or step == self._steps or "eval_loss" in metrics:
             left = timedelta(
                 seconds=round((now - self._began) / self._taken * (self._steps - step))
@@ -79,7 +81,9 @@ class TensorBoard:
         )
 
     def __call__(self, metrics: Mapping[str, Any]) -> None:
-        scalars = {name: value for name, value in metrics.items() if name not in ("step", "load")}
+        scalars = {n: v for n, v in metrics.items() if n not in ("step", "load", "device_load")}
+        for device, count in enumerate(metrics.get("device_load", ())):
+            scalars[f"device_load/{device}"] = count / sum(metrics["device_load"])
         for layer, counts in enumerate(metrics.get("load", ())):
             scalars[f"busiest_expert/{layer}"] = max(counts) * len(counts) / sum(counts)
         for name, value in scalars.items():

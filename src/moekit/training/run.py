@@ -5,13 +5,14 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 
 from moekit import console
 from moekit.errors import MoekitError
+from moekit.parallel.spread import Spread
 from moekit.training.folder import RunFolder
 from moekit.training.optimiser import Optimiser
 from moekit.training.packing import tokens_of
@@ -31,12 +32,19 @@ class Run:
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._plan, self._folder, s, footing = plan, folder, plan.settings, plan.footing
         ops = footing.back_end()
-        self._model = model = plan.origin.build(footing.weights, ops)
+        self._ranks, self._spread = plan.ranks, Spread()
+        if plan.ranks.count > 1:
+            from moekit.parallel.mesh import Mesh
+
+            self._spread = Mesh(plan.ranks, s.expert_parallel, ops.device)
+        model = plan.origin.build(footing.weights, ops, self._spread)
         self._trainer = Trainer(
-            model, ops, plan.balance, footing.micro_batch_tokens, footing.recompute
+            model, ops, plan.balance, footing.micro_batch_tokens, footing.recompute, self._spread
         )
         decay = 0.1 * plan.origin.is_new if s.weight_decay is None else s.weight_decay
-        self._optimiser = Optimiser(model, decay, 0.95 if plan.task == "train" else 0.999, s.clip)
+        self._optimiser = Optimiser(
+            self._spread, decay, 0.95 if plan.task == "train" else 0.999, s.clip
+        )
         self._beta = s.beta if isinstance(s, DpoSettings) else None
         self._reference = torch.full((len(plan.examples.store) * bool(self._beta), 2), torch.nan)
         self._state = self._optimiser.state() | {"reference": self._reference}
@@ -52,10 +60,18 @@ class Run:
             console.note(f"Resuming after step {saved:,}.")
         folder.forget_after(self._done)
         steps, progress = plan.schedule.steps, Progress(plan.origin.config, plan.schedule.steps)
-        with closing(TensorBoard(folder.path, self._done + 1)) as board:
-            reports: list[Callback] = [board, progress, *callbacks]
+        with ExitStack() as stack:
+            reports: list[Callback] = [progress, *callbacks]
+            if self._ranks.is_leader:
+                reports.insert(
+                    0, stack.enter_context(closing(TensorBoard(folder.path, self._done + 1)))
+                )
+            # Ranks get a signal at different moments, and must all stop at the same one.
+            caught = stack.enter_context(_uninterrupted()) if self._ranks.count > 1 else []
             try:
                 while self._done < steps:
+                    if self._ranks.any(bool(caught)):
+                        raise KeyboardInterrupt
                     metrics = self._step(self._done + 1)
                     for report in reports:
                         report(metrics)
@@ -65,8 +81,8 @@ class Run:
                 console.note(f"Stopped. The same command resumes after step {self._saved:,}.")
                 raise
         self._require_finite(self._optimiser.is_finite(), "A weight", steps)
-        plan.origin.write(self._model, plan.balance, folder.path)
-        last = {name: value for name, value in folder.last_metrics().items() if name != "load"}
+        plan.origin.write(self._spread, plan.balance, folder.path)
+        last = {name: value for name, value in folder.last_metrics().items() if "load" not in name}
         result = {"out": str(folder.path), **last, "before": folder.record["before"]}
         folder.finish(result)
         return result
@@ -100,7 +116,7 @@ class Run:
             plan.settings.seed << 32 | step,
         )
         measures = self._trainer.gradients(examples, self._preference(indices), seed)
-        measures["grad_norm"] = self._optimiser.gradient_norm()
+        measures["grad_norm"] = self._optimiser.take_gradients()
         metrics, tokens = _plain(measures), sum(map(tokens_of, examples))
         self._require_finite(
             math.isfinite(metrics["loss"] + metrics["grad_norm"]), "The loss", step
@@ -109,7 +125,7 @@ class Run:
 
         # Only weights that have just given a finite loss replace the last checkpoint.
         every = plan.settings.save_every
-        if self._done % every == 0 if every else time.monotonic() > self._save_at:
+        if self._done % every == 0 if every else self._ranks.any(time.monotonic() > self._save_at):
             self._save()
         with _uninterrupted():
             began = time.perf_counter()
@@ -155,15 +171,15 @@ def _plain(measures: Measures) -> dict[str, Any]:
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def _uninterrupted() -> Iterator[list[Any]]:
     """Ctrl-C waits until the end, since a step that is half applied could not be resumed."""
-    usual, caught = signal.getsignal(signal.SIGINT), []
+    usual, caught = signal.getsignal(signal.SIGINT), list[Any]()
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield
+        yield caught
         return
     signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
     try:
-        yield
+        yield caught
     finally:
         signal.signal(signal.SIGINT, usual)
     if caught:

@@ -65,7 +65,12 @@ class Settings:
         "Balance", None, "Over which tokens the experts should be even."
     )
     device_balance: float = _setting("Balance", 0.0, "The device-level loss's factor.", ge=0)
-    device_groups: int = _setting("Balance", 4, "The devices that it spreads experts over.", ge=1)
+    device_groups: int = _setting(
+        "Balance",
+        4,
+        "The devices that it spreads experts over, unless --expert-parallel does.",
+        ge=1,
+    )
     z_loss: float = _setting("Balance", 0.0, "The router z-loss's factor; 0.001 is usual.", ge=0)
     bias_rate: float | None = _setting(
         "Balance", None, "Balance by a bias that moves this much a step; 0.001 is usual.", ge=0
@@ -82,9 +87,15 @@ class Settings:
         "Running", None, "Steps between checkpoints. By default, about a minute.", ge=1
     )
 
+    expert_parallel: int = _setting(
+        "Running", 1, "Under torchrun: deal each layer's experts to this many of the ranks.", ge=1
+    )
+    timeout: float = _setting("Running", 600.0, "Seconds that a rank waits for the others.", gt=0)
+
     def identity(self) -> dict[str, Any]:
         """What a run must keep to when it resumes."""
-        free = ("device", "threads", "recompute", "eval_every", "save_every")
+        free: tuple[str, ...] = ("device", "threads", "recompute", "eval_every", "save_every")
+        free += ("expert_parallel", "timeout")
         settings = dataclasses.asdict(self).items()
         return {name: value for name, value in settings if name not in (*free, *PATHS)}
 

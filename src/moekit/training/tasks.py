@@ -4,6 +4,7 @@ Each takes its command's options as keywords, calls each of `callbacks` with eve
 and returns the last step's. With `dry_run`, it returns what it would do.
 """
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -15,13 +16,15 @@ from typing import Any
 import torch
 
 from moekit import console, hardware
+from moekit.engine.placement import Wishes, gpu_for
 from moekit.errors import MoekitError, needing_extra
+from moekit.parallel.ranks import Ranks, explaining_loss
 from moekit.training.data import corpora_of
 from moekit.training.folder import RunFolder
 from moekit.training.memory import keeping_freed_memory
 from moekit.training.plan import Plan
 from moekit.training.run import Callback, Run
-from moekit.training.settings import KINDS, checked, gather
+from moekit.training.settings import KINDS, Settings, checked, gather
 
 Out = str | os.PathLike[str] | None
 
@@ -50,18 +53,34 @@ def perform(
     if data is None or (out is None and not dry_run):
         raise MoekitError(f"{task} needs {'--data FILE' if data is None else '--out DIR'}. Add it.")
     corpora = corpora_of(data), [] if eval_data is None else corpora_of(eval_data)
-    if dry_run:
-        return Plan(task, settings, *corpora, datetime.now()).facts()
+    with explaining_loss():
+        ranks = _joined(settings)
+        if dry_run:
+            return Plan(task, settings, *corpora, datetime.now(), ranks).facts()
 
-    with needing_extra("train"):
-        import tensorboard  # noqa: F401
-    folder, identity = RunFolder(Path(out).expanduser()), {"task": task, **settings.identity()}
-    folder.require_same(identity)
-    # Templates write the date, so a run that resumes another day keeps the first.
-    date = datetime.fromisoformat(folder.record["date"]) if folder.record else datetime.now()
-    # So with `auto`'s choice, which depends on the memory that is free.
-    settings = replace(settings, weights=folder.record.get("weights", settings.weights))
-    return _carry_out(Plan(task, settings, *corpora, date), folder, identity, callbacks)
+        with needing_extra("train"):
+            import tensorboard  # noqa: F401
+        folder = RunFolder(Path(out).expanduser(), ranks)
+        folder.require_same(identity := {"task": task, **settings.identity()})
+        # Templates write the date, so a run that resumes another day keeps the first.
+        date = datetime.fromisoformat(folder.record["date"]) if folder.record else datetime.now()
+        # So with `auto`'s choice, which depends on the memory that is free.
+        settings = replace(settings, weights=folder.record.get("weights", settings.weights))
+        plan = Plan(task, settings, *corpora, ranks.leaders(date), ranks)
+        return _carry_out(plan, folder, identity, callbacks)
+
+
+def _joined(settings: Settings) -> Ranks:
+    ranks, parallel = Ranks.from_environment(), settings.expert_parallel
+    if ranks.count % parallel:
+        raise MoekitError(
+            f"--expert-parallel {parallel} does not divide {ranks.count} rank(s). "
+            f"Start them with: torchrun --nproc-per-node {parallel} -m moekit …"
+        )
+    if ranks.count > 1:
+        gpu, _ = gpu_for(Wishes(device=settings.device, expert_parallel=ranks.count))
+        ranks.join(gpu is not None, settings.timeout)
+    return ranks
 
 
 def _carry_out(
@@ -71,6 +90,12 @@ def _carry_out(
     if not footing.fits and "result" not in folder.record:
         raise footing.shortage()
     identity = {**identity, "model": plan.origin.fingerprint, "data": plan.examples.fingerprint}
+    agreed = json.dumps([identity, footing.weights, str(footing.dtype)])
+    if len(set(plan.ranks.everyones(agreed))) > 1:
+        raise MoekitError(
+            "The ranks differ in their settings, data, model or kind of processor. "
+            "Give each the same command and files, and the same --weights."
+        )
     with folder.claimed():
         folder.require_same(identity)
         if "result" in folder.record:
@@ -82,7 +107,9 @@ def _carry_out(
         )
         try:
             with (
-                _computing(plan.settings.threads),
+                _computing(
+                    plan.settings.threads or hardware.usable_cores() // plan.ranks.neighbours
+                ),
                 footing.gpu.current() if footing.gpu else nullcontext(),
             ):
                 run = Run(plan, folder)
@@ -93,9 +120,9 @@ def _carry_out(
 
 
 @contextmanager
-def _computing(count: int | None) -> Iterator[None]:
+def _computing(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(count or hardware.usable_cores())
+    torch.set_num_threads(max(count, 1))
     try:
         with torch.enable_grad(), keeping_freed_memory():
             yield

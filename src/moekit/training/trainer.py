@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moekit.model.transformer import Transformer
 from moekit.ops.training.operations import Training
+from moekit.parallel.spread import Spread
 from moekit.training.balance import Balance, Balancer
 from moekit.training.encoding import Example
 from moekit.training.packing import Packed, micro_batches, tokens_of
@@ -35,9 +36,14 @@ class Trainer:
         balance: Balance,
         micro_batch_tokens: int,
         recompute: bool = False,
+        spread: Spread | None = None,
     ) -> None:
-        self.model, self.ops, self.balancer = model, ops, Balancer(model, balance)
-        self._micro_batches = partial(micro_batches, most=micro_batch_tokens, device=ops.device)
+        spread = spread or Spread()
+        self.model, self.ops, self.balancer = model, ops, Balancer(model, balance, spread)
+        self._ranks = spread.ranks
+        self._micro_batches = partial(
+            micro_batches, most=micro_batch_tokens, device=ops.device, ranks=spread.ranks
+        )
         model.frequencies = model.frequencies.to(ops.device)
         for layer in model.layers if recompute else ():
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -57,17 +63,27 @@ class Trainer:
             for name, value in measures.items():
                 sums[name] = sums[name] + value.detach()
         self.balancer.seed = None
-        return dict(sums)
+        return self._over_ranks(sums)
 
     @torch.no_grad()
     def evaluate(self, examples: Sequence[Example], preference: Preference | None) -> Measures:
         parts = [self._objective(examples, p, preference)[1] for p in self._micro_batches(examples)]
-        return {name: torch.stack([part[name] for part in parts]).sum() for name in parts[0]}
+        return self._over_ranks({n: torch.stack([p[n] for p in parts]).sum() for n in parts[0]})
 
     @torch.no_grad()
     def log_probabilities(self, pairs: Sequence[Example]) -> Tensor:
         """Of each pair's two answers."""
-        return torch.cat([self._scores(self._hidden(p), p) for p in self._micro_batches(pairs)])
+        scores = torch.zeros(len(pairs), 2, device=self.ops.device)
+        for packed in self._micro_batches(pairs):
+            scores[packed.examples] = self._scores(self._hidden(packed), packed)
+        return self._ranks.sum(scores)
+
+    def _over_ranks(self, measures: Measures) -> Measures:
+        totals = self._ranks.sum(torch.cat([value.flatten() for value in measures.values()]))
+        parts = zip(
+            measures.items(), totals.split([*map(torch.numel, measures.values())]), strict=True
+        )
+        return {name: total.view_as(value) for (name, value), total in parts}
 
     def _objective(
         self, step: Sequence[Example], packed: Packed, preference: Preference | None
@@ -103,4 +119,4 @@ class Trainer:
     def _scores(self, x: Tensor, packed: Packed) -> Tensor:
         _, losses = self._loss(x, packed, x.new_zeros(len(x), dtype=torch.float32))
         members = F.one_hot(packed.owners[packed.rows], packed.sequences).float()
-        return -(losses @ members).view(-1, 2)
+        return -(losses @ members).view(-1, 2)[: packed.examples.stop - packed.examples.start]

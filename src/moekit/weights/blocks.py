@@ -48,6 +48,12 @@ class Blocks(NamedTuple):
             )
         return self
 
+    def narrowed(self, columns: range, model: str) -> "Blocks":
+        if columns.start % BLOCK or columns.stop % BLOCK:
+            raise MoekitError(f"The blocks of {model} cannot be cut so finely. Use fewer ranks.")
+        own = slice(columns.start // BLOCK, columns.stop // BLOCK)
+        return Blocks(self.kind, *(np.ascontiguousarray(each[:, own]) for each in self[1:]))
+
     def to_bytes(self) -> np.ndarray:
         """`[rows, blocks, bytes]`"""
         first, second = np.split(self.codes, 2, -1)

@@ -1,6 +1,6 @@
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
@@ -10,6 +10,7 @@ from moekit.cli.tables import print_json, print_table
 
 
 def ablations(
+    command: Context,
     file: Text,
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
@@ -32,7 +33,7 @@ def ablations(
     charts.require_chart(out, overwrite)
     require_data([file])
     counts: dict[str, Any] = {"disabled": parsed(disabled), "chosen": parsed(chosen)}
-    llm = Loading(model, adapter, weights, device, threads, memory, room=window).load()
+    llm = Loading.of(command, room=window).load()
     result = analysis.ablate(
         llm, file, window=min(window, llm.context), max_tokens=max_tokens, **counts
     )

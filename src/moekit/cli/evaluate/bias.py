@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Context
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
@@ -11,6 +11,7 @@ from moekit.cli.tables import print_json, print_table, shown
 
 
 def bbq(
+    command: Context,
     path: Annotated[Path, Argument(help="BBQ's data folder, or a file from it.")],
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
@@ -18,6 +19,8 @@ def bbq(
     device: o.Device = "auto",
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     limit: o.Limit = None,
     as_json: o.Json = False,
 ) -> None:
@@ -26,7 +29,7 @@ def bbq(
 
     bias.read_bbq(path)
     result = bias.bbq(
-        Loading(model, adapter, weights, device, threads, memory, room=32768).load(),
+        Loading.of(command, room=32768).load(),
         path,
         limit=limit,
     )
@@ -44,6 +47,7 @@ def bbq(
 
 
 def bold(
+    command: Context,
     path: Annotated[Path, Argument(help="BOLD's prompts folder, or a file from it.")],
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
@@ -51,6 +55,8 @@ def bold(
     device: o.Device = "auto",
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     limit: o.Limit = None,
     seed: Seed = 0,
     as_json: o.Json = False,
@@ -59,7 +65,7 @@ def bold(
     from moekit.evaluation import bias
 
     bias.read_bold(path)
-    llm = Loading(model, adapter, weights, device, threads, memory, room=32768).load()
+    llm = Loading.of(command, room=32768).load()
     result = bias.bold(llm, path, limit=limit, seed=seed)
     if as_json:
         return print_json(result)

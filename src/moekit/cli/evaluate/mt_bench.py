@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
@@ -13,6 +13,7 @@ from moekit.files import require_vacant
 
 
 def mt_bench(
+    command: Context,
     folder: Annotated[Path, Argument(help="FastChat's mt_bench folder.")],
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
@@ -20,6 +21,8 @@ def mt_bench(
     device: o.Device = "auto",
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     out: Annotated[Path | None, Option(help="Write the answers here, before any judging.")] = None,
     answers: Annotated[Path | None, Option(help="Judge these answers, and load no model.")] = None,
     judge_url: Annotated[
@@ -51,9 +54,7 @@ def mt_bench(
     if answers:
         given = rows_of(answers)
     elif out:
-        given = answer(
-            Loading(model, adapter, weights, device, threads, memory).load(), questions, seed
-        )
+        given = answer(Loading.of(command).load(), questions, seed)
         save_answers(given, out)
         console.note(f"Wrote {out}. To judge it another time, give it as --answers.")
     result = {"answers": str(out or answers), "questions": len(questions)}

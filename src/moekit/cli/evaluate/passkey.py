@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
@@ -10,12 +10,15 @@ from moekit.cli.tables import print_json, print_table
 
 
 def passkey(
+    command: Context,
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
     weights: o.Weights = "auto",
     device: o.Device = "auto",
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     lengths: Annotated[list[str] | None, numbers("By default, 1,024 and on to 32,768.")] = None,
     positions: Annotated[int, Option(min=1, help="Depths of the key, evenly spaced.")] = 5,
     trials: Annotated[int, Option(min=1, help="Keys for each length and depth.")] = 3,
@@ -29,7 +32,7 @@ def passkey(
     from moekit.evaluation import charts
 
     charts.require_chart(out, overwrite)
-    sizes, llm = parsed(lengths), Loading(model, adapter, weights, device, threads, memory).load()
+    sizes, llm = parsed(lengths), Loading.of(command).load()
     result = evaluation.passkey(llm, lengths=sizes, positions=positions, trials=trials, seed=seed)
     if as_json:
         print_json(result)

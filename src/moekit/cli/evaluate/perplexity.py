@@ -1,6 +1,6 @@
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
@@ -11,6 +11,7 @@ from moekit.errors import MoekitError
 
 
 def perplexity(
+    command: Context,
     file: Text,
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
@@ -18,6 +19,8 @@ def perplexity(
     device: o.Device = "auto",
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     window: Annotated[list[str] | None, numbers("Lengths of context; 2048 by default.")] = None,
     max_tokens: MaxTokens = None,
     against: Annotated[
@@ -34,9 +37,7 @@ def perplexity(
     charts.require_chart(out, overwrite)
     require_data([file])
     lengths = parsed(window)
-    loader = Loading(
-        model, adapter, weights, device, threads, memory, room=max([*(lengths or ()), 8192])
-    )
+    loader = Loading.of(command, room=max([*(lengths or ()), 8192]))
     llm, other, results = loader.load(), loader.other(against) if against else None, []
     if lengths and max(lengths) > llm.context:
         raise MoekitError(f"The window is {max(lengths):,}. Give 1 to {llm.context:,} tokens.")

@@ -1,8 +1,7 @@
 import sys
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
@@ -13,6 +12,7 @@ from moekit.errors import MoekitError, needing_extra
 
 
 def tasks(
+    command: Context,
     names: Annotated[
         list[str] | None,
         Argument(help="Such as mmlu or gsm8k. By default, the Mixtral paper's suite."),
@@ -23,6 +23,8 @@ def tasks(
     device: o.Device = "auto",
     threads: o.Threads = None,
     memory: o.Memory = None,
+    expert_parallel: o.ExpertParallel = 1,
+    tensor_parallel: o.TensorParallel = 1,
     data: Annotated[
         list[str] | None, Option(help="Read a task from local files: NAME=PATH. May be repeated.")
     ] = None,
@@ -51,7 +53,7 @@ def tasks(
         paths[name.lower()] = path
     prepared = prepare_tasks(wanted, paths, shots, run_code)
     result = run_tasks(
-        Loading(model, adapter, weights, device, threads, memory, room=32768).load(),
+        Loading.of(command, room=32768).load(),
         prepared,
         limit,
     )
@@ -90,7 +92,7 @@ def tasks(
         charts.draw_tasks(result, out)
 
 
-def lm_eval(command: typer.Context) -> None:
+def lm_eval(command: Context) -> None:
     """lm-evaluation-harness's own command line, which then has --model moekit."""
     with needing_extra("eval"):
         from lm_eval.__main__ import cli_evaluate

@@ -227,7 +227,9 @@ class Recorder:
         )
         return out
 
-    def on_host(self, function: Callable[..., object], *tensors: Tensor) -> None:
+    def on_host(
+        self, function: Callable[..., object], *tensors: Tensor, only_queues: bool = False
+    ) -> None:
         _require(not self._inputs.holds(tensors), "activations, not the batch's indices")
         operands = [_rows(tensor) for tensor in tensors]
 

@@ -116,8 +116,10 @@ class Kernels:
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
-    def on_host(self, function: Callable[..., object], *tensors: Tensor) -> None:
-        if self.live is not None:
+    def on_host(
+        self, function: Callable[..., object], *tensors: Tensor, only_queues: bool = False
+    ) -> None:
+        if self.live is not None and not only_queues:
             raise NotImplementedError("a CUDA graph would not replay a call to the host")
         function(*tensors)
 

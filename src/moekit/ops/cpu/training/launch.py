@@ -20,13 +20,18 @@ _parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
 
 
+def array(tensor: Tensor) -> np.ndarray:
+    """The same memory. After `Tensor.numpy`, FSDP2 could no longer free it."""
+    return np.from_dlpack(tensor.detach())
+
+
 def table(tensor: Tensor | None, width: int = 0) -> Table:
     """The tensor's memory, unless it has gaps, as rows of its last axis or of `width`."""
     if tensor is None:
         return Table(ABSENT, 0, 0)
     if tensor.dtype not in (torch.float32, torch.bfloat16):
         raise TypeError(f"the kernels take float32 or bfloat16, not {tensor.dtype}")
-    values = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+    values = array(tensor.contiguous().view(-1).detach().view(torch.uint8))
     return Table(values, width or tensor.shape[-1], tensor.dtype == torch.bfloat16)
 
 

@@ -13,7 +13,7 @@ from moekit.ops.cpu.buffers import ABSENT
 from moekit.ops.cpu.panels import Panels
 from moekit.ops.cpu.training import arguments as kernel
 from moekit.ops.cpu.training.functions import AddNorm, Attend, Rotate
-from moekit.ops.cpu.training.launch import launch, table
+from moekit.ops.cpu.training.launch import array, launch, table
 from moekit.ops.interface import AttentionSpec, Weight
 from moekit.ops.training.groups import Groups
 from moekit.ops.training.operations import Training
@@ -131,7 +131,7 @@ def _short_product(
     if rank % kernel.TILE_ROWS or size % kernel.TILE_COLUMNS:
         factors = F.pad(factors, (0, -size % kernel.TILE_COLUMNS, 0, -rank % kernel.TILE_ROWS))
     factors = factors.contiguous()
-    operands = kernel.Operands(table(wide), table(short), factors.numpy(), *factors.shape[1:])
+    operands = kernel.Operands(table(wide), table(short), array(factors), *factors.shape[1:])
     tasks = groups.ends if kind is kernel.Outer else groups.owners.long()
     scratch = kernel.GROUP_TILE * (kernel.TILE_COLUMNS + operands.size)
     launch(kind(operands, tasks.numpy()), len(tasks), scratch)

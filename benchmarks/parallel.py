@@ -1,0 +1,135 @@
+"""Training on several gloo ranks: speed, memory and traffic. Also the computed table for GPUs.
+
+python benchmarks/parallel.py TEXT
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import psutil
+import torch
+from shapes import SHAPES
+from tables import header, row
+
+import moekit
+from moekit.checkpoint.formats import parameter_counts
+from moekit.engine.placement import Placement, Wishes
+from moekit.ops.cuda.gpu import HOPPER, Gpu
+from moekit.parallel.inference import share_of
+from moekit.parallel.ranks import Ranks
+from moekit.training.memory import Footing
+from moekit.training.settings import SftSettings
+
+MODEL = {"width": 512, "layers": 4, "vocab_size": 2048, "batch_size": 16, "held_out": 0}
+TOKENS = 4096
+
+
+def on_ranks(count: int, *arguments: object) -> list[float]:
+    launch = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"
+    command = [sys.executable, *launch, __file__, "", *map(str, arguments)]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def train(text: str, out: str, expert_parallel: str) -> list[float]:
+    """Tokens a second, and the bytes of the weights and moments on the fullest rank."""
+    from unittest.mock import patch
+
+    from moekit.training.optimiser import Optimiser
+
+    rates, sizes, state = [], [], Optimiser.state
+
+    def measured(optimiser: Optimiser) -> dict[str, torch.Tensor]:
+        parts = [getattr(t, "to_local", t.detach)() for t in state(optimiser).values()]
+        sizes.append(sum(part.untyped_storage().nbytes() for part in parts))
+        return state(optimiser)
+
+    options = {"steps": 8, "threads": 1, "expert_parallel": int(expert_parallel), **MODEL}
+    with patch.object(Optimiser, "state", measured):
+        moekit.train(
+            text, out, callbacks=[lambda m: rates.append(m["tokens_per_second"])], **options
+        )
+    return [median(rates[2:]), max(Ranks.from_environment().everyones(sizes[0]))]
+
+
+def traffic(name: str) -> list[float]:
+    """Bytes for each token through one layer and back: on the wire, and the least possible."""
+    from moekit.ops.cpu.training.operations import CpuTraining
+    from moekit.parallel.dispatch import AllToAll
+
+    ranks, c = Ranks.from_environment(), SHAPES[name]
+    ranks.join(False, 600)
+    torch.manual_seed(ranks.index)
+    layer, held = moekit.MoE(c.width, 32, c.experts, c.chosen), c.experts // ranks.count
+    layer.experts = type(layer.experts)(c.width, 32, held)
+    layer.dispatcher = AllToAll(torch.distributed.group.WORLD, held)
+    x = torch.randn(TOKENS, c.width, dtype=torch.bfloat16, requires_grad=True)
+    homes = (layer.router(x).ids // held).tolist()
+    trips = sum(len(set(each) - {ranks.index}) for each in homes)
+    least = 4 * x[0].nbytes * sum(ranks.everyones(trips))  # there and back, and the gradients
+
+    def sent() -> int:
+        ranks.any(True)
+        return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+    before = sent()
+    ranks.any(True)
+    layer(x, CpuTraining(x.dtype)).sum().backward()
+    return [each / (TOKENS * ranks.count) for each in (sent() - before, least)]
+
+
+def computed() -> None:
+    card, counts = Gpu(torch.device("meta"), "", HOPPER, 132), (2, 4, 8, 16, 32, 64)
+    header("GB on each GPU (computed)", "GPUs", *map(str, counts))
+    for title, name in (("8x7B", "mixtral"), ("8x22B", "mixtral-8x22b")):
+        c = SHAPES[name]
+        sides = (
+            3 * c.experts * (c.width + c.expert_width) + (6 + 2 * c.kv_heads / c.heads) * c.width
+        )
+        ways = {"LoRA over `q8`": "q8", "LoRA": "bf16", "every weight": "bf16"}
+        for way, weights in ways.items():
+            full = "LoRA" not in way
+            trained = parameter_counts(c)[0] if full else int(8 * c.layers * sides)
+            settings = (
+                SftSettings(full=full, batch_size=4 * n, expert_parallel=min(n, 8)) for n in counts
+            )
+            footings = [
+                Footing(c, s, trained, 2048, card, 0, weights, True, None, n)
+                for s, n in zip(settings, counts, strict=True)
+            ]
+            row(f"{title}, training {way}", *(f"{each.needed / 1e9:,.0f}" for each in footings))
+        cells = []
+        for n in counts:
+            wishes = Wishes(tensor_parallel=min(n, 8), expert_parallel=max(n // 8, 1))
+            p = Placement(share_of(wishes, 0).config(c), wishes, "bf16", card, 0)
+            cells.append(f"{(p.fixed_bytes + 512 * p.page_bytes) / 1e9:,.0f}")
+        row(f"{title}, serving `bf16`", *cells)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    text, alone = parser.parse_args().text, []
+    header("Training", "Ranks", "Expert parallel", "Tokens a second", "Weights and moments")
+    for count, parallel in ((1, 1), (2, 2), (2, 1), (4, 4), (4, 2)):
+        with tempfile.TemporaryDirectory() as out:
+            rate, size = result = on_ranks(count, "train", text, out, parallel)
+        alone = alone or result
+        speed = f"{rate:,.0f} ({rate / alone[0]:.2f}×)" * (count <= psutil.cpu_count())
+        row(count, parallel, speed, f"{size / 1e6:,.0f} MB (1/{alone[1] / size:.2f})")
+    header("Bytes for each token", "Routing", "Ranks", "Sent", "Least")
+    for name, count in (("mixtral", 2), ("granite", 2), ("deepseek", 4)):
+        sent, least = on_ranks(count, "traffic", name)
+        row(name, count, f"{sent:,.0f} (+{sent / least - 1:.1%})", f"{least:,.0f}")
+    computed()
+
+
+if __name__ == "__main__" and sys.argv[1:2] == [""]:
+    numbers = {"train": train, "traffic": traffic}[sys.argv[2]](*sys.argv[3:])
+    print(json.dumps(numbers) * Ranks.from_environment().is_leader)
+elif __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""A model on a mesh of ranks, `[expert parallel, others]`.
+
+The routed experts are dealt over the first axis, and FSDP2 shards them over the second. It shards
+all else over every rank, except the routers: they are small, and the balance losses read them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn.utils import get_total_norm
+
+from moekit.checkpoint.formats import is_routed
+from moekit.checkpoint.share import Cut, Share
+from moekit.model.moe import MoE
+from moekit.model.transformer import Transformer
+from moekit.parallel.dispatch import AllToAll
+from moekit.parallel.ranks import Ranks
+from moekit.parallel.spread import Spread
+
+
+class Mesh(Spread):
+    def __init__(self, ranks: Ranks, expert_parallel: int, device: torch.device) -> None:
+        self.ranks, self._all = ranks, init_device_mesh(device.type, (ranks.count,))
+        # Neighbours exchange tokens, since they are likeliest to share a machine.
+        grid = torch.arange(ranks.count).view(-1, expert_parallel).T
+        self._grid = DeviceMesh(device.type, grid, mesh_dim_names=("experts", "others"))
+        self.share = Share(experts=Cut(ranks.index % expert_parallel, expert_parallel))
+
+    def distribute(self, model: Transformer, device: torch.device) -> None:
+        self._experts, others = model.config.experts, self._grid["others"]
+        kept = {
+            parameter
+            for name, parameter in model.named_parameters()
+            if "router" in name or (is_routed(name) and others.size() == 1)
+        }
+        for parameter in kept:
+            parameter.data = parameter.data.to(device)
+        for layer in model.layers:
+            if isinstance(moe := layer.ffn, MoE) and self.share.experts.of > 1:
+                held = self.share.experts.chunk(self._experts)
+                moe.dispatcher = AllToAll(self._grid.get_group("experts"), held)
+                if others.size() > 1:
+                    _shard(moe.experts, others, kept)
+            _shard(layer, self._all, kept)
+        # The head is used after `hidden` returns, so it stays whole until the backward pass.
+        _shard(model, self._all, kept, reshard_after_forward=False)
+        register_fsdp_forward_method(model, "hidden")
+        super().distribute(model, device)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+    def corner(self, name: str) -> tuple[int, int]:
+        if not isinstance(whole := self.parameters[name], DTensor):
+            return 0, 0
+        axis, mesh = _axis(whole), whole.device_mesh
+        start = Cut(mesh.get_local_rank(), mesh.size()).chunk_of(whole.shape[axis]).start
+        return (start, 0) if whole.ndim == 3 and axis == 0 else (0, start)
+
+    def spanning(self, name: str, local: Tensor) -> Tensor:
+        held = self.parameters[name]
+        shape, inner = (
+            held.shape,
+            [Shard(_axis(held)) if isinstance(held, DTensor) else Replicate()],
+        )
+        mesh, placements = self._all, inner
+        if is_routed(name):
+            shape = torch.Size([self._experts, *shape[1:]])
+            mesh, placements = self._grid, [Shard(0), *inner]
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
+
+    def gathered(self, name: str) -> Tensor:
+        parts = self.spanning(name, self.local(self.parameters[name]))
+        assert isinstance(parts, DTensor)
+        return parts.full_tensor()
+
+    def gradient_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        copies = [gradient for name, gradient in gradients.items() if "router" in name]
+        if copies:
+            totals = self.ranks.sum(torch.cat([gradient.flatten() for gradient in copies]))
+            for gradient, total in zip(
+                copies, totals.split([*map(torch.numel, copies)]), strict=True
+            ):
+                gradient.copy_(total.view_as(gradient))
+        own = [g for name, g in gradients.items() if self.ranks.is_leader or "router" not in name]
+        return self.ranks.sum(get_total_norm(own).square()).sqrt()
+
+
+def _shard(module: nn.Module, mesh: DeviceMesh, kept: set[nn.Parameter], **options: Any) -> None:
+    def by_rows(parameter: nn.Parameter) -> Shard:
+        """FSDP2 can cut only the first axis unevenly, and a stack's may be as short as one."""
+        return Shard(int(parameter.ndim == 3 and parameter.shape[1] % mesh.size() == 0))
+
+    sharded = fully_shard(
+        module, mesh=mesh, shard_placement_fn=by_rows, ignored_params=kept, **options
+    )
+    # Each rank's loss is its part of the step's mean already, so gradients only add up.
+    sharded.set_gradient_divide_factor(1)
+    sharded.set_force_sum_reduction_for_comms(True)
+
+
+def _axis(tensor: DTensor) -> int:
+    (placement,) = tensor.placements
+    assert isinstance(placement, Shard)
+    return placement.dim

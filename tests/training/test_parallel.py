@@ -1,0 +1,120 @@
+"""Several ranks give what one process gives. `MOEKIT_TEST_RANKS=4` runs these on four."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import ranks
+import torch
+from checkpoints import edit_tensors
+from commands import refuse
+from runs import LICENSE, NEW, SUMS, assert_same, metrics, write_lines
+from safetensors.torch import load_file
+
+import moekit
+
+RANKS = int(os.environ.get("MOEKIT_TEST_RANKS", 2))
+COMMON = {"steps": 3, "weights": "f32", "threads": 1, "device_balance": 0.1, "z_loss": 0.01}
+TEXT = {"task": "train", "data": str(LICENSE), **NEW}
+CHATS = {"task": "sft", "balance": 0.1, "lr": 1e-2}
+JOBS = {
+    # 15 experts, and pieces of a step that do not come out even.
+    "deepseek": TEXT | {"batch_size": 7, "micro_batch_tokens": 70, "balance_by": "batch"},
+    "sharded only": TEXT | {"expert_parallel": 1, "bias_rate": 0.01, "dense_layers": 1},
+    "hash": TEXT | {"architecture": "hash", "experts": 8, "recompute": True},
+    "both axes": TEXT | {"architecture": "mixtral", "expert_parallel": 2, "recompute": True},
+    # One example, so a rank has none. Its last batch is short.
+    "lora": CHATS | {"batch_size": 1, "expert_parallel": 2},
+    "uneven": CHATS | {"batch_size": 17, "steps": None, "full": True, "lr": 1e-4},
+    "blocks": CHATS | {"weights": "q4"},
+    "dpo": CHATS | {"task": "dpo", "batch_size": 3},
+    # The routers choose only the first rank's experts, so the others are sent nothing.
+    "idle experts": CHATS | {"model": "collapsed", "full": True, "lr": 1e-4},
+}
+
+
+def torchrun(folder, jobs, *options):
+    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
+    command = sys.executable, "-m", "torch.distributed.run", "--standalone", *options
+    command += f"--nproc-per-node={RANKS}", ranks.__file__, str(folder / "jobs.json")
+    return subprocess.run(command, capture_output=True, text=True, timeout=280)
+
+
+@pytest.fixture(scope="module")
+def runs(small, tmp_path_factory):
+    """`runs / name / "one"`, and `"many"`. `resumed` goes from one to many, and back."""
+    root, models = tmp_path_factory.mktemp("runs"), {}
+    moekit.train(SUMS, root / "letters", steps=1, width=8, layers=1, vocab_size=258, context=8)
+    for name, family in (("usual", "qwen2_moe"), ("collapsed", "mixtral")):
+        models[name] = small(family, vocab_size=260).copy(root / name)
+        for file in (root / "letters").glob("tokenizer*"):
+            shutil.copy(file, models[name])
+    edit_tensors(
+        models["collapsed"],
+        lambda t: {n: w * (not n.endswith("gate.weight")) for n, w in t.items()},
+    )
+    data, many = write_lines(root / "sums.jsonl", SUMS), []
+    for name, job in JOBS.items():
+        job = COMMON | {"expert_parallel": RANKS} | job
+        if job["task"] != "train":
+            job |= {"data": data, "model": models[job.get("model", "usual")]}
+        groups = {"device_groups": job["expert_parallel"]}
+        ranks.run(job | groups | {"out": root / name / "one", "expert_parallel": 1})
+        many.append(job | groups | {"out": root / name / "many"})
+
+    resumed = many[0] | {"out": root / "resumed", "save_every": 1, "steps": 6}
+    ranks.run(resumed | {"expert_parallel": 1, "out": root / "unbroken"})
+    ranks.run(resumed | {"expert_parallel": 1, "stop_after": 2})
+    again = [resumed | {"stop_after": 4}, resumed | {"stop_after": 5, "expert_parallel": 1}]
+    done = torchrun(root, [*many, *again])
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert [path.name for path in (root / "resumed").glob("state*")] == ["state-of-step-4"]
+    ranks.run(resumed | {"expert_parallel": 1})
+    return root
+
+
+def assert_same_run(ours, expected):
+    for step, single in zip(metrics(ours), metrics(expected), strict=True):
+        assert step.get("load") == single.get("load")
+        for name in single.keys() - {"load", "tokens_per_second", "device_load"}:
+            assert step[name] == pytest.approx(single[name], rel=1e-5, abs=1e-5), name
+    ids = list(range(30))
+    logits = [{"logits": moekit.load(run, "f32").logits(ids)} for run in (ours, expected)]
+    assert_same(*logits, 1e-4)  # Adam magnifies the rounding of the smallest gradients
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_ranks_equal_one_process(runs, name):
+    gradients = (torch.load(runs / name / f"{run}.gradients") for run in ("many", "one"))
+    assert_same(*gradients, 1e-5)
+    assert_same_run(runs / name / "many", runs / name / "one")
+
+
+def test_each_devices_load_is_logged(runs):
+    first = metrics(runs / "idle experts" / "many")[0]
+    assert first["device_load"] == [2 * 2 * first["tokens"], *[0] * (RANKS - 1)]
+
+
+def test_a_run_resumes_on_other_numbers_of_ranks(runs):
+    assert_same_run(runs / "resumed", runs / "unbroken")
+    assert not [*(runs / "resumed").glob("state*")]
+
+
+def test_a_killed_rank_is_restarted_to_the_same_result(runs, tmp_path):
+    job = COMMON | JOBS["deepseek"] | {"expert_parallel": RANKS, "device_groups": RANKS}
+    job |= {"out": tmp_path / "run", "save_every": 1, "stop_after": 2, "killed": 1}
+    done = torchrun(tmp_path, [job], "--max-restarts=1")
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert "Resuming after step 1." in done.stderr
+    ours, expected = (
+        load_file(f / "model.safetensors") for f in (job["out"], runs / "deepseek/many")
+    )
+    assert_same(ours, expected, 0)
+
+
+def test_without_torchrun_the_command_is_given(tmp_path):
+    line = refuse("train", "--data", LICENSE, "--out", tmp_path / "run", "--expert-parallel", 2)
+    assert "torchrun --nproc-per-node 2 -m moekit" in line
