@@ -35,7 +35,6 @@ SHAPES = {
     for name in ("mixtral", "deepseek")
 }
 SHAPE_CASES = (Case(512, 0), Case())
-DEEP = Case(16384)
 THREADS = hardware.usable_cores()
 
 
@@ -80,8 +79,6 @@ def speed(model: str, peers: list[Peer], args: argparse.Namespace) -> None:
         llm.generate([1] * 512, max_tokens=2)
         for case in SHAPE_CASES if model in SHAPES else CASES:
             row(*compare(llm, weights, case, peers, file, args.rounds))
-        if model not in SHAPES:
-            row(*compare(llm, weights, DEEP, [], file, 1), *("" for _ in peers))
         del llm
 
 
@@ -98,7 +95,7 @@ def first_token(weights: str, cache: str) -> str:
 
 def start_up() -> None:
     header("Start to first token", "Weights", "First time", "Caches warm")
-    for weights in FORMATS:
+    for weights in ("q8", "q4"):
         with tempfile.TemporaryDirectory() as cache:
             row(f"`{weights}`", first_token(weights, cache), first_token(weights, cache))
 

@@ -1,5 +1,6 @@
 """The exceptions that are meant for users."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,17 @@ def needing_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MoekitError(
-            f"This needs {error.name}. In moekit's folder, run: pip install '.[{extra}]'"
-        ) from error
+        raise MoekitError(f"This needs {error.name}. {_installing(extra)}") from error
+
+
+def _installing(extra: str) -> str:
+    """From wherever pip took this copy: a folder, a wheel or a git repository."""
+    from importlib.metadata import distributions
+
+    for package in distributions(name="moekit"):
+        origin = json.loads(package.read_text("direct_url.json") or "{}")
+        if origin and not origin.get("dir_info", {}).get("editable"):
+            git = origin.get("vcs_info")
+            url = f"{git['vcs']}+{origin['url']}@{git['commit_id']}" if git else origin["url"]
+            return f"Run: pip install 'moekit[{extra}] @ {url}'"
+    return f"In moekit's folder, run: pip install '.[{extra}]'"
