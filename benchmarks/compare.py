@@ -25,7 +25,7 @@ from moekit import hardware
 from moekit.bench.cases import CASES, Case, limit, timed
 from moekit.bench.limits import measure_limits
 from moekit.bench.random_model import random_llm
-from moekit.engine.placement import Wishes
+from moekit.engine.wishes import Wishes
 
 FORMATS = {"q8": "Q8_0", "q4": "Q4_K_M", "Q4_K_M": "Q4_K_M"}
 """moekit's weights, and the peers' file. The last is that same file for all."""

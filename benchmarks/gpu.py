@@ -19,7 +19,8 @@ from moekit.bench.cases import Case, limit, timed
 from moekit.bench.limits import Limits
 from moekit.bench.random_model import first_layers, random_llm, randomise
 from moekit.config import ModelConfig
-from moekit.engine.placement import Wishes, place
+from moekit.engine.placement import place
+from moekit.engine.wishes import Wishes
 from moekit.ops.cuda.gpu import HOPPER, Gpu, find_gpu
 from moekit.ops.cuda.kernels import Kernels
 from moekit.ops.cuda.matrices import Matrices

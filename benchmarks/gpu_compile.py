@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from moekit.checkpoint.formats import kinds_of
 from moekit.checkpoint.load import assemble
-from moekit.checkpoint.upload import empty_weights
+from moekit.checkpoint.to_gpu import empty_weights
 from moekit.config import ModelConfig
 from moekit.engine.gpu_sampling import choose_all
 from moekit.engine.sampling import Sampler, Sampling

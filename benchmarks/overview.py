@@ -26,7 +26,7 @@ from tables import header, row
 import moekit
 from moekit.bench.cases import Case, limit, limits_of, timed
 from moekit.bench.random_model import first_layers, random_llm
-from moekit.engine.placement import Wishes
+from moekit.engine.wishes import Wishes
 from moekit.ops.cpu import libraries
 
 COMMAND = sys.executable, "-m", "moekit"

@@ -13,7 +13,7 @@ from moekit import disk_cache
 from moekit.bench.cases import Case, limit, timed
 from moekit.bench.limits import measure_disk, measure_limits
 from moekit.bench.random_model import random_llm
-from moekit.engine.placement import Wishes
+from moekit.engine.wishes import Wishes
 
 
 def main() -> None:

@@ -18,7 +18,8 @@ from tables import header, row
 
 import moekit
 from moekit.checkpoint.formats import parameter_counts
-from moekit.engine.placement import Placement, Wishes
+from moekit.engine.placement import Placement
+from moekit.engine.wishes import Wishes
 from moekit.ops.cuda.gpu import HOPPER, Gpu
 from moekit.parallel.inference import share_of
 from moekit.parallel.ranks import Ranks
@@ -73,11 +74,11 @@ def traffic(name: str) -> list[float]:
     least = 4 * x[0].nbytes * sum(ranks.everyones(trips))  # there and back, and the gradients
 
     def sent() -> int:
-        ranks.any(True)
+        ranks.barrier()
         return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
     before = sent()
-    ranks.any(True)
+    ranks.barrier()
     layer(x, CpuTraining(x.dtype)).sum().backward()
     return [each / (TOKENS * ranks.count) for each in (sent() - before, least)]
 

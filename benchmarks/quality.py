@@ -32,7 +32,7 @@ def in_llama_cpp(args: argparse.Namespace, files: list[str]) -> dict[str, str]:
 
         run(args.unquantised)
         outputs = {file: run(file, "--kl-divergence") for file in files}
-    return {f: f"{float(re.search(r'Mean +KLD: +(.*?) ', o)[1]):.4f}" for f, o in outputs.items()}
+    return {f: f"{float(re.search(r'Mean +KLD: +(.*?) ', o)[1]):.3g}" for f, o in outputs.items()}
 
 
 def main() -> None:
@@ -69,8 +69,8 @@ def main() -> None:
     for name, llm in rounded.items():
         kl, same = torch.stack(divergences[name]), torch.stack(agreements[name]).float()
         size = f"{llm.engine.runner.placement.weight_bytes / 1e6:,.0f} MB"
-        shown = f"{kl[:, half:].mean():.4f}", theirs.get(name, ""), f"{same[:, half:].mean():.1%}"
-        row(f"`{Path(name).name}`", size, *shown, f"{kl.mean():.4f}")
+        shown = f"{kl[:, half:].mean():.3g}", theirs.get(name, ""), f"{same[:, half:].mean():.1%}"
+        row(f"`{Path(name).name}`", size, *shown, f"{kl.mean():.3g}")
 
 
 if __name__ == "__main__":

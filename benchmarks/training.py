@@ -60,6 +60,7 @@ Step = Callable[[torch.Tensor], object]
 def ours(case: str, model: str, setting: str, device: str) -> Step:
     from moekit.parallel.spread import Spread
     from moekit.training.balance import Balance
+    from moekit.training.learner import AdapterOnly, WholeModel
     from moekit.training.memory import find_footing
     from moekit.training.optimiser import Optimiser
     from moekit.training.trainer import Trainer
@@ -72,7 +73,8 @@ def ours(case: str, model: str, setting: str, device: str) -> Step:
         origin.config, replace(settings, recompute=False), origin.trained, length
     )
     ops = footing.back_end()
-    model = origin.build(footing.weights, ops, spread := Spread())
+    kind, spread = WholeModel if settings.full else AdapterOnly, Spread()
+    model = kind(origin, settings, footing.weights, ops, spread).model
     trainer = Trainer(model, ops, Balance(0.01), sequences * length)
     optimiser = Optimiser(spread, 0.1, 0.95, 1.0)
 

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from moekit.config import ModelConfig
 from moekit.engine.costs import Pace
 from moekit.engine.engine import Engine
-from moekit.engine.placement import Placement, Wishes
+from moekit.engine.placement import Placement
 from moekit.engine.runner import Launch, Prediction
 from moekit.engine.sampling import Sampler, Sampling, choose
+from moekit.engine.wishes import Wishes
 from moekit.generation import Generation
 from moekit.ops import PAGE
 from moekit.order import Order

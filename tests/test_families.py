@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import moekit
 from moekit.describe import describe
+from moekit.training.vocabulary import train_tokenizer
 
 TOLERANCE = 1e-4
 
@@ -106,6 +107,10 @@ def test_mistral_layout(small, family, tmp_path, monkeypatch):
         params |= {"rope_theta": 1e4, "sliding_window": [16, 16]}
     (tmp_path / "params.json").write_text(json.dumps(params))
     assert_matches(model, tmp_path)
+
+    train_tokenizer([["a b"]], 258, tmp_path)
+    moekit.convert(tmp_path, tmp_path / "converted")
+    assert "[INST]" in (tmp_path / "converted" / "chat_template.jinja").read_text()
 
 
 @pytest.mark.parametrize("length", [15, 16, 17, 600])

@@ -170,6 +170,7 @@ def add_integers(writer):
             lambda w: (w.add_tokenizer_model("gpt2"), w.add_token_list(["a"])),
             "cuts text up as None",
         ),
+        (lambda w: w.add_block_count(2**24), "more layers than it has"),
         (add_integers, "blocks of type I8"),
     ],
 )
@@ -203,3 +204,28 @@ def test_a_full_disk_leaves_nothing(small, tmp_path, monkeypatch, out):
     with pytest.raises(MoekitError, match="its disk has 0 kB free"):
         moekit.convert(small().folder, tmp_path / out)
     assert not [*tmp_path.iterdir()]
+
+
+def test_queries_keys_and_values_may_be_fused(small, tmp_path):
+    def fuse(writer):
+        tensors = writer.tensors[0]
+        for layer in range(2):
+            parts = [tensors.pop(f"blk.{layer}.attn_{which}.weight").tensor for which in "qkv"]
+            writer.add_tensor(f"blk.{layer}.attn_qkv.weight", np.concatenate(parts))
+
+    gguf_files.write(small(), tmp_path / "model.gguf", change=fuse)
+    assert error_of(logits(tmp_path / "model.gguf"), small().logits(IDS)) < 1e-5
+
+
+def test_an_answer_ends_where_llama_cpp_ends_it():
+    metadata = {"tokenizer.ggml.eos_token_id": 2, "tokenizer.ggml.tokens": ["a", "<|im_end|>", "b"]}
+    assert vocabulary.end_ids(metadata) == [2, 1]
+
+
+def test_export_keeps_to_what_llama_cpp_runs(small, tmp_path):
+    tied = small("qwen2_moe", tie_word_embeddings=True)
+    moekit.convert(tied.folder, tmp_path / "tied.gguf")
+    assert "output.weight" in locate(tmp_path / "tied.gguf").tensors()
+    assert error_of(logits(tmp_path / "tied.gguf"), tied.logits(IDS)) < 1e-5
+    with pytest.raises(MoekitError, match="no olmoe model with grouped heads"):
+        moekit.convert(small("olmoe", clip_qkv=None).folder, tmp_path / "grouped.gguf")

@@ -15,7 +15,8 @@ import moekit
 from moekit import MoekitError, hardware
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.locate import locate
-from moekit.engine.placement import Placement, Wishes
+from moekit.engine.placement import Placement
+from moekit.engine.wishes import Wishes
 from moekit.weights.foresight import Foresight
 from moekit.weights.reading import SECTOR
 from moekit.weights.residency import Residency

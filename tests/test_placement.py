@@ -7,7 +7,8 @@ import torch
 
 from moekit import MoekitError, hardware
 from moekit.config import ModelConfig
-from moekit.engine.placement import Wishes, place
+from moekit.engine.placement import place
+from moekit.engine.wishes import Wishes
 from moekit.ops.cuda import gpu as gpus
 
 MIXTRAL = ModelConfig(

@@ -7,8 +7,9 @@ from moekit.errors import MoekitError
 
 if TYPE_CHECKING:
     from moekit.completion import Completion
-    from moekit.conversion import convert
-    from moekit.llm import LLM, load, load_model
+    from moekit.conversion.convert import convert
+    from moekit.llm import LLM
+    from moekit.loading import load, load_model
     from moekit.model.moe import MoE
     from moekit.training.tasks import dpo, sft, train
     from moekit.transformers_experts import register_experts
@@ -33,15 +34,15 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Importing torch takes seconds, which `moekit --help` should not pay.
 _HOMES = {
-    "load": "llm",
+    "load": "loading",
     "LLM": "llm",
     "Completion": "completion",
-    "load_model": "llm",
+    "load_model": "loading",
     "MoE": "model.moe",
     "train": "training.tasks",
     "sft": "training.tasks",
     "dpo": "training.tasks",
-    "convert": "conversion",
+    "convert": "conversion.convert",
     "register_experts": "transformers_experts",
 }
 

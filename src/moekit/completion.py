@@ -23,7 +23,6 @@ class Update(NamedTuple):
     calls: Sequence[CallPiece] = ()
     logprob: Logprob | None = None
     experts: Experts | None = None
-    is_echo: bool = False  # a token of the prompt
 
 
 @dataclass(frozen=True)

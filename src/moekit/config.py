@@ -80,5 +80,11 @@ class ModelConfig:
         """Those of a layer whose weights this process has."""
         return self.experts
 
+    @property
+    def qkv_rows(self) -> dict[str, range]:
+        """Where the queries, keys and values lie in a layer's one projection."""
+        q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
+        return {"q": range(q), "k": range(q, q + kv), "v": range(q + kv, q + 2 * kv)}
+
     def window(self, layer: int) -> int | None:
         return self.windows[layer % len(self.windows)]

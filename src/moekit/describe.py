@@ -16,11 +16,11 @@ from moekit.checkpoint.source import Source
 from moekit.checkpoint.stored import FLOATS
 from moekit.checkpoint.tensors import Catalogue
 from moekit.config import ModelConfig
-from moekit.engine.placement import Placement, Wishes, place
+from moekit.engine.placement import Placement, place
 from moekit.engine.sampling import Sampling
+from moekit.engine.wishes import Wishes
 from moekit.errors import MoekitError
 from moekit.ops import PAGE
-from moekit.text.tokenizer import Tokenizer
 
 REACHED = {"prefill": 0.6, "decode": 0.8}
 """The share of its limit that each usually reaches on a CPU."""
@@ -42,7 +42,11 @@ def describe(
     placement = place(config, wishes, quantisation(source, config))
     notes = [f"It runs on the CPU: {placement.why_cpu}."] if placement.why_cpu else []
     notes += _widening(source, placement)
-    faults = []
+    faults, fits = [], True
+    try:
+        placement.require_room(source.name)
+    except MoekitError as error:
+        notes, fits = [*notes, str(error)], False
     if config.family == "mixtral" and 4096 in config.windows:
         notes.append(
             "sliding_window is 4096, as Mixtral's earliest configs wrongly said. "
@@ -52,10 +56,9 @@ def describe(
         if source.adapter and (found := read_adapter(source, config)):
             count = sum(a.numel() + b.numel() for a, b in found.factors.values())
             notes.append(f"The adapter {source.adapter.name} adds {count:,} parameters.")
-        source.fetch_tokenizer()
-        if Tokenizer.from_folder(source.text_folder) is None:
+        if source.tokenizer() is None:
             notes.append("There is no tokenizer, so the model takes and gives only token ids.")
-        Sampling.from_checkpoint(source.folder)
+        Sampling.from_checkpoint(source.folder, source.name)
         notes += _check_weights(source, config)
     except MoekitError as error:
         faults.append(str(error))
@@ -69,9 +72,9 @@ def describe(
         "weight_bytes": {other.label: other.weight_bytes for other in placement.in_each_format()},
         "cache_bytes_per_token": placement.page_bytes // PAGE,
         "available_memory": placement.memory,
-        "fits": placement.holds(1),
-        "places": _places(placement) if placement.holds(1) else [],
-        "expected_tokens_per_second": _speeds(placement) if speed and placement.holds(1) else {},
+        "fits": fits,
+        "places": _places(placement) if fits else [],
+        "expected_tokens_per_second": _speeds(placement) if speed and fits else {},
         "notes": notes,
         "faults": faults,
     }

@@ -56,6 +56,19 @@ def write_json(path: Path, fields: Mapping[str, Any]) -> None:
         partial.write_text(json.dumps(fields, indent=2) + "\n")
 
 
+@contextmanager
+def open_tensors(path: Path, remedy: str = "Download or copy it again.") -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt", backend="pread") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise MoekitError(
+            f"{path} is cut off, damaged or unreadable ({error}). {remedy}"
+        ) from error
+
+
 def own_metadata(file: Any) -> dict[str, Any]:
     """What `write_tensors` kept in a safetensors file that is open."""
     return dict(json.loads((file.metadata() or {}).get("moekit", "{}")))
@@ -68,7 +81,10 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], **own: Any) -> None:
 
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # as the umask has it. safetensors' own is private.
         try:
             save_file(plain, partial, {"moekit": json.dumps(own)} if own else {"format": "pt"})
+            partial.chmod(mode)
         except SafetensorError as error:
             raise MoekitError(f"Cannot write {path} ({error}). Check the disk.") from error

@@ -175,7 +175,7 @@ class Generation(Awaited):
         )
         last = position == len(self.order.ids) - 1 and not self._limit
         text = self._characters.push(b"" if is_added else self._bytes(token), last)
-        self._add(Update(token, text=text, logprob=self._logprob(token, logits), is_echo=True))
+        self._add(Update(token, text=text, logprob=self._logprob(token, logits)))
 
     def _add(self, update: Update) -> None:
         if self.wants_experts:

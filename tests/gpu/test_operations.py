@@ -8,7 +8,7 @@ import torch
 from checkpoints import error_of
 from packing import pack, unpack
 
-from moekit.checkpoint.upload import upload_panels
+from moekit.checkpoint.to_gpu import upload_panels
 from moekit.ops import PAGE
 from moekit.ops.batch import Batch, Chunk
 from moekit.ops.cuda import gemm, sorting, tiles

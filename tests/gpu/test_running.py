@@ -12,8 +12,9 @@ from moekit.checkpoint.locate import locate
 from moekit.checkpoint.peft import write_adapter
 from moekit.engine.gpu_sampling import choose_all
 from moekit.engine.offloading import Costs
-from moekit.engine.placement import Placement, Wishes
+from moekit.engine.placement import Placement
 from moekit.engine.sampling import NOT_FINITE, Sampler, Sampling, choose
+from moekit.engine.wishes import Wishes
 from moekit.generation import Generation
 from moekit.ops.cuda import steps
 

@@ -208,6 +208,8 @@ DEEP_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
         ),
         ({"response_format": {"type": "json_schema"}}, "Add one"),
         ({"disable_experts": [1]}, "Did you mean disabled_experts"),
+        ({"web_search_options": {}}, "not supported"),
+        ({"max_new_tokens": 5}, "Did you mean max_tokens"),
         ({"functions": [{"name": "f"}]}, "not supported"),
     ],
 )

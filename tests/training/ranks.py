@@ -35,8 +35,13 @@ def run(job):
     def stop(metrics):
         if metrics["step"] == stop_after and killed is None:
             raise Stop
-        is_first_try = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-        if metrics["step"] == stop_after and os.environ["RANK"] == str(killed) and is_first_try:
+        mark = Path(f"{job['out']}.killed")
+        if (
+            metrics["step"] == stop_after
+            and os.environ["RANK"] == str(killed)
+            and not mark.exists()
+        ):
+            mark.touch()
             os.kill(os.getpid(), 9)
 
     with (

@@ -161,6 +161,29 @@ def test_adapters_that_do_not_fit_are_refused(tuned, small, tmp_path):
         logits(moved)
 
 
+def test_what_an_adapters_folder_may_also_hold(tuned, tmp_path):
+    base, adapter = tuned("mixtral")
+    bare = shutil.copytree(adapter, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    (bare / "chat_template.jinja").write_text("own")
+    (bare / "additional_chat_templates").mkdir()
+    (bare / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    moekit.convert(bare, tmp_path / "merged")
+    for folder in (bare, tmp_path / "merged"):
+        templates = locate(folder).tokenizer().settings["chat_template"]
+        assert [(t["name"], t["template"]) for t in templates] == [
+            ("default", "own"),
+            ("tool_use", "tools"),
+        ]
+    modes = {path.stat().st_mode for path in (tmp_path / "merged").glob("*.*")}
+    assert len(modes) == 1
+
+    edit_json(bare / "adapter_config.json", init_lora_weights="OLoRA")
+    with pytest.raises(moekit.MoekitError, match="init_lora_weights"):
+        logits(bare)
+    with pytest.raises(moekit.MoekitError, match="both whole weights and an adapter"):
+        logits(shutil.copytree(base.folder, bare, dirs_exist_ok=True))
+
+
 def test_a_fingerprint_never_changes(small, tmp_path):
     folder = small().copy(tmp_path)
     edit_tensors(folder, lambda t: {k: torch.full_like(v, len(k)) for k, v in t.items()})

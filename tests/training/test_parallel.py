@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -38,9 +39,14 @@ JOBS = {
 
 def torchrun(folder, jobs, *options):
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
-    command = sys.executable, "-m", "torch.distributed.run", "--standalone", *options
-    command += f"--nproc-per-node={RANKS}", ranks.__file__, str(folder / "jobs.json")
-    return subprocess.run(command, capture_output=True, text=True, timeout=280)
+    command = sys.executable, "-m", "torch.distributed.run", *options, ranks.__file__
+    return subprocess.Popen([*command, folder / "jobs.json"], stderr=subprocess.PIPE, text=True)
+
+
+def finish(*agents):
+    logs = "".join(agent.communicate(timeout=280)[1] for agent in agents)
+    assert not any(agent.returncode for agent in agents), logs[-5000:]
+    return logs
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +75,12 @@ def runs(small, tmp_path_factory):
     ranks.run(resumed | {"expert_parallel": 1, "out": root / "unbroken"})
     ranks.run(resumed | {"expert_parallel": 1, "stop_after": 2})
     again = [resumed | {"stop_after": 4}, resumed | {"stop_after": 5, "expert_parallel": 1}]
-    done = torchrun(root, [*many, *again])
-    assert done.returncode == 0, done.stderr[-5000:]
+    finish(torchrun(root, [*many, *again], "--standalone", f"--nproc-per-node={RANKS}"))
     assert [path.name for path in (root / "resumed").glob("state*")] == ["state-of-step-4"]
+    shutil.copytree(root / "resumed", root / "damaged")
+    min((root / "damaged").glob("state*/*")).unlink()
+    with pytest.raises(moekit.MoekitError, match="is missing or cut off"):
+        ranks.run(resumed | {"expert_parallel": 1, "out": root / "damaged"})
     ranks.run(resumed | {"expert_parallel": 1})
     return root
 
@@ -104,11 +113,14 @@ def test_a_run_resumes_on_other_numbers_of_ranks(runs):
 
 
 def test_a_killed_rank_is_restarted_to_the_same_result(runs, tmp_path):
+    """With two agents, as on two machines, which count their restarts apart."""
     job = COMMON | JOBS["deepseek"] | {"expert_parallel": RANKS, "device_groups": RANKS}
     job |= {"out": tmp_path / "run", "save_every": 1, "stop_after": 2, "killed": 1}
-    done = torchrun(tmp_path, [job], "--max-restarts=1")
-    assert done.returncode == 0, done.stderr[-5000:]
-    assert "Resuming after step 1." in done.stderr
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        options = [f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}", "--rdzv-backend=c10d"]
+    options += "--nnodes=2", f"--nproc-per-node={RANKS // 2}", "--local-addr=127.0.0.1"
+    logs = finish(*(torchrun(tmp_path, [job], *options, "--max-restarts=2") for _ in range(2)))
+    assert "Resuming after step 1." in logs
     ours, expected = (
         load_file(f / "model.safetensors") for f in (job["out"], runs / "deepseek/many")
     )

@@ -15,12 +15,13 @@ from moekit.checkpoint.formats import FLOAT_TYPES, is_routed
 from moekit.checkpoint.load import assemble
 from moekit.checkpoint.packed import Layout, Packed
 from moekit.checkpoint.tensors import parameter_shapes
-from moekit.checkpoint.upload import empty_weights
+from moekit.checkpoint.to_gpu import empty_weights
 from moekit.config import ModelConfig
 from moekit.engine.engine import Engine
 from moekit.engine.offloading import offload
-from moekit.engine.placement import Placement, Wishes, place
+from moekit.engine.placement import Placement, place
 from moekit.engine.sampling import Sampling
+from moekit.engine.wishes import Wishes
 from moekit.llm import LLM
 from moekit.ops.cpu.buffers import allocate
 from moekit.ops.cpu.panels import Panels, matrix_bytes

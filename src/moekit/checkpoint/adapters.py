@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moekit.checkpoint.names import split_layer
 from moekit.checkpoint.tensors import Band, Reader, parameter_shapes
 from moekit.config import ModelConfig
 from moekit.model.lora import LowRank
@@ -35,19 +36,21 @@ class Target(NamedTuple):
 
 def targets(config: ModelConfig) -> Iterator[Target]:
     for parameter, shape in parameter_shapes(config).items():
-        (site, first), (*_, rows, width) = _site_of(parameter, shape), (0, *shape)
-        layer, key = ".".join(parameter.split(".")[:2]), parameter.split(".", 2)[-1]
+        if len(shape) == 1:
+            continue
+        (site, first), (rows, width) = _site_of(parameter, shape), shape[-2:]
+        layer, key = split_layer(parameter)
         if key == "attention.qkv.weight":
-            for which, heads in zip("qkv", (config.heads, *[config.kv_heads] * 2), strict=True):
-                own = heads * config.head_size
-                yield Target(f"{layer}.self_attn.{which}_proj", site, (own, width), first, rows)
-                first += own
+            for which, own in config.qkv_rows.items():
+                yield Target(
+                    f"{layer}self_attn.{which}_proj", site, (len(own), width), own.start, rows
+                )
         elif key == "ffn.experts.gate":
             fused = shape[0], 2 * rows, width
-            yield Target(f"{layer}.mlp.experts.gate_up_proj", site, fused, 0, 2 * rows)
+            yield Target(f"{layer}mlp.experts.gate_up_proj", site, fused, 0, 2 * rows)
         elif key in NAMES:
             site_rows = rows * (1 + key.endswith((".gate", ".up")))
-            yield Target(f"{layer}.{NAMES[key]}", site, shape, first, site_rows)
+            yield Target(f"{layer}{NAMES[key]}", site, shape, first, site_rows)
 
 
 NAMES = {

@@ -1,7 +1,6 @@
 """Writing a checkpoint as transformers does, with a shard in memory at a time."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,22 +11,28 @@ from torch import Tensor
 from moekit.checkpoint import formats
 from moekit.checkpoint.encoder import Encoder
 from moekit.checkpoint.families import OWN_VERSION, QUANTISED_VERSION, Settings, from_config
-from moekit.checkpoint.names import NAMES, STACKED
+from moekit.checkpoint.names import NAMES, STACKED, split_layer
 from moekit.checkpoint.source import Source
 from moekit.checkpoint.tensors import parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.files import replacing, write_json, write_tensors
-from moekit.text.tokenizer_files import TOKENIZER_FILES
+from moekit.text.mistral import MISTRAL_TEMPLATE
+from moekit.text.tokenizer_files import TEMPLATE_FILE
 
 SHARD_BYTES = 2 * 10**9
 CLASSES = {"mixtral": "Mixtral", "deepseek": "Deepseek", "llama": "Llama", "mistral": "Mistral"}
 SPELLINGS = {
-    "mixtral": {"ffn.experts.": 1},
-    "granitemoe": {"ffn.router.weight": 2},
-    "qwen2_moe": {"ffn.shared.": 1},
+    "mixtral": {
+        ".mlp.": ".block_sparse_moe.",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
+    },
+    "granitemoe": {".mlp.": ".block_sparse_moe.", ".gate.": ".router.layer."},
+    "qwen2_moe": {"shared_experts": "shared_expert"},
 }
-"""Where a family does not use the first of `NAMES`."""
+"""How a family's names differ from the first of `NAMES`."""
 
 CARRIED = ("bos_token_id", "eos_token_id", "pad_token_id", "rope_scaling", "rope_parameters")
 
@@ -110,11 +115,16 @@ def write_checkpoint(folder: Path, fields: Settings, encoder: Encoder) -> None:
 
 def copy_text_files(source: Source, folder: Path) -> None:
     """The tokenizer, the chat template and the defaults for sampling."""
-    source.fetch_tokenizer()
-    paths = [path for name in TOKENIZER_FILES for path in source.text_folder.glob(name)]
-    for path in (*paths, *source.folder.glob("generation_config.json")):
-        with replacing(folder / path.name) as partial:
-            partial.write_bytes(path.read_bytes())
+    files = {name: path.read_bytes() for name, path in source.text_files().items()}
+    files |= {path.name: path.read_bytes() for path in source.folder.glob("generation_config.json")}
+    if source.is_mistrals and (tokenizer := source.tokenizer()):
+        files[TEMPLATE_FILE] = (
+            tokenizer.settings.get("chat_template") or MISTRAL_TEMPLATE
+        ).encode()
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        with replacing(folder / name) as partial:
+            partial.write_bytes(content)
 
 
 def _shards(sizes: dict[str, int]) -> list[list[str]]:
@@ -133,24 +143,24 @@ def _stored(
     config: ModelConfig, name: str, whole: Callable[[str], Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """The tensors that hold a parameter."""
-    key = re.sub(r"^layers\.\d+\.", "", name)
-    spellings = SPELLINGS.get(config.family, {})
-    is_stacked = config.family == "granitemoe" and key in STACKED
-    choice = next((index for start, index in spellings.items() if key.startswith(start)), 0)
-    pattern = name.removesuffix(key) + (STACKED[key][1] if is_stacked else NAMES[key][choice])
-    pattern = pattern if key == "head" else f"model.{pattern}"
-    if config.family in ("mixtral", "granitemoe"):
-        pattern = pattern.replace(".mlp.", ".block_sparse_moe.")
+    layer, key = split_layer(name)
+    pattern = NAMES[key][0] if key == "head" else f"model.{layer}{NAMES[key][0]}"
+    for usual, own in SPELLINGS.get(config.family, {}).items():
+        pattern = pattern.replace(usual, own)
 
-    if is_stacked and key.endswith("gate"):
-        yield pattern, torch.cat([whole(name), whole(name.removesuffix("gate") + "up")], 1)
-    elif is_stacked:
-        yield from [(pattern, whole(name))] if key.endswith("down") else []
+    if config.family == "granitemoe" and key in STACKED:
+        stem = pattern.partition("experts")[0]
+        if key.endswith("gate"):
+            halves = whole(name), whole(name.removesuffix("gate") + "up")
+            yield f"{stem}input_linear.weight", torch.cat(halves, 1)
+        elif key.endswith("down"):
+            yield f"{stem}output_linear.weight", whole(name)
     elif "qkv" in key:
-        sizes = [n * config.head_size for n in (config.heads, config.kv_heads, config.kv_heads)]
-        for which, rows in zip("qkv", whole(name).split(sizes), strict=True):
-            yield pattern.format(qkv=which), rows
-    else:
-        tensor, is_stack = whole(name), len(parameter_shapes(config)[name]) == 3
-        for expert, matrix in enumerate(tensor if is_stack else [tensor]):
+        fused = whole(name)
+        for which, rows in config.qkv_rows.items():
+            yield pattern.format(qkv=which), fused[rows.start : rows.stop]
+    elif len(parameter_shapes(config)[name]) == 3:
+        for expert, matrix in enumerate(whole(name)):
             yield pattern.format(e=expert), matrix
+    else:
+        yield pattern, whole(name)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from moekit.checkpoint.fields import Fields
 from moekit.checkpoint.source import Source
 from moekit.config import ModelConfig, RopeScaling
 from moekit.errors import MoekitError
@@ -33,38 +34,6 @@ IMPLEMENTED = {
 """Fields that change the mathematics, and the values besides null that are implemented."""
 
 
-class Fields:
-    """A config file whose values are checked as they are read. Null is the same as absent."""
-
-    def __init__(self, values: Settings, file: str) -> None:
-        self._values, self.file = values, file
-
-    def get(self, name: str, kind: type, default: Any = None) -> Any:
-        value = self._values.get(name)
-        if value is None:
-            return default
-        if type(value) is not kind and (kind, type(value)) != (float, int):
-            raise MoekitError(f"{self.file}: {name} is {value!r}. Make it a JSON {kind.__name__}.")
-        return kind(value)
-
-    def need(self, name: str, kind: type = int) -> Any:
-        if self._values.get(name) is None:
-            raise MoekitError(f"{self.file} has no {name}. Add it, or restore the original file.")
-        return self.get(name, kind)
-
-    def refuse_unimplemented(self) -> None:
-        for name, implemented in IMPLEMENTED.items():
-            if self._values.get(name) not in (None, *implemented):
-                self.refuse(name)
-
-    def refuse(self, name: str) -> None:
-        value = f"{self._values[name]!r:.60}"
-        raise MoekitError(
-            f"{self.file} sets {name} to {value}, which is not implemented. "
-            "Use a checkpoint without it."
-        )
-
-
 def _decoder(f: Fields, theta: float = 1e4, eps: float = 1e-6) -> Settings:
     width, heads = f.need("hidden_size"), f.need("num_attention_heads")
     bias = f.get("attention_bias", bool, False)
@@ -89,7 +58,7 @@ def _rope(f: Fields, theta: float) -> Settings:
     nested = f.get("rope_parameters", dict, {}) | f.get("rope_scaling", dict, {})
     values = {name: value for name, value in nested.items() if value is not None}
     rope = Fields({"rope_type": values.get("type")} | values, f"{f.file} ({field})")
-    rope.refuse_unimplemented()
+    rope.require(IMPLEMENTED)
     kind = rope.get("rope_type", str, "default")
     for name in values.keys() - {"type", "rope_theta", *IMPLEMENTED, *ROPE_FIELDS[kind]}:
         rope.refuse(name)
@@ -107,10 +76,8 @@ def _rope(f: Fields, theta: float) -> Settings:
 
 
 def _window(f: Fields) -> Settings:
-    window, kinds = (
-        f.get("sliding_window", int),
-        f.get("layer_types", list) or ["sliding_attention"],
-    )
+    window = f.get("sliding_window", int)
+    kinds = f.get("layer_types", list) or ["sliding_attention"]
     if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
         f.refuse("layer_types")
     return {"windows": tuple(None if kind == "full_attention" else window for kind in kinds)}
@@ -246,7 +213,7 @@ def from_config(values: Settings, file: str = "config.json") -> ModelConfig:
             f"{file} describes a {family!r} model, an architecture that is not supported. "
             f"Use one of: {', '.join(FAMILIES)}."
         )
-    fields.refuse_unimplemented()
+    fields.require(IMPLEMENTED)
     own_format(fields)
     try:
         return ModelConfig(family=family, **FAMILIES[family](fields))

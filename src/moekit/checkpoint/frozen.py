@@ -7,7 +7,7 @@ from moekit.checkpoint import formats
 from moekit.checkpoint.load import assemble, read_into
 from moekit.checkpoint.packed import packed
 from moekit.checkpoint.tensors import Band, Checkpoint, Reader, bands, parameter_shapes
-from moekit.checkpoint.upload import empty_weights, upload_blocks
+from moekit.checkpoint.to_gpu import empty_weights, upload_blocks
 from moekit.config import ModelConfig
 from moekit.model.transformer import Transformer
 from moekit.ops.cpu.training.operations import Expanding

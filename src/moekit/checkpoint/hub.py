@@ -1,6 +1,7 @@
 """A checkpoint on the Hugging Face hub."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -97,7 +98,8 @@ class HubSource(Source):
             return Path(folder)
 
         with self._explaining_failures():
-            if self._cached_listing():
+            is_fixed = self.revision is None or re.fullmatch(r"[0-9a-f]{40}", self.revision)
+            if is_fixed and self._cached_listing():  # a branch that is named may have moved
                 with suppress(errors.LocalEntryNotFoundError):
                     return snapshot(offline=True)
             if announce:
@@ -118,6 +120,8 @@ class HubSource(Source):
                 f"{self.repo} is gated. Accept its terms at https://huggingface.co/{self.repo}, "
                 "then run `hf auth login`."
             ) from error
+        except errors.SafetensorsParsingError as error:
+            raise MoekitError(f"{self.name} is damaged ({error}). Use another copy.") from error
         except errors.RevisionNotFoundError as error:
             raise MoekitError(
                 f"{self.repo} has no revision {self.revision}. Name another."

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from moekit.checkpoint import formats
-from moekit.checkpoint.families import Fields, own_format
+from moekit.checkpoint.families import own_format
+from moekit.checkpoint.fields import Fields
 from moekit.checkpoint.gguf.source import GgufSource
 from moekit.checkpoint.packed import packed
 from moekit.checkpoint.source import Source

@@ -18,6 +18,11 @@ def locate(model: Name, adapter: Name | None = None) -> Source:
     source, extra = _find(model), None if adapter is None else _find(adapter)
     if extra and not extra.has(ADAPTER_CONFIG):
         raise MoekitError(f"{extra.name} has no {ADAPTER_CONFIG}. Give an adapter's folder.")
+    if source.has(ADAPTER_CONFIG) and source.has_weights and not extra:
+        raise MoekitError(
+            f"{source.name} has both whole weights and an adapter. If that is merged into them "
+            f"already, move {ADAPTER_CONFIG} away. Otherwise add --adapter {source.name}."
+        )
     if source.has(ADAPTER_CONFIG) and not source.has_weights:
         if extra:
             raise MoekitError(f"{source.name} is an adapter too. Merge it with `moekit convert`.")

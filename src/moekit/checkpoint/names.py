@@ -95,6 +95,12 @@ class Part(NamedTuple):
     interleaved_head: int = 0  # the head size, if RoPE's pairs are neighbours (Mistral's order)
 
 
+def split_layer(name: str) -> tuple[str, str]:
+    """`layers.3.`, or nothing, and the rest."""
+    key = re.sub(r"^layers\.\d+\.", "", name)
+    return name.removesuffix(key), key
+
+
 class Finder:
     """Matches parameters to tensors, and checks that each tensor has its shape and a use."""
 
@@ -110,11 +116,10 @@ class Finder:
 
     def parts(self, name: str, shape: Shape) -> list[list[Part]]:
         """For each matrix of a parameter (one, unless it is a stack), the rows that make it up."""
-        key = re.sub(r"^layers\.\d+\.", "", name)
-        layer = name.removesuffix(key)
+        layer, key = split_layer(name)
         patterns = [layer + pattern for pattern in NAMES[key]]
         if "qkv" in key:
-            return [[self._projection(patterns, which, shape) for which in "qkv"]]
+            return [[self._projection(layer, key, which, shape) for which in "qkv"]]
         if len(shape) < 3:
             return [[Part(self._take(patterns, shape), 0, shape[0])]]
         count, rows, width = shape
@@ -134,12 +139,16 @@ class Finder:
                 f"for, such as {min(self._unused)}. Check that the config belongs to the weights."
             )
 
-    def _projection(self, patterns: list[str], which: str, shape: Shape) -> Part:
-        size = self._config.head_size
-        rows = size * (self._config.heads if which == "q" else self._config.kv_heads)
-        tensor = self._take([pattern.format(qkv=which) for pattern in patterns], (rows, *shape[1:]))
+    def _projection(self, layer: str, key: str, which: str, shape: Shape) -> Part:
+        rows, fused = self._config.qkv_rows[which], layer + NAMES[key][-1].format(qkv="qkv")
+        if fused in self._plain:
+            tensor, first = self._take([fused], shape), rows.start
+        else:
+            names = [layer + pattern.format(qkv=which) for pattern in NAMES[key]]
+            tensor, first = self._take(names, (len(rows), *shape[1:])), 0
         in_gguf = ".attn_" in tensor and self._config.family in INTERLEAVED_IN_GGUF
-        return Part(tensor, 0, rows, size * (which != "v" and (in_gguf or "attention.w" in tensor)))
+        is_interleaved = which != "v" and (in_gguf or "attention.w" in tensor)
+        return Part(tensor, first, len(rows), self._config.head_size if is_interleaved else 0)
 
     def _in_this_layout(self, candidates: list[str]) -> str:
         """A missing tensor's name, spelled like its siblings in other layers and experts."""
@@ -148,7 +157,8 @@ class Finder:
         for candidate in candidates:
             if sibling := siblings.get(index.sub("{}", candidate)):
                 return index.sub("{}", sibling).format(*index.findall(candidate))
-        return candidates[0]
+        is_gguf = "token_embd.weight" in self._stored
+        return candidates[-1].replace("layers", "blk") if is_gguf else candidates[0]
 
     def _take(self, candidates: list[str], shape: Shape) -> str:
         found = [self._plain[name] for name in candidates if name in self._plain]

@@ -4,22 +4,29 @@ A stack of experts has one `lora_A` of `[experts * rank, in]`, and one `lora_B` 
 `[out, rank * experts]`. Adapters from before transformers 5 have a pair for each expert instead.
 """
 
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moekit.checkpoint.adapters import Adapter, Target, targets, trainable
-from moekit.checkpoint.families import Fields
+from moekit.checkpoint.fields import Fields
 from moekit.checkpoint.source import ADAPTER_CONFIG, Source
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.files import own_metadata, read_json, require_version, write_json, write_tensors
+from moekit.files import (
+    open_tensors,
+    own_metadata,
+    read_json,
+    require_version,
+    write_json,
+    write_tensors,
+)
 from moekit.ops.interface import Factors
 
 WEIGHTS, VERSION = "adapter_model.safetensors", 1
@@ -31,8 +38,14 @@ UNSUPPORTED = (
     "layer_replication",
     "trainable_token_indices",
     "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "use_bdlora",
+    "use_qalora",
 )
-CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""Initialisations. Others, such as PiSSA's, change the weights that the adapter goes with."""
+
 SYNONYMS = {
     r"^base_model\.model\.model\.|\.base_layer": "",
     r"block_sparse_moe": "mlp",
@@ -58,7 +71,7 @@ def open_checkpoint(source: Source, config: ModelConfig) -> Checkpoint:
     """A base model that only its adapter names must still be the one that it was tuned on."""
     checkpoint = Checkpoint(source, config)
     if source.adapter and source.is_implied:
-        with safe_open(source.adapter.folder / WEIGHTS, "pt") as file:
+        with open_tensors(source.adapter.folder / WEIGHTS) as file:
             recorded = own_metadata(file).get("base_fingerprint")
         if recorded not in (None, checkpoint.fingerprint):
             raise MoekitError(
@@ -120,12 +133,9 @@ class _Reader:
                 "Use a copy saved as safetensors: pickled weights are not read."
             )
         source.fetch([WEIGHTS])
-        try:
-            with safe_open(path, "pt") as file:
-                require_version(own_metadata(file).get("format", 1), VERSION, path)
-                self._unused: dict[str, Tensor] = {k: file.get_tensor(k) for k in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise MoekitError(f"{path} is damaged ({error}). Download or copy it again.") from error
+        with open_tensors(path) as file:
+            require_version(own_metadata(file).get("format", 1), VERSION, path)
+            self._unused: dict[str, Tensor] = {k: file.get_tensor(k) for k in file.keys()}  # noqa: SIM118
         self._modules: dict[str, list[str]] = {}
         for module in (k.removesuffix(".lora_A.weight") for k in self._unused if ".lora_A." in k):
             plain = module
@@ -172,9 +182,8 @@ class _Reader:
         for module in self._modules.get(plain, ()):
             keys = [f"{module}.lora_{which}.weight" for which in "AB"]
             a, b = (self._unused.get(key, torch.empty(0)).float() for key in keys)
-            rank = len(a) // (count or [1])[0]
-            ranks = rank * (count or [1])[0]
-            if rank and (a.shape, b.shape) == ((ranks, width), (rows, ranks)):
+            rank, rest = divmod(len(a), math.prod(count))
+            if rank and not rest and (a.shape[1:], b.shape) == ((width,), (rows, len(a))):
                 del self._unused[keys[0]], self._unused[keys[1]]
                 name = module.removeprefix("base_model.model.").replace(".base_layer", "")
                 b = b * (self._scale_of(name + parameter, rank) / self.scale)
@@ -194,7 +203,7 @@ class _Reader:
         refused = [name for name in UNSUPPORTED if values.get(name)]
         refused += ["peft_type"] * (self._fields.need("peft_type", str) != "LORA")
         refused += [name for name in ("r", "lora_alpha") if not self._fields.need(name, float) > 0]
-        if str(values.get("init_lora_weights")).startswith(CHANGE_THE_BASE):
+        if str(values.get("init_lora_weights")).lower() not in LEAVE_THE_BASE:
             refused.append("init_lora_weights")
         for name in refused:
             self._fields.refuse(name)

@@ -93,9 +93,11 @@ class Share:
         if is_routed(site) and self.experts.of > 1:
             a, b = (factor[[*self.experts.chunk_of(c.experts)]] for factor in (a, b))
         if rows:
-            sizes = [n * c.head_size for n in (c.heads, c.kv_heads)] if role == "weight" else []
-            starts = [0, sizes[0], sum(sizes)] if sizes else [0, b.shape[-2] // 2]
-            runs = zip(starts, rows if sizes else rows * 2, strict=True)
+            runs = [(0, rows[0]), (b.shape[-2] // 2, rows[0])]  # the gate's, and the up's
+            if role == "weight":
+                runs = [
+                    (whole.start, own) for whole, own in zip(c.qkv_rows.values(), rows, strict=True)
+                ]
             b = b[..., [start + row for start, run in runs for row in run], :]
         return Factors(a[..., [*columns]] if columns else a, b)
 

@@ -6,7 +6,13 @@ from pathlib import Path
 from moekit.checkpoint.stored import Stored, safetensors_in
 from moekit.errors import MoekitError
 from moekit.files import read_json
-from moekit.text.tokenizer_files import TOKENIZER_FILES
+from moekit.text.tokenizer import Tokenizer
+from moekit.text.tokenizer_files import (
+    OTHER_TEMPLATES,
+    TEMPLATE_FILE,
+    TOKENIZER_FILES,
+    read_templates,
+)
 
 ADAPTER_CONFIG = "adapter_config.json"
 STEMS = ("model", "consolidated")
@@ -34,18 +40,35 @@ class Source:
         return str(self.folder), None
 
     @property
-    def text_folder(self) -> Path:
-        """An adapter may bring a tokenizer and a template of its own."""
-        own = self.adapter and any(map(self.adapter.has, ("tokenizer.json", "tokenizer.model")))
-        return self.adapter.folder if self.adapter and own else self.folder
+    def is_mistrals(self) -> bool:
+        """Mistral's own layout has no template, and means Mistral's format."""
+        return self.has("params.json") and not self.has("config.json")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.has("tokenizer.json") or self.has("tokenizer.model")
 
     @property
     def has_weights(self) -> bool:
         return any(self.has(f"{s}.safetensors{end}") for s in STEMS for end in ("", ".index.json"))
 
-    def fetch_tokenizer(self) -> None:
+    def tokenizer(self) -> Tokenizer | None:
+        """An adapter may bring a tokenizer of its own, or only a template."""
+        if (tokenizer := Tokenizer.from_folder(self._text_folder())) and self.adapter:
+            tokenizer.settings |= read_templates(self.adapter.folder)
+        return tokenizer
+
+    def text_files(self) -> dict[str, Path]:
+        """Those that `tokenizer` reads, by their names within a folder."""
+        wanted = [(self._text_folder(), pattern) for pattern in TOKENIZER_FILES]
+        if self.adapter:
+            wanted += [(self.adapter.folder, each) for each in (TEMPLATE_FILE, OTHER_TEMPLATES)]
+        return {str(p.relative_to(home)): p for home, pattern in wanted for p in home.glob(pattern)}
+
+    def _text_folder(self) -> Path:
         for source in filter(None, (self, self.adapter)):
             source.fetch(TOKENIZER_FILES)
+        return self.adapter.folder if self.adapter and self.adapter.has_tokenizer else self.folder
 
     def has(self, file: str) -> bool:
         return (self.folder / file).exists()

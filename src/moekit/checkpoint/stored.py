@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from moekit.errors import MoekitError
+from moekit.files import open_tensors
 from moekit.weights import BLOCK, Shape
 from moekit.weights.blocks import BLOCK_BYTES, KINDS, Blocks
 
@@ -54,14 +54,9 @@ class Stored(NamedTuple):
 
 
 def safetensors_in(path: Path) -> dict[str, Stored]:
-    try:
-        with safe_open(path, "numpy") as checked, path.open("rb") as file:
-            names, length = checked.keys(), int.from_bytes(file.read(8), "little")
-            entries = json.loads(file.read(length))
-    except (SafetensorError, OSError) as error:
-        raise MoekitError(
-            f"{path} is cut off, damaged or unreadable ({error}). Download or copy it again."
-        ) from error
+    with open_tensors(path) as checked, path.open("rb") as file:
+        names, length = checked.keys(), int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(length))
     return from_header(
         path, {n: entries[n] for n in names}, entries.get("__metadata__"), 8 + length
     )

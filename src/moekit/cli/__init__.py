@@ -4,7 +4,6 @@ import io
 import os
 import signal
 import sys
-from itertools import pairwise
 from typing import Annotated
 
 import typer
@@ -54,7 +53,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        _follow_if_not_first()
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="moekit", standalone_mode=False))
     except typer.TyperException as error:
         _fail(f"{error.format_message().rstrip('.')}. See --help.", error.exit_code)
@@ -63,17 +61,6 @@ def main() -> None:
     finally:
         # Shutting down waits for the running step. Another Ctrl-C cuts that short.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
-def _follow_if_not_first() -> None:
-    """Under torchrun, only the first rank of an inference job reads, listens and prints."""
-    given = dict(pairwise(part for argument in sys.argv for part in argument.split("=", 1)))
-    is_training = sys.argv[1:2] in (["train"], ["sft"], ["dpo"])
-    is_parallel = any(given.get(f"--{k}-parallel", "1") != "1" for k in ("expert", "tensor"))
-    if is_parallel and not is_training and os.environ.get("RANK", "0") != "0":
-        from moekit.llm import follow
-
-        follow(given.get("--device", "auto"))
 
 
 def _fail(message: str, status: int) -> None:

@@ -36,7 +36,7 @@ def bench(
     from moekit.bench.random_model import first_layers, random_llm
     from moekit.checkpoint.families import read_config
     from moekit.checkpoint.locate import locate
-    from moekit.llm import Loader
+    from moekit.loading import Loader
 
     wishes = Loading.of(command).wishes
     if random or layers:

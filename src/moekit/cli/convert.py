@@ -6,6 +6,7 @@ from typer import Option
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
+from moekit.cli.signals import stop_at_sigterm
 from moekit.console import size
 
 
@@ -14,7 +15,7 @@ def convert(
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
     weights: Annotated[
-        str, Option(help="f32, bf16, q8 or q4. auto loses nothing: f32 for a merge, else as it is.")
+        str, Option(help="f32, bf16, q8 or q4. auto is f32 for a merge, else the model's own.")
     ] = "auto",
     device: o.Device = "auto",
     upcycle: Annotated[
@@ -36,7 +37,9 @@ def convert(
     as_json: o.Json = False,
 ) -> None:
     """Write a checkpoint or a GGUF file: quantise, merge an adapter, upcycle or prune."""
-    from moekit.conversion import convert
+    from moekit.conversion.convert import convert
+
+    stop_at_sigterm()  # so that nothing half written is left
 
     result = convert(
         model,

@@ -59,12 +59,13 @@ def generate(
         raise MoekitError(f"{option} has no place in plain text. Add --json.")
     if raw and system is not None:
         raise MoekitError("--system needs the chat template, which --raw skips. Leave one out.")
+    loading = Loading.of(command).on_first_rank()
     text = standard_input().read() if prompt == "-" else prompt
     if not text.strip() and not raw:
         raise MoekitError("The prompt is empty. Give some text.")
     from moekit.order import prepare
 
-    loader = Loading.of(command).loader()
+    loader = loading.loader()
     prompts, messages = loader.prompts, [*opening(system), {"role": "user", "content": text}]
     templated = not raw and (prompts.can_chat or system is not None)
     # Refuse a prompt that does not fit, or a bad option, before any weights are fetched.

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from typer import Context
 
 if TYPE_CHECKING:
-    from moekit.engine.placement import Wishes
-    from moekit.llm import LLM, Loader
+    from moekit.engine.wishes import Wishes
+    from moekit.llm import LLM
+    from moekit.loading import Loader
 
 
 class Loading(NamedTuple):
@@ -19,16 +20,25 @@ class Loading(NamedTuple):
 
     @classmethod
     def of(cls, command: Context, room: int | None = None) -> "Loading":
-        from moekit.engine.placement import Wishes
+        from moekit.engine.wishes import Wishes
 
         given = command.params
         wishes = Wishes(**{f.name: given[f.name] for f in fields(Wishes) if f.name in given})
         return cls(given["model"], given["adapter"], wishes, room)
 
+    def on_first_rank(self) -> "Loading":
+        """Before a command reads or listens. Under torchrun, the other ranks never return."""
+        if self.wishes.ranks > 1:
+            from moekit.loading import lead_or_follow
+
+            lead_or_follow(self.wishes)
+        return self
+
     def loader(self) -> "Loader":
         """For a command that works with text."""
-        from moekit.llm import Loader
+        from moekit.loading import Loader
 
+        self.on_first_rank()
         loader = Loader(self.model, self.wishes, self.adapter)
         loader.prompts.require_tokenizer()
         if self.room and self.room < loader.placement.context:

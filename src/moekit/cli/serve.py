@@ -37,10 +37,11 @@ def serve(
     from moekit.server.access import Access
     from moekit.server.listening import bind, run
 
+    loading = Loading.of(command).on_first_rank()
     with bind(host, port) as socket:
         access = Access.of(socket.getsockname()[0], api_key, allow_origin or [])
         from moekit.server.app import create_app
 
-        loader = Loading.of(command).loader()
+        loader = loading.loader()
         loader.defaults = loader.defaults.updated(speculate=speculate)
         run(create_app(loader.load(), model, access, max_queue), socket, access)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import signal
 from collections.abc import Callable
 from inspect import Parameter, Signature
 from pathlib import Path
@@ -12,6 +11,7 @@ from typer import Option
 
 from moekit import console
 from moekit.cli import options as o
+from moekit.cli.signals import stop_at_sigterm
 from moekit.console import size
 from moekit.training.settings import KINDS, preset_names
 
@@ -45,9 +45,7 @@ def _command(task: str, summary: str) -> Callable[..., None]:
     def command(dry_run: bool, as_json: bool, **given: Any) -> None:
         from moekit.training.tasks import perform
 
-        # A scheduler's SIGTERM gets a checkpoint too.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        stop_at_sigterm()  # so that a scheduler's signal gets a checkpoint too
         result = perform(task, dry_run=dry_run, **given)
         if console.silenced:
             return

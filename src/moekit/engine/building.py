@@ -7,7 +7,7 @@ from moekit.checkpoint.adapters import Adapter
 from moekit.checkpoint.load import assemble, read_model
 from moekit.checkpoint.packed import packed
 from moekit.checkpoint.tensors import Checkpoint
-from moekit.checkpoint.upload import upload_factors, upload_weights
+from moekit.checkpoint.to_gpu import upload_factors, upload_weights
 from moekit.engine.offloading import offload
 from moekit.engine.placement import Placement
 from moekit.model.transformer import Transformer

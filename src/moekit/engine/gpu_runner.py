@@ -17,7 +17,7 @@ from moekit.ops.cuda.steps import Steps
 
 
 class GpuRunner:
-    samples = True
+    samples, is_lost = True, False
 
     def __init__(self, model: Transformer, placement: Placement) -> None:
         assert placement.gpu is not None

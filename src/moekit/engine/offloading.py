@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moekit.checkpoint.upload import upload_factors, upload_panels
+from moekit.checkpoint.to_gpu import upload_factors, upload_panels
 from moekit.engine.placement import Placement
 from moekit.engine.steering import steering_limits
 from moekit.model.moe import MoE

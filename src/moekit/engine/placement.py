@@ -1,14 +1,9 @@
 """Where a model runs, in which format, and how large a cache there is room for."""
 
-import math
-import os
-import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -16,8 +11,9 @@ import torch
 from moekit import console, hardware
 from moekit.checkpoint import formats
 from moekit.checkpoint.packed import Layout
-from moekit.checkpoint.upload import gpu_sizes
+from moekit.checkpoint.to_gpu import gpu_sizes
 from moekit.config import ModelConfig
+from moekit.engine.wishes import Wishes
 from moekit.errors import MoekitError
 from moekit.ops import PAGE
 from moekit.ops.cpu import libraries
@@ -41,58 +37,6 @@ LONG_CONTEXT, SHORT_CONTEXT = 32768, 4096
 
 GPU_RESERVE = 2**30
 """For graphs, their logits, and the allocator's slack."""
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """What the user asked for."""
-
-    weights: str = "auto"
-    device: str = "auto"
-    context: int | None = None
-    threads: int | None = None
-    step_tokens: int | None = None
-    memory: int | str | None = None
-    expert_parallel: int = 1
-    tensor_parallel: int = 1
-
-    def __post_init__(self) -> None:
-        limits = {"context": sys.maxsize, "threads": 1024, "step_tokens": 8192}
-        for name, most in (limits | {"expert_parallel": 1024, "tensor_parallel": 1024}).items():
-            if (value := getattr(self, name)) is None:
-                continue
-            if not isinstance(value, Integral) or not 1 <= int(value) <= most:
-                limit = f"from 1 to {most:,}" if most < sys.maxsize else "of 1 or more"
-                raise MoekitError(f"{name} is {value!r}. Give a whole number {limit}.")
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(self.device)):
-            raise MoekitError(f"Unknown device {self.device!r}. Use auto, cpu, cuda or cuda:N.")
-        if self.weights not in ("auto", *formats.GPU_FORMATS):
-            known = ", ".join(formats.GPU_FORMATS)
-            raise MoekitError(f"Unknown weights {self.weights!r}. Use auto, {known}.")
-        if self.ranks > 1 and ":" in str(self.device):
-            raise MoekitError("Each rank takes its own GPU. Choose them with CUDA_VISIBLE_DEVICES.")
-        _ = self.budget
-
-    @property
-    def ranks(self) -> int:
-        return self.expert_parallel * self.tensor_parallel
-
-    @property
-    def neighbours(self) -> int:
-        """The ranks that share this machine."""
-        return min(int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks)), self.ranks)
-
-    @cached_property
-    def budget(self) -> float:
-        """Bytes, for weights and cache."""
-        if self.memory is None:
-            return math.inf
-        from pydantic import ByteSize, TypeAdapter
-
-        try:
-            return TypeAdapter(ByteSize).validate_python(self.memory)
-        except ValueError:
-            raise MoekitError(f"memory is {self.memory!r}. Give a size such as 12GB.") from None
 
 
 @dataclass(frozen=True)
@@ -329,7 +273,9 @@ def place(
             return shared
     may_leave = wishes.device == "auto" and weights != "fp8" and wishes.ranks == 1
     if may_leave and on_cpu.holds(SHORT_CONTEXT):
-        return replace(on_cpu, why_cpu=f"the GPU has only {console.size(on_gpu.memory)} free")
+        is_budget = wishes.budget < on_gpu.memory
+        why = f"the GPU has only {console.size(on_gpu.memory)} free"
+        return replace(on_cpu, why_cpu="--memory is too little for the GPU" if is_budget else why)
     return on_gpu
 
 

@@ -55,6 +55,10 @@ class Runner(Protocol):
     placement: Placement
     samples: bool  # it chooses tokens itself, so a step can follow without the host
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether a device that it needs has gone for good."""
+
     def launch(
         self,
         jobs: Sequence[Job],
@@ -68,7 +72,7 @@ class Runner(Protocol):
 class CpuRunner:
     """Packed weights run as a recording of CPU kernels, and tensors run eagerly."""
 
-    samples = False
+    samples = is_lost = False
 
     def __init__(self, model: Transformer, placement: Placement) -> None:
         self.placement, config, threads = placement, model.config, placement.threads

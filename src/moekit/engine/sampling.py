@@ -94,7 +94,7 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     @classmethod
-    def from_checkpoint(cls, folder: Path) -> "Sampling":
+    def from_checkpoint(cls, folder: Path, model: str) -> "Sampling":
         given = read_json(folder / GENERATION_CONFIG)
         options = {name: given.get(name) for name in FROM_CHECKPOINT}
         if given.get("do_sample") is False:
@@ -102,7 +102,7 @@ class Sampling:
         try:
             return cls().updated(**options)
         except MoekitError as error:
-            raise MoekitError(f"{folder / GENERATION_CONFIG}: {error}") from None
+            raise MoekitError(f"In the {GENERATION_CONFIG} of {model}, {error}") from None
 
     def updated(self, **options: Any) -> "Sampling":
         """With these options changed. One that is `None` stays as it is."""

@@ -12,7 +12,8 @@ from moekit import DEFAULT_MODEL, console
 from moekit.errors import MoekitError
 from moekit.evaluation.perplexity import opening_token, perplexity
 from moekit.evaluation.scoring import answers, log_likelihoods
-from moekit.llm import LLM, load
+from moekit.llm import LLM
+from moekit.loading import load
 
 MAX_TOKENS = 256
 """Of an answer whose task sets no limit, as in the harness's other back ends."""

@@ -1,6 +1,8 @@
 """The benchmarks whose protocol in the Mixtral paper is not lm-evaluation-harness's."""
 
+import os
 import re
+import signal
 import string
 import subprocess
 import sys
@@ -66,14 +68,21 @@ def passes(program: str) -> bool:
     """In a process and a folder of its own, with no environment. That is not a sandbox."""
     limit = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))"
     runner = f"{limit}; import sys; exec(sys.stdin.read(), {{}}); open('{PASSED}', 'w')"
-    with tempfile.TemporaryDirectory() as folder, suppress(subprocess.TimeoutExpired):
-        quiet = subprocess.DEVNULL
-        subprocess.run(
-            [sys.executable, "-I", "-c", runner], input=program.encode(), stdout=quiet,
-            stderr=quiet, cwd=folder, env={}, timeout=RUN_SECONDS, check=False,
-        )  # fmt: skip
+    quiet = subprocess.DEVNULL
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            [sys.executable, "-I", "-c", runner], stdin=subprocess.PIPE, stdout=quiet,
+            stderr=quiet, cwd=folder, env={}, start_new_session=True,
+        ) as process,
+    ):  # fmt: skip
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(program.encode(), RUN_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
         return Path(folder, PASSED).exists()
-    return False
 
 
 def overlap(answer: str, reference: str) -> float:

@@ -51,14 +51,14 @@ class Layer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """With `rows`, every token is routed, but only those go through the experts."""
         stream, x = self.attention_norm(stream, branch, ops)
-        stream, x = self.ffn_norm(stream, self.attention(x, rotations, batch, ops), ops)
+        stream, x = self.ffn_norm(stream, self.attention(x, rotations, batch, ops=ops), ops)
         keys = x if self.hashes is None else ops.embed(batch.ids, self.hashes, 1.0)
         if rows is not None:
             stream, x = ops.select(stream, rows), ops.select(x, rows)
         if not isinstance(self.ffn, MoE):
-            return stream, self.ffn(x, ops)
+            return stream, self.ffn(x, ops=ops)
         steering = batch.steering and batch.steering._replace(layer=self.index)
-        return stream, self.ffn(x, ops, steering, keys, rows)
+        return stream, self.ffn(x, ops=ops, steering=steering, keys=keys, rows=rows)
 
 
 class Transformer(nn.Module):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ import torch.distributed as dist
 
 from moekit.engine.runner import Copies, Job, Launch, Runner
 from moekit.errors import MoekitError
-from moekit.parallel.ranks import Ranks, explaining_loss
+from moekit.parallel.ranks import Ranks, explaining_loss, leave
 
 T = TypeVar("T")
 
@@ -26,7 +27,10 @@ TIMEOUT = 600
 IDLE = timedelta(days=10_000)
 """A server may wait for ever for a request. A rank that dies closes its sockets at once."""
 
-MEETING = "MOEKIT_MEETING"
+HEARTBEAT = 2
+MEETING, LEADER = "MOEKIT_MEETING", "MOEKIT_LEADER"
+
+Follower = subprocess.Popen[bytes]
 
 
 class Crew:
@@ -34,14 +38,18 @@ class Crew:
 
     _current: ClassVar["Crew | None"] = None
 
-    def __init__(self, ranks: Ranks, on_gpus: bool, meeting: str | None = None) -> None:
-        ranks.join(on_gpus, TIMEOUT, meeting or os.environ.get(MEETING, "env://"))
+    def __init__(
+        self, ranks: Ranks, on_gpus: bool, meeting: str, are_coming: Callable[[], bool]
+    ) -> None:
+        ranks.join(on_gpus, TIMEOUT, meeting, are_coming)
+        if not on_gpus:  # NCCL would wait for the CUDA graphs that use it
+            atexit.register(leave)
         self.ranks, self._orders = ranks, dist.new_group(timeout=IDLE, backend="gloo")
         self._lock, self._numbers, self._dropped = threading.Lock(), count(), list[int]()
-        self._is_broken = False
+        self.is_lost = False
 
     @classmethod
-    def lead(cls, size: int, on_gpus: bool) -> "Crew":
+    def lead(cls, size: int, device: str) -> "Crew":
         """With the ranks that torchrun started, or else with new ones on this machine."""
         ranks = cls._current.ranks if cls._current else Ranks.from_environment()
         if ranks.count not in (1, size):
@@ -50,10 +58,23 @@ class Crew:
                 "Make --expert-parallel times --tensor-parallel equal to their number."
             )
         if cls._current is None:
-            meeting = None if ranks.count > 1 else _start_followers(size, on_gpus)
-            cls._current = cls(ranks if ranks.count > 1 else Ranks(0, size, size), on_gpus, meeting)
-            atexit.register(cls._current.dismiss)
+            is_alone, meeting, followers = ranks.count == 1, "env://", list[Follower]()
+            ranks = Ranks(0, size, size) if is_alone else ranks
+            on_gpus = ranks.take_gpu(device)
+            if is_alone:
+                meeting, followers = _start_followers(size, device)
+            crew = cls(ranks, on_gpus, meeting, lambda: all(f.poll() is None for f in followers))
+            threading.Thread(target=crew._keep_in_touch, daemon=True).start()
+            atexit.register(crew._dismiss)
+            cls._current = crew
         return cls._current
+
+    @classmethod
+    def joined(cls, device: str) -> "Crew":
+        """As a later rank, of torchrun's or of a leader that started it."""
+        ranks, leader = Ranks.from_environment(), int(os.environ.get(LEADER, os.getppid()))
+        meeting = os.environ.get(MEETING, "env://")
+        return cls(ranks, ranks.take_gpu(device), meeting, lambda: os.getppid() == leader)
 
     def load(self, order: tuple[Any, ...], own: Callable[[], Runner]) -> Runner:
         """Have the others make a runner of `order`, while this rank makes its own."""
@@ -71,18 +92,27 @@ class Crew:
     def ordering(self, *order: Any) -> Iterator[None]:
         """After a failure in the middle of an order, the ranks no longer agree on what is next."""
         with self._lock, explaining_loss():
-            if self._is_broken:
-                raise MoekitError("The ranks have lost contact. Start the program again.")
-            self._is_broken = True
+            if self.is_lost:
+                raise MoekitError("Lost contact with another rank. Start the program again.")
             dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-            dist.broadcast_object_list([(dropped, *order)], 0, self._orders)
-            yield
-            self._is_broken = False
+            try:
+                dist.broadcast_object_list([(dropped, *order)], 0, self._orders)
+                yield
+            except BaseException:
+                self.is_lost = True
+                raise
 
-    def dismiss(self) -> None:
+    def _keep_in_touch(self) -> None:
+        """So that a loss shows while no request is running."""
+        with suppress(MoekitError):
+            while True:
+                time.sleep(HEARTBEAT)
+                with self.ordering("wait", 0, ()):
+                    pass
+
+    def _dismiss(self) -> None:
         with suppress(MoekitError), self.ordering("stop", 0, ()):
-            pass
-        self._is_broken = True
+            self.is_lost = True
 
     def follow(self, make: Callable[..., Runner]) -> None:
         """Until the leader stops. Signals are left to it, so that it can finish its requests."""
@@ -101,17 +131,17 @@ class Crew:
                     return
                 if kind == "load":
                     runners[model], _ = self._loading(lambda: make(*arguments))  # noqa: B023
-                    continue
-                jobs, copies, sources, trace = arguments
-                after = None if sources is None else (last[model], sources)
-                last[model] = runners[model].launch(jobs, copies, after, trace)
+                if kind == "step":
+                    jobs, copies, sources = arguments
+                    after = None if sources is None else (last[model], sources)
+                    last[model] = runners[model].launch(jobs, copies, after)
 
     def _loading(self, make: Callable[[], T]) -> tuple[T | None, str]:
         """What this rank made, and any rank's fault."""
         made, faults = None, [""] * self.ranks.count
         try:
             made, fault = make(), ""
-        except MoekitError as error:
+        except (MoekitError, OSError) as error:
             fault = f"Rank {self.ranks.index}: {error}"
         dist.all_gather_object(faults, fault, self._orders)
         return made, next(filter(None, faults), "")
@@ -124,6 +154,10 @@ class Leading:
         self._crew, self._model, self._runner = crew, model, runner
         self.placement, self.samples = runner.placement, runner.samples
 
+    @property
+    def is_lost(self) -> bool:
+        return self._crew.is_lost
+
     def launch(
         self,
         jobs: Sequence[Job],
@@ -131,30 +165,32 @@ class Leading:
         after: tuple[Launch, list[int]] | None = None,
         trace: bool = False,
     ) -> Launch:
-        with self._crew.ordering("step", self._model, (jobs, copies, after and after[1], False)):
+        with self._crew.ordering("step", self._model, (jobs, copies, after and after[1])):
             return self._runner.launch(jobs, copies, after, trace)
 
 
-def _start_followers(size: int, on_gpus: bool) -> str:
-    """Returns where to meet them. They listen on the loopback interface alone."""
+def _start_followers(size: int, device: str) -> tuple[str, list[Follower]]:
+    """Also returns where to meet them. They listen on the loopback interface alone."""
     folder = tempfile.TemporaryDirectory(prefix="moekit-")
     atexit.register(folder.cleanup)
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    meeting = f"file://{folder.name}/meeting"
-    program = f"import moekit.llm; moekit.llm.follow({'auto' if on_gpus else 'cpu'!r})"
-    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, MEETING: meeting}
+    meeting, followers = f"file://{folder.name}/meeting", []
+    command = sys.executable, "-P", "-c", f"from moekit.loading import follow; follow({device!r})"
+    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, MEETING: meeting, LEADER: os.getpid()}
     shared["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     for rank in range(1, size):
         own = {name: str(v) for name, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", program], env=os.environ | own, stdin=subprocess.DEVNULL
+        # In a session of its own, which the terminal's Ctrl-C does not reach.
+        follower = Follower(
+            command, env=os.environ | own, stdin=subprocess.DEVNULL, start_new_session=True
         )
-        atexit.register(_reap, process)
-    return meeting
+        atexit.register(_reap, follower)
+        followers.append(follower)
+    return meeting, followers
 
 
-def _reap(process: subprocess.Popen[bytes]) -> None:
+def _reap(process: Follower) -> None:
     with suppress(subprocess.TimeoutExpired):
         process.wait(2)
     process.kill()

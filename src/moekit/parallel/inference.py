@@ -10,13 +10,14 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 
 from moekit.checkpoint.share import Cut, Share
 from moekit.config import ModelConfig
-from moekit.engine.placement import Wishes
+from moekit.engine.wishes import Wishes
 from moekit.model.moe import MoE
 from moekit.model.transformer import Layer, Transformer
+from moekit.parallel.crew import TIMEOUT
+from moekit.parallel.ranks import grid_of
 
 
 def share_of(wishes: Wishes, rank: int) -> Share:
@@ -31,25 +32,24 @@ def connect(model: Transformer, whole: ModelConfig, share: Share, device: str) -
     slots[held.start : held.stop] = torch.arange(len(held))
     same_experts = _neighbours(device.partition(":")[0], share.experts.of, share.tensor.of)
     for layer in cast(list[Layer], model.layers):
-        layer.ffn.register_forward_hook(partial(_add_up, None, 1))
+        layer.ffn.register_forward_hook(partial(_add_up, None), with_kwargs=True)
         if isinstance(layer.ffn, MoE) and share.experts.of > 1:
             layer.ffn.experts.slots = slots.to(device)
         if share.splits_heads(whole):
-            layer.attention.register_forward_hook(partial(_add_up, same_experts, 3))
+            layer.attention.register_forward_hook(partial(_add_up, same_experts), with_kwargs=True)
             if share.tensor.number and layer.attention.out.bias is not None:
                 layer.attention.out.bias.data.zero_()  # only one of them may add it
 
 
 @cache
 def _neighbours(device_type: str, runs: int, parts: int) -> dist.ProcessGroup:
-    return init_device_mesh(device_type, (runs, parts)).get_group(1)
+    return grid_of((parts, runs), device_type, TIMEOUT).get_group("neighbours")
 
 
 def _add_up(
-    group: dist.ProcessGroup | None, place: int, _: nn.Module, arguments: tuple[Any, ...], y: Tensor
+    group: dist.ProcessGroup | None, _: nn.Module, __: object, named: dict[str, Any], y: Tensor
 ) -> None:
-    """A hook on a module that has the back end at this place among its arguments."""
-    arguments[place].on_host(partial(_all_reduce, group), y, only_queues=True)
+    named["ops"].on_host(partial(_all_reduce, group), y, only_queues=True)
 
 
 def _all_reduce(group: dist.ProcessGroup | None, y: Tensor) -> None:

@@ -19,16 +19,19 @@ from moekit.checkpoint.share import Cut, Share
 from moekit.model.moe import MoE
 from moekit.model.transformer import Transformer
 from moekit.parallel.dispatch import AllToAll
-from moekit.parallel.ranks import Ranks
+from moekit.parallel.ranks import Ranks, grid_of
 from moekit.parallel.spread import Spread
 
 
 class Mesh(Spread):
-    def __init__(self, ranks: Ranks, expert_parallel: int, device: torch.device) -> None:
+    def __init__(
+        self, ranks: Ranks, expert_parallel: int, device: torch.device, timeout: float
+    ) -> None:
         self.ranks, self._all = ranks, init_device_mesh(device.type, (ranks.count,))
         # Neighbours exchange tokens, since they are likeliest to share a machine.
-        grid = torch.arange(ranks.count).view(-1, expert_parallel).T
-        self._grid = DeviceMesh(device.type, grid, mesh_dim_names=("experts", "others"))
+        self._grid = grid_of(
+            (expert_parallel, ranks.count // expert_parallel), device.type, timeout
+        )
         self.share = Share(experts=Cut(ranks.index % expert_parallel, expert_parallel))
 
     def distribute(self, model: Transformer, device: torch.device) -> None:
@@ -43,7 +46,7 @@ class Mesh(Spread):
         for layer in model.layers:
             if isinstance(moe := layer.ffn, MoE) and self.share.experts.of > 1:
                 held = self.share.experts.chunk(self._experts)
-                moe.dispatcher = AllToAll(self._grid.get_group("experts"), held)
+                moe.dispatcher = AllToAll(self._grid.get_group("neighbours"), held)
                 if others.size() > 1:
                     _shard(moe.experts, others, kept)
             _shard(layer, self._all, kept)

@@ -1,9 +1,11 @@
 """The processes of one job, as torchrun describes them, and how they agree."""
 
-import atexit
+import math
 import os
 import re
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,8 +14,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from moekit import console
+from moekit.engine.placement import gpu_for
+from moekit.engine.wishes import Wishes
 from moekit.errors import MoekitError
 
 T = TypeVar("T")
@@ -35,29 +40,62 @@ class Ranks:
     def is_leader(self) -> bool:
         return self.index == 0
 
-    def join(self, on_gpus: bool, timeout: float, meeting: str = "env://") -> None:
-        """Each takes the GPU of its number on its machine. Only the leader goes on giving notes."""
-        if self.count == 1 or dist.is_initialized():
-            return
-        if on_gpus and self.neighbours > torch.cuda.device_count():
-            raise MoekitError(
-                f"{self.neighbours} ranks on this machine need a GPU each, and it has "
-                f"{torch.cuda.device_count()}. Start fewer, or add --device cpu."
-            )
-        if on_gpus:
+    def take_gpu(self, device: str) -> bool:
+        """The one of this rank's number on its machine, if GPUs are to be used."""
+        if device != "cpu" and (count := torch.cuda.device_count()):
+            if self.neighbours > count:
+                raise MoekitError(
+                    f"{self.neighbours} ranks on this machine need a GPU each, and it has {count}. "
+                    "Start fewer, or add --device cpu."
+                )
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        return gpu_for(Wishes(device=device, expert_parallel=self.count))[0] is not None
+
+    def join(
+        self,
+        on_gpus: bool,
+        seconds: float,
+        meeting: str = "env://",
+        are_coming: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """From here on, only the leader gives notes."""
+        if dist.is_initialized():
+            return
         console.silenced = not self.is_leader
         back_end = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+        timeout = timedelta(seconds=seconds)
         with explaining_loss():
-            store, *_ = next(
-                dist.rendezvous(meeting, self.index, self.count, timeout=timedelta(seconds=timeout))
-            )
-            # torchrun keeps its store over restarts, with the addresses of ranks that are gone.
-            store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", ""), store)
-            dist.init_process_group(
-                back_end, None, timedelta(seconds=timeout), self.count, self.index, store
-            )
-        atexit.register(_leave)
+            store, *_ = next(dist.rendezvous(meeting, self.index, self.count, timeout=timeout))
+            deadline, meeting_steps = time.monotonic() + seconds, self._meet(store)
+            while (prefix := next(meeting_steps)) is None:
+                if time.monotonic() > deadline or not are_coming():
+                    raise MoekitError(f"Not all {self.count} ranks came. See the others' output.")
+                time.sleep(0.02)
+            fresh = dist.PrefixStore(prefix, store)
+            dist.init_process_group(back_end, None, timeout, self.count, self.index, fresh)
+
+    def _meet(self, store: dist.Store) -> Iterator[str | None]:
+        """Yields until the ranks share a new name, without ever blocking a signal.
+
+        torchrun keeps its store over restarts, with the addresses of ranks that are gone. So each
+        rank asks under a name of its own, and the leader answers all with its name.
+        """
+        name, others = uuid.uuid4().hex, [f"asks/{index}" for index in range(1, self.count)]
+        if self.is_leader:
+            while store.add(f"came/{name}", 0) < len(others):
+                for question in (key for key in others if store.check([key])):
+                    store.set(f"answer/{store.get(question).decode()}", name)
+                yield None
+        else:
+            store.set(others[self.index - 1], name)
+            while not store.check([f"answer/{name}"]):
+                yield None
+            name = store.get(f"answer/{name}").decode()
+            store.add(f"came/{name}", 1)
+        yield name
+
+    def barrier(self) -> None:
+        self.any(True)
 
     def sum(self, values: Tensor) -> Tensor:
         """In place."""
@@ -66,7 +104,6 @@ class Ranks:
         return values
 
     def any(self, condition: bool) -> bool:
-        """No rank goes on from here until all have come."""
         return bool(self.sum(torch.tensor(int(condition))))
 
     def everyones(self, value: T) -> list[T]:
@@ -96,6 +133,16 @@ def explaining_loss() -> Iterator[None]:
         ) from error
 
 
-def _leave() -> None:
+def grid_of(shape: tuple[int, int], device_type: str, seconds: float) -> DeviceMesh:
+    """The ranks as `[neighbours, others]`. `init_device_mesh` would not keep to the timeout."""
+    grid = torch.arange(math.prod(shape)).view(shape[::-1]).T
+    groups = [
+        dist.new_subgroups_by_enumeration(lines.tolist(), timedelta(seconds=seconds))[0]
+        for lines in (grid.T, grid)
+    ]
+    return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=("neighbours", "others"))
+
+
+def leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

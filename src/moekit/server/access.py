@@ -46,11 +46,11 @@ class Access:
             or _is_local(host)
             or any(o == "*" or o.endswith(f"//{host}") for o in self.origins)
         )
-        if origin is not None and not {"*", origin.lower()} & set(self.origins):
-            if not (is_ours and origin.lower().endswith(f"//{host}")):
-                raise _forbidden(origin)
-        elif self.is_loopback and not is_ours:
-            raise _forbidden(f"http://{host}")
+        if origin is None or {"*", origin.lower()} & set(self.origins):
+            if self.is_loopback and not is_ours:
+                raise _forbidden(f"http://{host}")
+        elif not is_ours or not origin.lower().endswith(f"//{host}"):
+            raise _forbidden(origin)
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if self.api_key and not (
             scheme.lower() == "bearer"

@@ -49,7 +49,7 @@ def create_app(llm: LLM, model: str, access: Access, max_queue: int) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if failure := llm.engine.failure:
+        if failure := "A rank is lost" if llm.engine.runner.is_lost else llm.engine.failure:
             return JSONResponse({"status": "failed", "error": failure}, 503)
         return JSONResponse({"status": "ok"})
 
@@ -71,6 +71,8 @@ def create_app(llm: LLM, model: str, access: Access, max_queue: int) -> FastAPI:
             f"There is no {request.method} {request.url.path:.100}. "
             "POST to /v1/chat/completions or /v1/completions."
         )
-        return ApiError(error.status_code, message).response()
+        response = ApiError(error.status_code, message).response()
+        response.headers.update(error.headers or {})
+        return response
 
     return app

@@ -110,6 +110,7 @@ class ChatChoice(Choice):
         entries = [
             scored(token, logprob) | {"top_logprobs": [scored(*other) for other in top.items()]}
             for token, logprob, top in filter(None, (update.logprob for update in updates))
+            if token not in self.generation.order.prompts.eos_ids  # which is no content
         ]
         return {"content": entries, "refusal": None}
 

@@ -16,8 +16,20 @@ STOP_STRINGS, STOP_LENGTH = 16, 256
 TOOLS, SCHEMA_BYTES = 128, 256 * 2**10
 MESSAGES, TOP_LOGPROBS = 4096, 20
 
-UNSUPPORTED = ("suffix", "audio", "web_search_options", "functions", "function_call")
-"""Fields that would change the answer. Any other unknown field is ignored, unless it is a typo."""
+UNSUPPORTED = {
+    **dict.fromkeys(("suffix", "functions", "min_tokens"), ("", [], 0)),
+    **dict.fromkeys(("audio", "web_search_options", "guided_regex", "guided_choice"), ()),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+}
+"""Fields that would change the answer, unless they are null or have one of these values."""
+
+FOREIGN = {
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict"), "max_tokens"),
+    "repeat_penalty": "repetition_penalty",
+    "guided_json": "response_format",
+}
+"""Other servers' names. Any other unknown field is ignored, unless it is a typo."""
 
 StopString = Annotated[str, Field(max_length=STOP_LENGTH)]
 Object = dict[str, Any]
@@ -84,9 +96,10 @@ class Body(BaseModel):
             param = str(error["loc"][0]) if error["loc"] else None
             raise ApiError(400, f"{param or 'The body'}: {error['msg']}.", param) from None
         for name, value in list((body.model_extra or {}).items())[:100]:
-            if name in UNSUPPORTED and value:
+            if name in UNSUPPORTED and value not in (None, *UNSUPPORTED[name]):
                 raise ApiError(400, f"{name} is not supported. Leave it out.", name)
-            if meant := get_close_matches(name[:50], cls.model_fields, 1, cutoff=0.85):
+            near = get_close_matches(name[:50], cls.model_fields, 1, cutoff=0.85)
+            if value is not None and (meant := [FOREIGN[name]] if name in FOREIGN else near):
                 raise ApiError(
                     400, f"Unknown field {name:.50}. Did you mean {meant[0]}?", name[:50]
                 )
@@ -119,7 +132,9 @@ class ChatBody(Body):
     tool_choice: str | Object | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Object | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
 
     def prompts(self) -> list[Any]:
         for role in (message.get("role") for message in self.messages):
@@ -142,7 +157,6 @@ class ChatBody(Body):
 
 class TextBody(Body):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    max_tokens: int | None = 16
     logprobs: Annotated[int, Field(ge=0, le=TOP_LOGPROBS)] | None = None
     echo: bool | None = None
     best_of: int | None = None
@@ -156,7 +170,8 @@ class TextBody(Body):
             raise ApiError(
                 400, "best_of is not supported. Ask for n answers with logprobs.", "best_of"
             )
-        return super().options()
+        options = super().options()
+        return options | {"max_tokens": 16} if options["max_tokens"] is None else options
 
 
 def _within_limit(schemas: Any, param: str) -> Any:

@@ -12,6 +12,13 @@ from moekit.text.tools import Tool
 FOLLOWERS = {None: ["user"], "user": ["assistant"], "assistant": ["user", "tool"]}
 FOLLOWERS["tool"] = ["tool", "assistant", "user"]
 
+MISTRAL_TEMPLATE = (
+    "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% elif m.role == 'assistant' %}{{ m.content }}</s>"
+    "{% else %}{{ raise_exception('This role is not supported.') }}{% endif %}{% endfor %}"
+)
+"""What Mistral's own layout leaves unsaid."""
+
 
 def encode_mistral(
     tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Tool], answered: bool

@@ -9,13 +9,15 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from moekit.errors import MoekitError
 from moekit.files import read_json
 
+TEMPLATE_FILE, OTHER_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer.model*",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    TEMPLATE_FILE,
+    OTHER_TEMPLATES,
 ]
 SPACE = "▁"
 
@@ -31,11 +33,10 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer, Settings] | None:
     path = paths[0]
     try:
         backend, defaults = _from_json(path) if path.suffix == ".json" else _from_pieces(path)
-        if (path := folder / "chat_template.jinja").exists():
-            settings["chat_template"] = path.read_text("utf-8-sig")
     except Exception as error:  # the tokenizers package raises nothing narrower
         raise MoekitError(f"Cannot read {path} ({error}). Download it again.") from error
 
+    settings |= read_templates(folder)
     _add_declared_tokens(backend, settings, folder)
     if settings.get("legacy") is False and "Prepend" in repr(backend.normalizer):
         # Only the start of the text gets a space then, and not each stretch after a special token.
@@ -44,6 +45,20 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer, Settings] | None:
     backend.no_truncation()
     backend.no_padding()
     return backend, defaults | settings
+
+
+def read_templates(folder: Path) -> Settings:
+    """Those that are files of their own, as the setting that they override."""
+    paths = dict.fromkeys(folder.glob(TEMPLATE_FILE), "default")
+    named = []
+    for path, name in (paths | {path: path.stem for path in folder.glob(OTHER_TEMPLATES)}).items():
+        try:
+            named.append({"name": name, "template": path.read_text("utf-8-sig")})
+        except ValueError as error:
+            raise MoekitError(f"Cannot read {path} ({error}). Save it as UTF-8.") from error
+    if len(named) == len(paths) == 1:
+        return {"chat_template": named[0]["template"]}
+    return {"chat_template": named} if named else {}
 
 
 def _from_json(path: Path) -> tuple[Tokenizer, Settings]:

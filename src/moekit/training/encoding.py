@@ -27,13 +27,6 @@ PLAIN_TEMPLATE = (
 )
 """For a model that has none yet."""
 
-MISTRAL_TEMPLATE = (
-    "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
-    "{% elif m.role == 'assistant' %}{{ m.content }}</s>"
-    "{% else %}{{ raise_exception('This role is not supported.') }}{% endif %}{% endfor %}"
-)
-"""What Mistral's own layout leaves unsaid."""
-
 
 def unmarked(sequence: np.ndarray) -> np.ndarray:
     return np.where(sequence < 0, ~sequence, sequence)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moekit.errors import MoekitError
 from moekit.files import (
+    open_tensors,
     own_metadata,
     read_json,
     replacing,
@@ -76,42 +76,42 @@ class RunFolder:
             write_json(self.path / RUN, self.record)
 
     def save(self, step: int, state: Mapping[str, Tensor]) -> None:
-        """One process writes a file. Several write a folder, which counts once `RUN` names it."""
+        """One process writes a file. Several write a folder, which counts once `RUN` lists it."""
+        earlier = [*self.path.glob(SHARDS.format("*"))]
         if self._ranks.count == 1:
             write_tensors(self.path / STATE, state, format=VERSION, step=step)
-            self.note(sharded_step=None)
-            self._remove(*self.path.glob(SHARDS.format("*")))
-        elif step != self.record.get("sharded_step"):
+            self.note(shards=None)
+            self._remove(*earlier)
+        elif step != (self.record.get("shards") or {}).get("step"):
             from moekit.parallel.state import save_shards
 
-            folder, earlier = self.path / SHARDS.format(step), [*self.path.glob(SHARDS.format("*"))]
+            folder = self.path / SHARDS.format(step)
             self._remove(folder)  # as a run that died may have left it
-            self._ranks.any(True)
-            save_shards(folder, state)
-            self.note(sharded_step=step)
+            self._ranks.barrier()
+            self.note(
+                shards={"step": step, "sizes": self._ranks.leaders(save_shards(folder, state))}
+            )
             self._remove(self.path / STATE, *(path for path in earlier if path != folder))
 
     def restore(self, state: Mapping[str, Tensor]) -> int | None:
         """Fill these tensors from the checkpoint, if there is one, and return its step."""
-        if (step := self.record.get("sharded_step")) is not None:
+        if shards := self.record.get("shards"):
             from moekit.parallel.state import load_shards
 
-            load_shards(self.path / SHARDS.format(step), state)
-            return int(step)
+            load_shards(self.path / SHARDS.format(shards["step"]), state, shards["sizes"])
+            return int(shards["step"])
         if not self._ranks.leaders((path := self.path / STATE).exists()):
             return None
-        try:
-            with safe_open(path, "pt", backend="pread") as file:
-                require_version(own_metadata(file).get("format"), VERSION, path)
-                if self._ranks.count > 1:
-                    from moekit.parallel.state import load_shards
-
-                    load_shards(self.path, state)
-                for name, tensor in state.items() if self._ranks.count == 1 else ():
+        with open_tensors(path, "Delete it to start again.") as file:
+            require_version(own_metadata(file).get("format"), VERSION, path)
+            if self._ranks.count == 1:
+                for name, tensor in state.items():
                     tensor.copy_(file.get_tensor(name))
-                return int(own_metadata(file)["step"])
-        except SafetensorError as error:
-            raise MoekitError(f"{path} is damaged ({error}). Delete it to start again.") from error
+            else:
+                from moekit.parallel.state import load_shards
+
+                load_shards(self.path, state, {})
+            return int(own_metadata(file)["step"])
 
     def forget_after(self, step: int) -> None:
         """The steps since the last checkpoint will be logged again."""
@@ -134,10 +134,14 @@ class RunFolder:
             return self._ranks.leaders(dict(json.loads(deque(file, 1)[0])))
 
     def finish(self, result: Mapping[str, Any]) -> None:
-        self.note(result=result, sharded_step=None)
+        self.note(result=result, shards=None)
         self._remove(self.path / STATE, *self.path.glob(SHARDS.format("*")))
-        self._ranks.any(True)
+        self._ranks.barrier()
 
     def _remove(self, *paths: Path) -> None:
-        for path in paths if self._ranks.is_leader else ():
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        if not self._ranks.is_leader:
+            return
+        for path in paths:
+            if path.is_dir():
+                shutil.rmtree(path)
+            path.unlink(missing_ok=True)

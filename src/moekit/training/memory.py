@@ -14,7 +14,8 @@ from moekit import console, hardware
 from moekit.checkpoint import formats
 from moekit.checkpoint.tensors import parameter_shapes
 from moekit.config import ModelConfig
-from moekit.engine.placement import Wishes, gpu_for
+from moekit.engine.placement import gpu_for
+from moekit.engine.wishes import Wishes
 from moekit.errors import MoekitError
 from moekit.ops.cpu.training.operations import CpuTraining, has_bf16
 from moekit.ops.cuda.gpu import Gpu

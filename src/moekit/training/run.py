@@ -14,6 +14,7 @@ from moekit import console
 from moekit.errors import MoekitError
 from moekit.parallel.spread import Spread
 from moekit.training.folder import RunFolder
+from moekit.training.learner import AdapterOnly, WholeModel
 from moekit.training.optimiser import Optimiser
 from moekit.training.packing import tokens_of
 from moekit.training.plan import Plan
@@ -36,8 +37,10 @@ class Run:
         if plan.ranks.count > 1:
             from moekit.parallel.mesh import Mesh
 
-            self._spread = Mesh(plan.ranks, s.expert_parallel, ops.device)
-        model = plan.origin.build(footing.weights, ops, self._spread)
+            self._spread = Mesh(plan.ranks, s.expert_parallel, ops.device, s.timeout)
+        kind = WholeModel if s.full else AdapterOnly
+        self._learner = kind(plan.origin, s, footing.weights, ops, self._spread)
+        model = self._learner.model
         self._trainer = Trainer(
             model, ops, plan.balance, footing.micro_batch_tokens, footing.recompute, self._spread
         )
@@ -81,7 +84,7 @@ class Run:
                 console.note(f"Stopped. The same command resumes after step {self._saved:,}.")
                 raise
         self._require_finite(self._optimiser.is_finite(), "A weight", steps)
-        plan.origin.write(self._spread, plan.balance, folder.path)
+        self._learner.write(plan.balance, folder.path)
         last = {name: value for name, value in folder.last_metrics().items() if "load" not in name}
         result = {"out": str(folder.path), **last, "before": folder.record["before"]}
         folder.finish(result)

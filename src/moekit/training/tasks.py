@@ -4,6 +4,7 @@ Each takes its command's options as keywords, calls each of `callbacks` with eve
 and returns the last step's. With `dry_run`, it returns what it would do.
 """
 
+import atexit
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,9 +17,8 @@ from typing import Any
 import torch
 
 from moekit import console, hardware
-from moekit.engine.placement import Wishes, gpu_for
 from moekit.errors import MoekitError, needing_extra
-from moekit.parallel.ranks import Ranks, explaining_loss
+from moekit.parallel.ranks import Ranks, explaining_loss, leave
 from moekit.training.data import corpora_of
 from moekit.training.folder import RunFolder
 from moekit.training.memory import keeping_freed_memory
@@ -78,8 +78,8 @@ def _joined(settings: Settings) -> Ranks:
             f"Start them with: torchrun --nproc-per-node {parallel} -m moekit …"
         )
     if ranks.count > 1:
-        gpu, _ = gpu_for(Wishes(device=settings.device, expert_parallel=ranks.count))
-        ranks.join(gpu is not None, settings.timeout)
+        ranks.join(ranks.take_gpu(settings.device), settings.timeout)
+        atexit.register(leave)
     return ranks
 
 

@@ -3,6 +3,7 @@
 They are direct: large, several at a time, and with no second copy in the system's page cache.
 """
 
+import fcntl
 import mmap
 import os
 import weakref
@@ -24,10 +25,13 @@ Tag = TypeVar("Tag")
 
 class Reader(Generic[Tag]):
     def __init__(self, path: Path, usual_size: int) -> None:
+        self._file = os.open(path, os.O_RDONLY)
+        usual = fcntl.fcntl(self._file, fcntl.F_GETFL)
         try:
-            self._file = os.open(path, os.O_RDONLY | os.O_DIRECT)
+            fcntl.fcntl(self._file, fcntl.F_SETFL, usual | os.O_DIRECT)
+            os.preadv(self._file, [aligned(SECTOR).data], 0)
         except (AttributeError, OSError):  # some systems and file systems have no direct reads
-            self._file = os.open(path, os.O_RDONLY)
+            fcntl.fcntl(self._file, fcntl.F_SETFL, usual)
         weakref.finalize(self, os.close, self._file).atexit = False
         self._pool = ThreadPoolExecutor(min(max(MOST_AT_ONCE // usual_size, 2), THREADS))
         self._running: deque[tuple[Tag, Future[str]]] = deque()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -14,16 +13,18 @@ from torch import Tensor
 from moekit.checkpoint.encoder import Encoder
 from moekit.checkpoint.families import Settings, from_config
 from moekit.checkpoint.gguf import settings, vocabulary
-from moekit.checkpoint.names import INTERLEAVED_IN_GGUF, NAMES, STACKED
+from moekit.checkpoint.names import INTERLEAVED_IN_GGUF, NAMES, STACKED, split_layer
 from moekit.checkpoint.source import Source
 from moekit.checkpoint.tensors import parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.files import read_json, replacing
-from moekit.text.tokenizer import Tokenizer, end_of_text_ids
+from moekit.text.mistral import MISTRAL_TEMPLATE
+from moekit.text.tokenizer import end_of_text_ids
 from moekit.weights import BITS, BLOCK, Shape
 from moekit.weights.blocks import TYPES
 
+TO_FOLDER = "Give a folder as --out."
 FILE_TYPES = {"f32": "ALL_F32", "bf16": "MOSTLY_BF16", "q8": "MOSTLY_Q8_0", "q4": "MOSTLY_Q4_0"}
 
 
@@ -41,25 +42,24 @@ def describe(config: ModelConfig, source: Source) -> Settings:
     """A file's metadata. A model that llama.cpp would run differently is refused."""
     # It has no windows for these families, but within a window's length none is needed.
     context = min(config.context, *(window or config.context for window in config.windows))
-    meant = dataclasses.replace(config, context=context, windows=(None,))
+    meant = dataclasses.replace(config, context=context, windows=(None,), tied=_is_tied(config))
     metadata = settings.as_metadata(meant)
     shapes = {piece.name: piece.shape for piece in _pieces(config)}
     understood = from_config(settings.as_config(metadata, shapes, source.name))
     for name, value in vars(meant).items():
         if name != "family" and value != getattr(understood, name):
             raise MoekitError(
-                f"GGUF cannot describe a {config.family} model whose {name} is {value}. "
-                "Give a folder as --out."
+                f"GGUF cannot describe a {config.family} model whose {name} is {value}. {TO_FOLDER}"
             )
-    source.fetch_tokenizer()
-    tokenizer = Tokenizer.from_folder(source.text_folder)
+    if fault := settings.beyond_llama_cpp(config):
+        raise MoekitError(f"llama.cpp runs no {config.family} model with {fault}. {TO_FOLDER}")
+    if (tokenizer := source.tokenizer()) and source.is_mistrals:
+        tokenizer.settings.setdefault("chat_template", MISTRAL_TEMPLATE)
     eos_ids = end_of_text_ids(source.folder, tokenizer)
     sampling = read_json(source.folder / "generation_config.json")
     for name, key in settings.SAMPLING.items():
-        if (value := sampling.get(name)) is not None and name != "top_k":
-            metadata[f"general.sampling.{key}"] = float(value)
-        elif value is not None:
-            metadata[f"general.sampling.{key}"] = int(value)
+        if (value := sampling.get(name)) is not None:
+            metadata[f"general.sampling.{key}"] = int(value) if name == "top_k" else float(value)
     if sampling.get("do_sample") is False:
         metadata["general.sampling.temp"] = 0.0
     return metadata | vocabulary.as_metadata(tokenizer, eos_ids, config.vocab_size)
@@ -110,22 +110,25 @@ def _value_type(key: str, value: Any) -> Any:
     return GGUFValueType.UINT32 if is_unsigned else GGUFValueType.get_type(value)
 
 
+def _is_tied(config: ModelConfig) -> bool:
+    """In two families, llama.cpp needs the embedding again as a head."""
+    return config.tied and config.family not in ("olmoe", "qwen2_moe")
+
+
 def _pieces(config: ModelConfig) -> Iterator[Piece]:
     for parameter, shape in parameter_shapes(config).items():
-        key = re.sub(r"^layers\.\d+\.", "", parameter)
-        name = (
-            parameter.removesuffix(key).replace("layers", "blk") + STACKED.get(key, NAMES[key])[-1]
-        )
-        if "qkv" not in key:
+        layer, key = split_layer(parameter)
+        name = layer.replace("layers", "blk") + STACKED.get(key, NAMES[key])[-1]
+        if "qkv" in key:
+            for which, rows in config.qkv_rows.items():
+                is_interleaved = which != "v" and config.family in INTERLEAVED_IN_GGUF
+                own = slice(rows.start, rows.stop), config.head_size if is_interleaved else 0
+                yield Piece(name.format(qkv=which), (len(rows), *shape[1:]), parameter, *own)
+        else:
             is_one = len(shape) > 1 and shape[0] == 1 and key not in (*STACKED, "ffn.router.weight")
-            yield Piece(name, shape[is_one:], parameter)
-            continue
-        first, size = 0, config.head_size
-        for which, heads in zip("qkv", (config.heads, *[config.kv_heads] * 2), strict=True):
-            rows, first = slice(first, first + heads * size), first + heads * size
-            interleaved = size * (which != "v" and config.family in INTERLEAVED_IN_GGUF)
-            own = (heads * size, *shape[1:])
-            yield Piece(name.format(qkv=which), own, parameter, rows, interleaved)
+            yield Piece(name, shape[1:] if is_one else shape, parameter)
+        if key == "embedding" and config.tied != _is_tied(config):
+            yield Piece(NAMES["head"][-1], shape, parameter)
 
 
 def _in_order(rows: Tensor, head: int) -> Tensor:

@@ -120,7 +120,7 @@ def _files(metadata: Settings, shapes: dict[str, Any], name: str) -> dict[str, s
     config = settings.as_config(metadata, shapes, name)
     config |= {"bos_token_id": token("bos"), "eos_token_id": token("eos")}
     given = {name: metadata.get(f"general.sampling.{k}") for name, k in settings.SAMPLING.items()}
-    given["eos_token_id"] = [i for i in map(token, vocabulary.ENDINGS) if i is not None] or None
+    given["eos_token_id"] = vocabulary.end_ids(metadata) or None
     generation = {name: value for name, value in given.items() if value is not None}
     files = {"config.json": config, "generation_config.json": generation}
     texts = {file: json.dumps(fields, indent=2) for file, fields in files.items()}

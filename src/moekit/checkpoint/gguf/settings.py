@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from moekit.checkpoint.families import Fields, Settings
+from moekit.checkpoint.families import Settings
+from moekit.checkpoint.fields import Fields
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.weights import Shape
@@ -42,13 +43,14 @@ FIELDS = {
 """Keys, which follow the architecture's name and a dot."""
 
 REQUIRED = (*list(FIELDS)[:3], "attention.head_count", "attention.layer_norm_rms_epsilon")
-NEUTRAL = {
-    "attention.causal": True,
-    "expert_weights_scale": 1,
-    "expert_gating_func": 1,
-    "rope.scaling.attn_factor": 1,
+IMPLEMENTED = {
+    "attention.causal": (True,),
+    "expert_weights_scale": (0, 1),
+    "expert_gating_func": (0, 1),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.type": ("linear", "none"),
 }
-"""Keys that change the mathematics unless they have these values."""
+"""Keys that change the mathematics unless they have one of these values."""
 
 ROPE_DIVISORS = "rope_freqs.weight"
 LLAMA3 = {"original_max_position_embeddings": 8192, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -75,9 +77,9 @@ def as_config(metadata: Settings, shapes: Mapping[str, Shape], file: str) -> Set
     f = Fields(given, file)
     width, heads = f.need("embedding_length"), f.need("attention.head_count")
     size = f.get("attention.key_length", int, width // max(heads, 1))
-    for key, value in (NEUTRAL | {"rope.dimension_count": size}).items():
-        if given.get(key, value) != value:
-            f.refuse(key)
+    f.require(IMPLEMENTED | {"rope.dimension_count": (size,)})
+    if f.need("block_count") > len(shapes):
+        raise MoekitError(f"{file} states more layers than it has. Download or convert it again.")
 
     experts = f.get("expert_count", int, 0)
     is_dense = architecture == "llama" and not experts
@@ -120,8 +122,6 @@ def _rope_scaling(f: Fields, theta: float, size: int) -> Settings | None:
         return {"rope_type": "llama3", "factor": max(divisors), **LLAMA3}
     kind = f.get("rope.scaling.type", str, "linear")
     factor = f.get("rope.scaling.factor", float, f.get("rope.scale_linear", float))
-    if kind not in ("linear", "none"):
-        f.refuse("rope.scaling.type")
     return {"rope_type": kind, "factor": factor} if kind == "linear" and factor else None
 
 
@@ -131,6 +131,19 @@ def llama3_divisors(factor: float, theta: float, size: int) -> list[float]:
     turns = trained / (2 * math.pi * theta ** (np.arange(0, size, 2) / size))
     kept = np.clip((turns - low) / (high - low), 0, 1)
     return list((1 / ((1 - kept) / factor + kept)).tolist())
+
+
+def beyond_llama_cpp(c: ModelConfig) -> str | None:
+    """What a file could state, but llama.cpp's code for the family does not expect."""
+    has_square_heads = c.heads * c.head_size == c.width
+    faults = {
+        "grouped heads": c.family == "olmoe" and c.kv_heads != c.heads,
+        "no shared experts": c.family == "deepseek" and not c.shared_width,
+        "heads of this size": c.family in ("deepseek", "olmoe", "qwen2_moe")
+        and not has_square_heads,
+        "a bias after attention": c.family in ("deepseek", "olmoe", "qwen3_moe") and c.out_bias,
+    }
+    return next(filter(faults.get, faults), None)
 
 
 def as_metadata(c: ModelConfig) -> Settings:

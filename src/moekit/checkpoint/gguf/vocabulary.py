@@ -16,6 +16,8 @@ ORIGINAL = "tokenizer.huggingface.json"
 NORMAL, UNKNOWN, CONTROL, ADDED, UNUSED, BYTE = range(1, 7)
 NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 ENDINGS = ("eos", "eot", "eom")
+END_TOKENS = ("im_end", "eot_id", "eom_id", "end", "endoftext", "end_of_text")
+"""Between `<|` and `|>`. llama.cpp stops at these too, so files often leave them unsaid."""
 
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
@@ -46,6 +48,13 @@ SPLITS = {
 COMPOSING, WHOLE_WORDS = ("olmo", "qwen2"), ("llama-bpe", "llama3", "tekken")
 PROBE = "It's  12345 words,\n\n\tIT'S camelCase/\nx=1;  7 (été) 日本語。 a\r\n  "
 """Each set of patterns cuts this differently."""
+
+
+def end_ids(metadata: Settings) -> list[int]:
+    stated = (metadata.get(f"{PREFIX}{key}_token_id") for key in ENDINGS)
+    spellings = {f"<|{name}|>" for name in END_TOKENS}
+    found = (i for i, token in enumerate(metadata.get(f"{PREFIX}tokens", ())) if token in spellings)
+    return [i for i in dict.fromkeys([*stated, *found]) if i is not None]
 
 
 def as_files(metadata: Settings, file: str) -> dict[str, str]:

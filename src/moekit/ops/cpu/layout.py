@@ -21,11 +21,11 @@ SCALE_BYTES = 2 * PANEL
 PLANES = 4
 """A block's steps are dealt over this many planes: a core reads several streams faster than one."""
 
-SCALE_OFFSET, START_OFFSET, ACTIVATION_BYTES = BLOCK, BLOCK + 4, BLOCK + 12
-"""A block of activations: int8 values, a float32 scale, and up to two 32-bit zero-point terms."""
+SCALE_OFFSET, START_OFFSET, ACTIVATION_BYTES = BLOCK, BLOCK + 4, BLOCK + 20
+"""A block of activations: int8 values, a float32 scale, and up to four 32-bit zero-point terms."""
 
 SUM_OFFSET = START_OFFSET + 4
-"""Four bits need one such term. The other place holds the block's sum, for a weight's minimum."""
+"""Four bits need one such term. The next place holds the block's sum, for a weight's minimum."""
 
 GROUP_ROWS = 192
 """The most rows that one task multiplies by a panel, so that they stay in the L2 cache."""

@@ -9,8 +9,11 @@ from llvmlite import ir
 from moekit.ops.cpu.layout import PANEL
 from moekit.ops.cpu.tiles.emit import F32, I8, I16, I32, Emitter, Vector, constant
 
-RUN = 4
-"""Steps of 8-bit weights whose products are guaranteed to add up within 16 bits."""
+RUN = 2
+"""Steps of 8-bit weights whose products are guaranteed to add up within 16 bits.
+
+Four would be quicker on AVX2, but the coarser activations add a tenth to the KL divergence.
+"""
 
 
 class InstructionSet:

@@ -1,4 +1,4 @@
-"""One checkpoint from another: quantised, merged, in another layout, or with other experts."""
+"""`convert`: what is to be written is settled first, then read through each change in turn."""
 
 import os
 import shutil
@@ -10,36 +10,24 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from moekit import console
 from moekit.analysis.pruning import Pruning
-from moekit.calibration import Calibration, read_windows
 from moekit.checkpoint import export, formats, peft
-from moekit.checkpoint.adapters import Adapter
 from moekit.checkpoint.encoder import Encoder, rounding
-from moekit.checkpoint.families import EXPERT_COUNTS, Fields, own_format, read_config
-from moekit.checkpoint.frozen import frozen_model
+from moekit.checkpoint.families import EXPERT_COUNTS, read_config
 from moekit.checkpoint.gguf import export as gguf
+from moekit.checkpoint.load import quantisation
 from moekit.checkpoint.locate import locate
-from moekit.checkpoint.source import Name
-from moekit.checkpoint.tensors import Band, Checkpoint, Reader
+from moekit.checkpoint.source import Name, Source
+from moekit.checkpoint.tensors import Checkpoint
 from moekit.config import ModelConfig
+from moekit.conversion.calibration import Calibration, read_windows
+from moekit.conversion.changes import changes
+from moekit.conversion.upcycling import as_experts, upcycled
 from moekit.errors import MoekitError
 from moekit.files import read_json
-from moekit.llm import load
-from moekit.model.layers import INIT_STD
-from moekit.ops.cpu.training.operations import CpuTraining
+from moekit.loading import load
 from moekit.text.records import Data
-from moekit.text.tokenizer import Tokenizer
-
-SAMPLE = (
-    "Question: Why does the tide come in twice a day?\nAnswer: The Moon pulls on the near side of "
-    "the Earth more than on the far side, so the sea bulges at both. As the Earth turns, a coast "
-    "passes through each bulge, about 12 hours and 25 minutes apart."
-)
-"""The text on which a change in the output is measured."""
 
 
 def convert(
@@ -66,7 +54,7 @@ def convert(
     _check_options(target, weights, prune, data, calibrate)
     source = locate(model, adapter)
     before, inherited = read_config(source), read_json(source.folder / "config.json")
-    after = _upcycled(before, upcycle, experts_per_token) if upcycle else before
+    after = upcycled(before, upcycle, experts_per_token) if upcycle else before
     after = after if prune is None else _pruned(before, prune)
     metadata = gguf.describe(after, source) if target.suffix.lower() == ".gguf" else None
     windows = None if calibrate is None else read_windows(calibrate, source, after, max_tokens)
@@ -75,7 +63,7 @@ def convert(
     read = lora.merging(before, checkpoint.tensor) if lora else checkpoint.tensor
     running, pruning = partial(load, device=device, context=min(before.context, 4096)), None
     if upcycle:
-        read = _as_experts(read, after, seed)
+        read = as_experts(read, after, seed)
     elif data is not None:
         pruning = Pruning(running(model, adapter=adapter), after.experts, data, max_tokens)
         read = pruning.reading(read)
@@ -84,9 +72,9 @@ def convert(
     if upcycle and fields["model_type"] == "mixtral":
         fields["router_aux_loss_coef"] = 0.02  # as Mixtral 8x7B's
 
-    own = own_format(Fields(inherited, source.name)) or ("bf16" if checkpoint.is_bf16 else "f32")
-    lossless = "f32" if lora else own
-    weights = weights if weights != "auto" else "q4" if windows else lossless
+    own = _own_format(source, before, checkpoint)
+    if weights == "auto":
+        weights = "q4" if windows else "f32" if lora else own
     blocks = rounding(read) if lora or after != before else checkpoint.blocks
     calibration = Calibration(after, read, blocks, windows) if windows else None
     encoder = Encoder(after, weights, read, calibration.blocks if calibration else blocks)
@@ -106,7 +94,15 @@ def convert(
     if pruning:
         return result | pruning.cost(running(target))
     is_changed = lora or upcycle or calibration or weights not in ("f32", own)
-    return result | (_changes(checkpoint, before, lora, target) if is_changed else {})
+    return result | (changes(checkpoint, before, lora, target) if is_changed else {})
+
+
+def _own_format(source: Source, config: ModelConfig, checkpoint: Checkpoint) -> str:
+    """The smallest that holds the weights as they run."""
+    if quantised := quantisation(source, config):
+        in_four_bits = {n: k for n, k in formats.kinds_of(config, "q4").items() if k == "q4"}
+        return "q4" if quantised.kinds == in_four_bits else "q8"
+    return "bf16" if checkpoint.is_bf16 else "f32"
 
 
 def _check_options(
@@ -148,55 +144,3 @@ def _pruned(config: ModelConfig, keep: int) -> ModelConfig:
             "router. Give a number from those chosen up to one fewer than all."
         )
     return replace(config, experts=keep)
-
-
-def _upcycled(config: ModelConfig, experts: int, chosen: int) -> ModelConfig:
-    """Gates that sum to one over equal experts give the dense network's output."""
-    if config.sparse_layers:
-        raise MoekitError("This model has experts already. Upcycle a dense one.")
-    if not 1 <= chosen <= experts:
-        raise MoekitError(f"Cannot choose {chosen} of {experts} experts. Raise --upcycle.")
-    sizes: dict[str, Any] = {
-        "experts": experts,
-        "chosen": chosen,
-        "expert_width": config.dense_width,
-    }
-    return replace(config, family="mixtral", dense_layers=(), dense_width=0, **sizes)
-
-
-def _as_experts(read: Reader, config: ModelConfig, seed: int) -> Reader:
-    shape, generator = (config.layers, config.experts, config.width), torch.Generator()
-    routers = torch.randn(shape, generator=generator.manual_seed(seed)) * INIT_STD
-
-    def copied(band: Band) -> Tensor:
-        if "router" in band.parameter:
-            return routers[int(band.parameter.split(".")[1]), band.start : band.stop]
-        return read(band._replace(parameter=band.parameter.replace(".experts", ""), matrix=0))
-
-    return copied
-
-
-@torch.no_grad()
-def _changes(
-    checkpoint: Checkpoint, config: ModelConfig, adapter: Adapter | None, written: Path
-) -> dict[str, float]:
-    """Mean KL divergences, in float32: of the base from the adapted model, and of the result."""
-    result = locate(written)
-    ops, tokenizer = CpuTraining(torch.float32), Tokenizer.from_folder(result.folder)
-    sample = tokenizer.encode_prompt(SAMPLE) if tokenizer else range(64)
-    ids = torch.tensor(sample[: config.context]) % config.vocab_size
-    model = frozen_model(checkpoint, config, "disk", ops)
-    logits = {"adapter_kl": model(ids, ops)}
-    if adapter:
-        adapter.attach_frozen(model)
-    meant = model(ids, ops) if adapter else logits.pop("adapter_kl")
-    del model
-    config = read_config(result)
-    logits["conversion_kl"] = frozen_model(Checkpoint(result, config), config, "disk", ops)(
-        ids, ops
-    )
-    p, others = (
-        meant.double().log_softmax(-1),
-        {n: x.double().log_softmax(-1) for n, x in logits.items()},
-    )
-    return {name: float((p.exp() * (p - q)).sum(-1).mean()) for name, q in others.items()}

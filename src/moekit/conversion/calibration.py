@@ -26,7 +26,6 @@ from moekit.ops.interface import ExpertWeights, Routing
 from moekit.ops.reference import Reference
 from moekit.text.documents import passages
 from moekit.text.records import Data
-from moekit.text.tokenizer import Tokenizer
 from moekit.weights.blocks import Blocks
 from moekit.weights.compensate import compensated
 from moekit.weights.quantise import quantise
@@ -45,8 +44,7 @@ in part in another. It grows where an expert has few tokens.
 
 
 def read_windows(data: Data, source: Source, config: ModelConfig, most: int) -> list[list[int]]:
-    source.fetch_tokenizer()
-    if (tokenizer := Tokenizer.from_folder(source.text_folder)) is None:
+    if (tokenizer := source.tokenizer()) is None:
         raise MoekitError(f"{source.name} has no tokenizer, which calibration needs. Add one.")
     opening = tokenizer.encode_prompt("")
     length = min(WINDOW, config.context) - len(opening)

@@ -1,0 +1,1 @@
+"""One checkpoint from another: quantised, merged, in another layout, or with other experts."""
