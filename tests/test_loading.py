@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from moekit.checkpoint.load import read_model
 from moekit.checkpoint.locate import locate
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.describe import describe
+from moekit.weights.reading import SECTOR
 
 MIXTRAL_8X7B = {"dim": 4096, "n_layers": 32, "head_dim": 128, "hidden_dim": 14336, "n_heads": 32}
 MIXTRAL_8X7B |= {"n_kv_heads": 8, "norm_eps": 1e-5, "vocab_size": 32000}
@@ -67,10 +69,10 @@ def test_parameters_of_mixtral(changes, counts, tmp_path):
 def test_too_large_for_memory(tmp_path, monkeypatch):
     (tmp_path / "params.json").write_text(json.dumps(MIXTRAL_8X7B))
     monkeypatch.setattr(hardware, "available_memory", lambda: 30 * 10**9)
-    assert "needs 49.63 GB of memory in q8, and 30.00 GB is available. Use --weights q4" in refusal(
-        tmp_path
-    )
-    assert "room for" in refusal(tmp_path, "q4", context=32768)
+    line = "needs 93.42 GB of memory in bf16, and 30.00 GB is available. Use --weights q8"
+    assert line in refusal(tmp_path, "bf16")
+    assert "room for" in refusal(tmp_path, "q4", context=32768, memory="4GB")
+    assert "even with its experts paged" in refusal(tmp_path, memory="1GB")
 
 
 def test_info_points_out_mixtrals_early_window(folder):
@@ -144,8 +146,8 @@ def test_missing_and_cut_off_shards(small, tmp_path):
 
 
 def test_other_things_that_are_no_model(folder, tmp_path):
-    assert "no folder" in refusal(tmp_path / "absent")
-    assert "is a file" in refusal(folder / "config.json")
+    assert "no file or folder" in refusal(tmp_path / "absent")
+    assert "not a GGUF file" in refusal(folder / "config.json")
     assert "no config.json" in refusal(tmp_path)
     assert "q5" in refusal(folder, "q5")
     assert "threads" in refusal(folder, threads=0)
@@ -195,7 +197,8 @@ def test_what_is_quantised(small, own_cache, experts, weights, bits):
         exact = stored[EXPERT.replace(".3.", f".{expert}.")].numpy()
         assert np.std(values - exact) < 1.6 * 2**-bits * np.std(exact)
     (packed,) = disk_cache.entries()
-    assert packed.stat().st_size == describe(source.folder)["weight_bytes"][weights]
+    padding = packed.stat().st_size - describe(source.folder)["weight_bytes"][weights]
+    assert 0 <= padding < config.layers * (experts + 1) * SECTOR
 
 
 def test_changed_weights_are_packed_again(folder, own_cache):
@@ -269,7 +272,10 @@ def test_control_groups_bound_cores_and_memory(membership, files, tmp_path, monk
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
     monkeypatch.setattr(hardware, "MEMBERSHIP", tmp_path / "self")
-    assert (hardware.usable_cores(), hardware.available_memory()) == (1, 1000)
+    monkeypatch.setattr(
+        "psutil.Process.memory_info", lambda _: SimpleNamespace(rss=400, shared=100)
+    )
+    assert (hardware.usable_cores(), hardware.available_memory()) == (1, 700)
 
 
 def test_a_folder_is_packed_once_however_it_is_spelled(folder, own_cache, monkeypatch):

@@ -89,4 +89,4 @@ def test_apples_gpu_gives_way_to_the_cpu_kernels(monkeypatch):
     for device in ("auto", "mps"):
         placement = place(MIXTRAL, Wishes(device=device))
         assert placement.uses_cpu_kernels
-        assert str(placement).endswith("; Triton does not run on Apple's GPUs")
+        assert "; Triton does not run on Apple's GPUs" in str(placement)

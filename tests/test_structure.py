@@ -101,7 +101,8 @@ def test_a_template_can_switch_thinking_off(llm):
 def test_tool_choice(caller, seed):
     llm, opener = caller
     tools, named = [WEATHER, CLOCK], {"type": "function", "function": {"name": "clock"}}
-    options = {"tools": tools, "seed": seed, "max_tokens": 400, "logit_bias": {2: 5}}
+    brief = {2: 5, THINK: -100}  # a random model would never end a thought
+    options = {"tools": tools, "seed": seed, "max_tokens": 400, "logit_bias": brief}
 
     done = llm.chat(HELLO, tool_choice="required", **options)
     assert (done.finish_reason, done.text) == ("tool_calls", "")

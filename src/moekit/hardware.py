@@ -21,7 +21,9 @@ def available_memory() -> int:
     limits = (*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes"))
     used = psutil.Process().memory_info()
     own = used.rss - getattr(used, "shared", 0)
-    return min([int(psutil.virtual_memory().available), *(limit - own for (limit,) in limits)])
+    return min(
+        [int(psutil.virtual_memory().available), *(max(limit - own, 0) for (limit,) in limits)]
+    )
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:

@@ -118,7 +118,9 @@ def _foresight(weights: dict[str, Weight], residency: Residency) -> Foresight | 
 def packed(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> Packed:
     layout = Layout(config, kinds_of(config, weights, checkpoint.kinds))
     code = disk_cache.source_code(*PACKING_CODE)
-    key = disk_cache.digest(disk_cache.stamps(checkpoint.paths), layout.places, config, code)
+    key = disk_cache.digest(
+        disk_cache.stamps(checkpoint.paths), layout.places, checkpoint.parts, code
+    )
     path = disk_cache.obtain(
         disk_cache.label(checkpoint.label, weights, checkpoint.paths[0].parent),
         key,

@@ -85,6 +85,8 @@ class ExpertStore:
 
     def _collect(self, wait: bool) -> None:
         faults = dict(self._reader.finished(wait))
+        while any(faults.values()) and len(faults) < len(self._coming):
+            faults |= self._reader.finished(wait=True)  # so that a later step starts clean
         self._coming -= faults.keys()
         for key in filter(faults.get, faults):
             self.residency.forget(key)
