@@ -232,12 +232,13 @@ def test_a_date_is_kept_for_the_run(granite):
 
 def test_what_is_skipped_or_cut_is_counted(talker, tmp_path, capsys):
     long = "word " * 99
-    sides = [("a", "b"), ("a", long), (long, "b"), ("a", "")]
+    sides = [("a", "b"), ("a", long), (long, "b"), ("a", ""), (" ", "b")]
     data = write_lines(tmp_path / "a.jsonl", [{"prompt": p, "completion": c} for p, c in sides])
     plan = moekit.sft(data, model=talker.folder, context=40, dry_run=True)
     said = capsys.readouterr().err
     assert plan["examples"] == 2
-    assert all(f"; 1 {what}" in said for what in ("truncated", "skipped as the", "skipped for"))
+    assert all(f"; 1 {what}" in said for what in ("truncated", "skipped as the"))
+    assert all(f"; 1 skipped for having no {what}" in said for what in ("answer", "prompt"))
 
 
 def test_a_shared_opening_stays_on_one_side(talker):

@@ -309,3 +309,10 @@ def test_the_tuning_commands(talker, tmp_path):
         in succeed("convert", "-m", tmp_path / "a", "--out", tmp_path / "b").stdout
     )
     assert "needs --out" in refuse("sft", *data)
+
+
+def test_a_recipe_in_any_letter_case(tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(f"Data = '{LICENSE}'\nArchitecture = 'Dense'\nVocab-Size = 300")
+    plan = moekit.train(recipe=recipe, dry_run=True)
+    assert plan["active_parameters"] == plan["total_parameters"]

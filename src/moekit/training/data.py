@@ -137,10 +137,9 @@ class Examples:
         notes = "".join(f"; {count:,} {what}" for what, count in encoder.notes.items() if count)
         if len(store) == first:
             raise MoekitError(f"{name} has nothing to train on{notes}. Check the data.")
-        unit = {"train": "windows", "sft": "examples", "dpo": "pairs"}[self._task]
-        console.note(
-            f"{name}: {len(store) - first:,} {unit}, {store.tokens - before:,} tokens{notes}"
-        )
+        unit = {"train": "window", "sft": "example", "dpo": "pair"}[self._task]
+        kept = f"{len(store) - first:,} {unit}{'s' * (len(store) - first > 1)}"
+        console.note(f"{name}: {kept}, {store.tokens - before:,} tokens{notes}")
         return np.arange(first, len(store))
 
     def _write_text(self, records: Iterator[Record]) -> None:

@@ -56,7 +56,7 @@ class Encoder:
     def answers(self, record: Record) -> Iterator[tuple[str, Example]]:
         """Examples, each with the opening that decides on which side of a split it lies."""
         if dialogue := layouts.dialogue_of(record.fields):
-            if example := self._fitted(self._sequences(dialogue)):
+            if self._has_prompt(dialogue) and (example := self._fitted(self._sequences(dialogue))):
                 yield dialogue.opening, example
         elif "role" in record.fields:
             raise MoekitError(
@@ -75,9 +75,18 @@ class Encoder:
         if chosen == rejected:
             self.notes["skipped as both sides are the same"] += 1
             return
+        if not self._has_prompt(chosen):
+            return
         sides = [self._sequences(side)[-1:] for side in (chosen, rejected)]
         if example := self._fitted(sides[0] + sides[1] if all(sides) else [], least=2):
             yield chosen.opening, example
+
+    def _has_prompt(self, dialogue: Dialogue) -> bool:
+        """A table's empty cell would teach an answer to nothing. Raw text may begin anywhere."""
+        asked = (m["content"].strip() for m in dialogue.messages if m["role"] != "assistant")
+        has_prompt = not self._chat or any(asked)
+        self.notes["skipped for having no prompt"] += not has_prompt
+        return has_prompt
 
     def _fitted(self, sequences: Example, least: int = 1) -> Example:
         cut = [sequence[: self.context + 1] for sequence in sequences]

@@ -224,5 +224,8 @@ def _read_recipe(path: Path) -> dict[str, Any]:
         for spelled, value in item.items() if isinstance(item, dict) else [(key, item)]:
             if (name := spelled.lower().replace("-", "_")) in values:
                 raise MoekitError(f"{path} sets {name} twice. Keep one.")
-            values[name] = beside(value, name == "out") if name in PATHS else value
+            if name in PATHS:
+                values[name] = beside(value, name == "out")
+            else:  # any other text is a choice, such as "DeepSeek"
+                values[name] = value.lower() if isinstance(value, str) else value
     return values
