@@ -15,6 +15,8 @@ from moekit.checkpoint.adapters import Adapter
 from moekit.checkpoint.families import read_config
 from moekit.checkpoint.locate import locate
 from moekit.checkpoint.peft import write_adapter
+from moekit.engine.wishes import Wishes
+from moekit.loading import Loader
 
 RANKS = int(os.environ.get("MOEKIT_TEST_RANKS", 2))
 IDS = tokens(70)
@@ -75,7 +77,9 @@ def results(small, tmp_path_factory):
             "expert_parallel": experts,
             "tensor_parallel": parts,
         }
-    loads["paged", *WAYS[0]] = loads["q4", *WAYS[0]] | {"memory": 370_000}
+    share = Loader(options["model"], Wishes("q4", context=128, expert_parallel=RANKS)).placement
+    budget = share.weight_bytes + share.pages * share.page_bytes - share.routed_bytes // 2
+    loads["paged", *WAYS[0]] = loads["q4", *WAYS[0]] | {"memory": budget}
     command = sys.executable, "-c", PROGRAM, root / "results"
     done = subprocess.run(
         command, input=json.dumps([*loads.values()]), capture_output=True, text=True, timeout=280

@@ -49,6 +49,14 @@ def finish(*agents):
     return logs
 
 
+def collapse(tensors):
+    """Every token has one large channel, which the first two experts want. Nothing is tied."""
+    tensors["model.embed_tokens.weight"][:, 0] = 30
+    for name in (name for name in tensors if name.endswith("gate.weight")):
+        tensors[name][:2, 0] = 1
+    return tensors
+
+
 @pytest.fixture(scope="module")
 def runs(small, tmp_path_factory):
     """`runs / name / "one"`, and `"many"`. `resumed` goes from one to many, and back."""
@@ -58,10 +66,7 @@ def runs(small, tmp_path_factory):
         models[name] = small(family, vocab_size=260).copy(root / name)
         for file in (root / "letters").glob("tokenizer*"):
             shutil.copy(file, models[name])
-    edit_tensors(
-        models["collapsed"],
-        lambda t: {n: w * (not n.endswith("gate.weight")) for n, w in t.items()},
-    )
+    edit_tensors(models["collapsed"], collapse)
     data, many = write_lines(root / "sums.jsonl", SUMS), []
     for name, job in JOBS.items():
         job = COMMON | {"expert_parallel": RANKS} | job
@@ -103,8 +108,8 @@ def test_ranks_equal_one_process(runs, name):
 
 
 def test_each_devices_load_is_logged(runs):
-    first = metrics(runs / "idle experts" / "many")[0]
-    assert first["device_load"] == [2 * 2 * first["tokens"], *[0] * (RANKS - 1)]
+    for step in metrics(runs / "idle experts" / "many"):
+        assert step["device_load"] == [2 * 2 * step["tokens"], *[0] * (RANKS - 1)]
 
 
 def test_a_run_resumes_on_other_numbers_of_ranks(runs):
