@@ -3,7 +3,7 @@ PROMPT ?= Why does a sparse mixture-of-experts language model run faster than a 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test lint
+.PHONY: run test lint unpinned
 
 run: .venv/base
 	@$(BIN)/moekit generate "$(PROMPT)"
@@ -16,6 +16,12 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# As a user installs it: no extras, and the newest releases that pyproject.toml allows.
+unpinned:
+	$(PYTHON) -m venv --clear build/unpinned
+	build/unpinned/bin/pip install --quiet --no-compile "$$(grep ^torch== constraints.txt)" .
+	build/unpinned/bin/moekit generate "$(PROMPT)" --max-tokens 8
 
 .venv/base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,12 +1,14 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pexpect
 import pytest
 from commands import COMMAND, heed_ctrl_c, refuse, succeed
 
 import moekit
+from moekit.errors import needing_extra
 
 SEEDED = ["--max-tokens", 8, "--seed", 1, "--temperature", 1.5, "--top-k", 50]
 OPTIONS = {"max_tokens": 8, "seed": 1, "temperature": 1.5, "top_k": 50}
@@ -117,3 +119,22 @@ def test_help_and_a_warm_start_import_nothing_heavy(talker, llm):
         f"import moekit; moekit.load({str(talker.folder)!r}).generate('a', max_tokens=1)"
     )
     assert not warm & {"numba", "transformers", "torch._dynamo", "sympy"}
+
+
+@pytest.mark.parametrize(
+    ("origin", "source"),
+    [
+        ({"url": "file:///src", "dir_info": {"editable": True}}, "'.[train]'"),
+        ({"url": "file:///m.whl", "archive_info": {}}, "'moekit[train] @ file:///m.whl'"),
+        (
+            {"url": "file:///src", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            "'moekit[train] @ git+file://localhost/src@abc'",
+        ),
+    ],
+)
+def test_a_missing_extra_names_its_install_command(origin, source, monkeypatch):
+    installed = SimpleNamespace(read_text=lambda _: json.dumps(origin))
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [installed])
+    with pytest.raises(moekit.MoekitError) as caught, needing_extra("train"):
+        import absent  # noqa: F401
+    assert str(caught.value).endswith(f"pip install {source}")

@@ -32,7 +32,8 @@ def _installing(extra: str) -> str:
     for package in distributions(name="moekit"):
         origin = json.loads(package.read_text("direct_url.json") or "{}")
         if origin and not origin.get("dir_info", {}).get("editable"):
-            git = origin.get("vcs_info")
-            url = f"{git['vcs']}+{origin['url']}@{git['commit_id']}" if git else origin["url"]
+            url = origin["url"]
+            if git := origin.get("vcs_info"):  # older pips want a host even for a folder
+                url = f"{git['vcs']}+{url.replace(':///', '://localhost/')}@{git['commit_id']}"
             return f"Run: pip install 'moekit[{extra}] @ {url}'"
     return f"In moekit's folder, run: pip install '.[{extra}]'"
