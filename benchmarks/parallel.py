@@ -26,7 +26,11 @@ from moekit.parallel.ranks import Ranks
 from moekit.training.memory import Footing
 from moekit.training.settings import SftSettings
 
-MODEL = {"width": 512, "layers": 4, "vocab_size": 2048, "batch_size": 16, "held_out": 0}
+RUNS = {
+    "A new model, by default": {"steps": 16},
+    "The same, 512 wide": {"steps": 7, "width": 512},
+    "LoRA on Granite": {"steps": 3, "model": moekit.DEFAULT_MODEL, "full": False, "batch_size": 6},
+}
 TOKENS = 4096
 
 
@@ -36,7 +40,7 @@ def on_ranks(count: int, *arguments: object) -> list[float]:
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def train(text: str, out: str, expert_parallel: str) -> list[float]:
+def train(text: str, out: str, options: str) -> list[float]:
     """Tokens a second, and the bytes of the weights and moments on the fullest rank."""
     from unittest.mock import patch
 
@@ -49,12 +53,12 @@ def train(text: str, out: str, expert_parallel: str) -> list[float]:
         sizes.append(sum(part.untyped_storage().nbytes() for part in parts))
         return state(optimiser)
 
-    options = {"steps": 8, "threads": 1, "expert_parallel": int(expert_parallel), **MODEL}
+    options = {"threads": 1, "held_out": 0, "context": 256, **json.loads(options)}
     with patch.object(Optimiser, "state", measured):
         moekit.train(
             text, out, callbacks=[lambda m: rates.append(m["tokens_per_second"])], **options
         )
-    return [median(rates[2:]), max(Ranks.from_environment().everyones(sizes[0]))]
+    return [median(rates[len(rates) // 3 :]), max(Ranks.from_environment().everyones(sizes[0]))]
 
 
 def traffic(name: str) -> list[float]:
@@ -111,17 +115,26 @@ def computed() -> None:
         row(f"{title}, serving `bf16`", *cells)
 
 
+def trained(text: Path, count: int, **options: object) -> list[float]:
+    with tempfile.TemporaryDirectory() as out:
+        return on_ranks(count, "train", text, out, json.dumps({"expert_parallel": count} | options))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    text, alone = parser.parse_args().text, []
-    header("Training", "Ranks", "Expert parallel", "Tokens a second", "Weights and moments")
-    for count, parallel in ((1, 1), (2, 2), (2, 1), (4, 4), (4, 2)):
-        with tempfile.TemporaryDirectory() as out:
-            rate, size = result = on_ranks(count, "train", text, out, parallel)
-        alone = alone or result
-        speed = f"{rate:,.0f} ({rate / alone[0]:.2f}×)" * (count <= psutil.cpu_count())
-        row(count, parallel, speed, f"{size / 1e6:,.0f} MB (1/{alone[1] / size:.2f})")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    header("Training, a core for each rank", "Tokens a second", "One rank", "Two", "Ratio")
+    for name, options in RUNS.items():
+        rounds = [[trained(args.text, n, **options)[0] for n in (1, 2)] for _ in range(args.rounds)]
+        rates = (f"{median(each):,.0f}" for each in zip(*rounds, strict=True))
+        row(name, *rates, f"{median(two / one for one, two in rounds):.2f}×")
+    header("The fullest rank", "Ranks", "Expert parallel", "Weights and moments")
+    ways = (1, 1), (2, 2), (2, 1), (4, 4), (4, 2)
+    sizes = [trained(args.text, n, expert_parallel=parallel, steps=1)[1] for n, parallel in ways]
+    for way, size in zip(ways, sizes, strict=True):
+        row(*way, f"{size / 1e6:,.0f} MB (1/{sizes[0] / size:.2f})")
     header("Bytes for each token", "Routing", "Ranks", "Sent", "Least")
     for name, count in (("mixtral", 2), ("granite", 2), ("deepseek", 4)):
         sent, least = on_ranks(count, "traffic", name)

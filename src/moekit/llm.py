@@ -83,9 +83,10 @@ class LLM:
     def identity(self) -> dict[str, str | None]:
         """What a result should say of the model."""
         source, weights = self._source, self.engine.runner.placement.label
+        revision = source.identity[1] if source else None
         return {
-            "model": source.name if source else None,
-            "revision": source.identity[1] if source else None,
+            "model": source.name.removesuffix(f"@{revision}") if source else None,
+            "revision": revision,
             "adapter": source.adapter.name if source and source.adapter else None,
             "weights": weights,
         }

@@ -47,6 +47,7 @@ def run(job):
     with (
         patch.object(Optimiser, "take_gradients", taking),
         patch("moekit.training.memory.has_bf16", lambda: False),  # float32 over blocks too
+        patch("moekit.parallel.mesh.SMALL", job.pop("small", 0)),
         suppress(Stop),
     ):
         perform(job.pop("task"), callbacks=[stop], **job)

@@ -31,6 +31,7 @@ JOBS = {
     "lora": CHATS | {"batch_size": 1, "expert_parallel": 2},
     "uneven": CHATS | {"batch_size": 17, "steps": None, "full": True, "lr": 1e-4},
     "blocks": CHATS | {"weights": "q4"},
+    "gathered at once": TEXT | {"small": 2**24, "expert_parallel": 2, "recompute": True},
     "dpo": CHATS | {"task": "dpo", "batch_size": 3},
     # The routers choose only the first rank's experts, so the others are sent nothing.
     "idle experts": CHATS | {"model": "collapsed", "full": True, "lr": 1e-4},

@@ -35,13 +35,13 @@ class AllToAll:
         back = self._group, there[2], there[1]
 
         ids = torch.where(homes[tokens] == targets[:, None], routing.ids[tokens] % self._held, -1)
-        choices = _Exchange.apply(torch.cat([ids.float(), routing.gates[tokens]], 1), *there)
-        rows = _Exchange.apply(x.index_select(0, tokens), *there)
+        choices = torch.cat([ids.float(), routing.gates[tokens]], 1)
+        choices, rows = _Exchange.apply(*there, choices, x.index_select(0, tokens))
         if is_idle := not len(rows):  # the experts still run, for their gradients of zero
             rows, choices = F.pad(rows, (0, 0, 0, 1)), F.pad(choices, (0, 0, 0, 1), value=-1)
         ids, gates = choices.chunk(2, 1)
         y = experts(rows, ops, Routing(ids.detach().long(), gates, routing.scores))
-        y = _Exchange.apply(y[:0] if is_idle else y, *back)
+        (y,) = _Exchange.apply(*back, y[:0] if is_idle else y)
 
         total = torch.zeros_like(x) if onto is None else onto.clone()
         # A rank at a time, so that no two rows meet in one token and the order is fixed.
@@ -51,15 +51,22 @@ class AllToAll:
 
 
 class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, group: dist.ProcessGroup, leaving: list[int], arriving: list[int]
-    ) -> Tensor:
-        ctx.way_back = group, arriving, leaving
-        out = rows.new_empty(sum(arriving), rows.shape[1])
-        dist.all_to_all_single(out, rows.contiguous(), arriving, leaving, group)
-        return out
+    """The rows of several tables travel at once, so that there is one wait."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Exchange.apply(gradient, *ctx.way_back), None, None, None
+    def forward(
+        ctx: Any, group: dist.ProcessGroup, leaving: list[int], arriving: list[int], *tables: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.way_back = group, arriving, leaving
+        arrived = tuple(table.new_empty(sum(arriving), table.shape[1]) for table in tables)
+        under_way = [
+            dist.all_to_all_single(out, table.contiguous(), arriving, leaving, group, async_op=True)
+            for out, table in zip(arrived, tables, strict=True)
+        ]
+        for work in under_way:
+            work.wait()
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *_Exchange.apply(*ctx.way_back, *gradients)

@@ -18,9 +18,13 @@ from moekit.checkpoint.formats import is_routed
 from moekit.checkpoint.share import Cut, Share
 from moekit.model.moe import MoE
 from moekit.model.transformer import Transformer
+from moekit.parallel import gloo
 from moekit.parallel.dispatch import AllToAll
 from moekit.parallel.ranks import Ranks, grid_of
 from moekit.parallel.spread import Spread
+
+SMALL = 2**24
+"""With fewer weights to gather than this, the layers come at once, which saves their waits."""
 
 
 class Mesh(Spread):
@@ -43,13 +47,15 @@ class Mesh(Spread):
         }
         for parameter in kept:
             parameter.data = parameter.data.to(device)
+        is_small = sum(p.numel() for p in model.layers.parameters() if p not in kept) < SMALL
         for layer in model.layers:
             if isinstance(moe := layer.ffn, MoE) and self.share.experts.of > 1:
                 held = self.share.experts.chunk(self._experts)
                 moe.dispatcher = AllToAll(self._grid.get_group("neighbours"), held)
                 if others.size() > 1:
                     _shard(moe.experts, others, kept)
-            _shard(layer, self._all, kept)
+            if not is_small:
+                _shard(layer, self._all, kept)
         # The head is used after `hidden` returns, so it stays whole until the backward pass.
         _shard(model, self._all, kept, reshard_after_forward=False)
         register_fsdp_forward_method(model, "hidden")
@@ -106,6 +112,9 @@ def _shard(module: nn.Module, mesh: DeviceMesh, kept: set[nn.Parameter], **optio
     # Each rank's loss is its part of the step's mean already, so gradients only add up.
     sharded.set_gradient_divide_factor(1)
     sharded.set_force_sum_reduction_for_comms(True)
+    if mesh.device_type == "cpu":  # torch does not export the base classes of these
+        sharded.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]
+        sharded.set_custom_reduce_scatter(gloo.SumScatter())  # type: ignore[arg-type]
 
 
 def _axis(tensor: DTensor) -> int:

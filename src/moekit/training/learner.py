@@ -4,6 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
@@ -41,8 +42,13 @@ class Learner(ABC):
         home = ops.device if spread.ranks.count == 1 else torch.device("cpu")
         self.model, read = self._empty(weights, ops, home)
         spread.distribute(self.model, ops.device)
-        for name in spread.parameters.keys() & parameter_shapes(origin.config).keys():
+
+        def fill(name: str) -> None:
             read_into(spread.local(spread.parameters[name]), name, read, *spread.corner(name))
+
+        names = spread.parameters.keys() & parameter_shapes(origin.config).keys()
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            deque(pool.map(fill, names), 0)
 
     def write(self, balance: Balance, folder: Path) -> None:
         """The leader does. The others send it their parts, a parameter at a time."""

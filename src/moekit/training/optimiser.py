@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from moekit.parallel.spread import Spread
 
@@ -38,14 +39,11 @@ class Optimiser:
         self._spread, self._clip, every = spread, clip, spread.parameters.items()
         self._trained = {name: spread.local(p) for name, p in every if p.requires_grad}
         self._biases = {name: spread.local(p) for name, p in every if "router.bias" in name}
-        groups = [
-            {"params": [p for p in self._trained.values() if p.ndim > 1], "weight_decay": decay},
-            {"params": [p for p in self._trained.values() if p.ndim == 1], "weight_decay": 0.0},
-        ]
-        self._adam = torch.optim.AdamW(groups, betas=(0.9, second_beta), fused=True)
-        for p in self._trained.values():
-            zeros = p.new_zeros(()), torch.zeros_like(p), torch.zeros_like(p)
-            self._adam.state[p] = dict(zip(MOMENTS, zeros, strict=True))
+        self._decay, self._second_beta = decay, second_beta
+        self._moments = {
+            name: (p.new_zeros(()), torch.zeros_like(p), torch.zeros_like(p))
+            for name, p in self._trained.items()
+        }
 
     def take_gradients(self) -> Tensor:
         """From the model, for the next update. Returns their norm."""
@@ -57,12 +55,24 @@ class Optimiser:
         return self._spread.gradient_norm(gradients)
 
     def update(self, rate: float, norm: Tensor) -> None:
-        for group in self._adam.param_groups:
-            group["lr"] = rate
+        """With torch's function, since its class takes seconds to import the compiler."""
         # The fused step divides the gradients by this as it reads them, which saves a pass.
-        self._adam.grad_scale = (norm / self._clip).clamp(min=1)  # type: ignore[attr-defined]
-        self._adam.step()
-        self._adam.zero_grad()
+        excess = (norm / self._clip).clamp(min=1)
+        for is_matrix in (True, False):
+            rows = [
+                (p, p.grad, *self._moments[name])
+                for name, p in self._trained.items()
+                if p.grad is not None and (p.ndim > 1) == is_matrix
+            ]
+            weights, gradients, steps, means, squares = ([row[i] for row in rows] for i in range(5))
+            adamw(
+                weights, gradients, means, squares, [], steps,
+                lr=rate, beta1=0.9, beta2=self._second_beta, eps=1e-8,
+                weight_decay=self._decay * is_matrix, grad_scale=excess,
+                fused=True, amsgrad=False, maximize=False,
+            )  # fmt: skip
+        for p in self._trained.values():
+            p.grad = None
 
     def is_finite(self) -> bool:
         sums = torch.stack([p.sum() for p in self._trained.values()])
@@ -72,7 +82,7 @@ class Optimiser:
         """The live tensors of all that a step changes."""
         spanning = self._spread.spanning
         state = {name: spanning(name, p) for name, p in (self._trained | self._biases).items()}
-        for name, p in self._trained.items():
-            for moment, values in self._adam.state[p].items():
+        for name, moments in self._moments.items():
+            for moment, values in zip(MOMENTS, moments, strict=True):
                 state[f"{name}/{moment}"] = spanning(name, values) if values.ndim else values
         return state

@@ -22,7 +22,9 @@ class Groups:
         # Skipped choices go last. Narrow keys sort in fewer passes.
         keys, order = (ids.flatten() % (experts + 1)).short().sort(stable=True)
         firsts = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device).short())
-        sizes = (firsts.diff() + tile - 1) // tile * tile
+        counts = firsts.diff()
+        unit = _coarser(tile, counts) if exact else tile
+        sizes = (counts + unit - 1) // unit * unit
         ends, most = sizes.cumsum(0), (len(keys) // tile + experts) * tile
         shifts = torch.cat([ends - sizes - firsts[:-1], firsts.new_full((1,), -len(keys) - 1)])
         rows = (torch.arange(len(keys), device=ids.device) + shifts[keys.long()]).clamp(min=-1)
@@ -51,3 +53,9 @@ class Groups:
 
     def by_choice(self, by_row: Tensor) -> Tensor:
         return torch.cat([by_row, by_row.new_zeros(1)])[self.places]
+
+
+def _coarser(tile: int, counts: Tensor) -> Tensor:
+    """Sixteen sizes to an octave. With more, oneDNN's cache of code would keep turning over."""
+    octaves = torch.frexp((counts // (32 * tile)).float()).exponent
+    return tile << octaves.long()
