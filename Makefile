@@ -9,7 +9,7 @@ run: .venv/base
 	@$(BIN)/moekit generate "$(PROMPT)"
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -233,7 +233,9 @@ def test_a_date_is_kept_for_the_run(granite):
 def test_what_is_skipped_or_cut_is_counted(talker, tmp_path, capsys):
     long = "word " * 99
     sides = [("a", "b"), ("a", long), (long, "b"), ("a", ""), (" ", "b")]
-    data = write_lines(tmp_path / "a.jsonl", [{"prompt": p, "completion": c} for p, c in sides])
+    data = write_lines(
+        tmp_path / "a.jsonl", [{"system": "Hi", "prompt": p, "completion": c} for p, c in sides]
+    )
     plan = moekit.sft(data, model=talker.folder, context=40, dry_run=True)
     said = capsys.readouterr().err
     assert plan["examples"] == 2

@@ -28,7 +28,7 @@ def ablate(
     window: int = 512,
     max_tokens: int | None = 8192,
     disabled: Sequence[int] | None = None,
-    chosen: Sequence[int] | None = None,
+    experts_per_token: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Losses with each token's best experts disabled, with other numbers chosen, and with the
     shared experts swapped for as many routed ones. The scores stay the model's own."""
@@ -40,7 +40,7 @@ def ablate(
     spare = c.experts - c.chosen
     if disabled is None:
         disabled = sorted({min(max(round(c.experts * n / 16), 1), spare) for n in SIXTEENTHS})
-    if chosen is None:
+    if (chosen := experts_per_token) is None:
         chosen = [*range(1, c.chosen), min(c.chosen + 1, c.experts), min(2 * c.chosen, c.experts)]
     if not all(0 <= n <= spare for n in disabled) or not all(1 <= n <= c.experts for n in chosen):
         raise MoekitError(f"Disable 0 to {spare} experts, and choose 1 to {c.experts}.")

@@ -76,7 +76,8 @@ JsonSchema = Annotated[
 Speculate = Annotated[
     bool,
     Option(
-        help="Guess ahead from the context. The answer is the same.", rich_help_panel="Sampling"
+        help="Guess ahead from the context. The answer is the same, within rounding.",
+        rich_help_panel="Sampling",
     ),
 ]
 ExpertsPerToken = Annotated[int | None, _routing("By default, the model's own number.")]

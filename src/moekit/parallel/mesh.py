@@ -47,7 +47,8 @@ class Mesh(Spread):
         }
         for parameter in kept:
             parameter.data = parameter.data.to(device)
-        is_small = sum(p.numel() for p in model.layers.parameters() if p not in kept) < SMALL
+        gathered = sum(p.numel() for p in model.layers.parameters() if p not in kept)
+        is_small = not self.ranks.any(gathered >= SMALL)  # the last may hold fewer experts
         for layer in model.layers:
             if isinstance(moe := layer.ffn, MoE) and self.share.experts.of > 1:
                 held = self.share.experts.chunk(self._experts)

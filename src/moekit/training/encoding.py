@@ -83,8 +83,8 @@ class Encoder:
 
     def _has_prompt(self, dialogue: Dialogue) -> bool:
         """A table's empty cell would teach an answer to nothing. Raw text may begin anywhere."""
-        asked = (m["content"].strip() for m in dialogue.messages if m["role"] != "assistant")
-        has_prompt = not self._chat or any(asked)
+        asked = [m["content"].strip() for m in dialogue.messages if m["role"] == "user"]
+        has_prompt = not (self._chat and asked) or any(asked)
         self.notes["skipped for having no prompt"] += not has_prompt
         return has_prompt
 

@@ -21,7 +21,7 @@ def ablations(
     window: Annotated[int, Option(min=1, help="The length of context.")] = 512,
     max_tokens: MaxTokens = 8192,
     disabled: Annotated[list[str] | None, numbers("How many of the best to disable.")] = None,
-    chosen: Annotated[list[str] | None, numbers("How many to choose.")] = None,
+    experts_per_token: Annotated[list[str] | None, numbers("How many to choose.")] = None,
     out: Chart = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
@@ -32,7 +32,10 @@ def ablations(
 
     charts.require_chart(out, overwrite)
     require_data([file])
-    counts: dict[str, Any] = {"disabled": parsed(disabled), "chosen": parsed(chosen)}
+    counts: dict[str, Any] = {
+        "disabled": parsed(disabled),
+        "experts_per_token": parsed(experts_per_token),
+    }
     llm = Loading.of(command, room=window).load()
     result = analysis.ablate(
         llm, file, window=min(window, llm.context), max_tokens=max_tokens, **counts
