@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -120,26 +121,49 @@ def trained(text: Path, count: int, **options: object) -> list[float]:
         return on_ranks(count, "train", text, out, json.dumps({"expert_parallel": count} | options))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    header("Training, a core for each rank", "Tokens a second", "One rank", "Two", "Ratio")
+def speed(text: Path, rounds: int) -> None:
+    """The limit is two runs of one rank at once, since cores share caches and memory."""
+    header("A core for each rank", "Tokens a second", "One rank", "Two", "Two runs apart")
     for name, options in RUNS.items():
-        rounds = [[trained(args.text, n, **options)[0] for n in (1, 2)] for _ in range(args.rounds)]
-        rates = (f"{median(each):,.0f}" for each in zip(*rounds, strict=True))
-        row(name, *rates, f"{median(two / one for one, two in rounds):.2f}×")
+
+        def rate(count: int, options: dict = options) -> float:
+            return trained(text, count, **options)[0]
+
+        with ThreadPoolExecutor(2) as pool:
+            rates = [(rate(1), rate(2), sum(pool.map(rate, (1, 1)))) for _ in range(rounds)]
+        one, *others = map(median, zip(*rates, strict=True))
+        row(name, f"{one:,.0f}", *(f"{each:,.0f} ({each / one:.2f}×)" for each in others))
+
+
+def memory(text: Path) -> None:
     header("The fullest rank", "Ranks", "Expert parallel", "Weights and moments")
     ways = (1, 1), (2, 2), (2, 1), (4, 4), (4, 2)
-    sizes = [trained(args.text, n, expert_parallel=parallel, steps=1)[1] for n, parallel in ways]
+    sizes = [trained(text, n, expert_parallel=parallel, steps=1)[1] for n, parallel in ways]
     for way, size in zip(ways, sizes, strict=True):
         row(*way, f"{size / 1e6:,.0f} MB (1/{sizes[0] / size:.2f})")
+
+
+def wire() -> None:
     header("Bytes for each token", "Routing", "Ranks", "Sent", "Least")
     for name, count in (("mixtral", 2), ("granite", 2), ("deepseek", 4)):
         sent, least = on_ranks(count, "traffic", name)
         row(name, count, f"{sent:,.0f} (+{sent / least - 1:.1%})", f"{least:,.0f}")
-    computed()
+
+
+def main() -> None:
+    parts = {
+        "speed": lambda: speed(args.text, args.rounds),
+        "memory": lambda: memory(args.text),
+        "wire": wire,
+        "computed": computed,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    args = parser.parse_args()
+    for part in args.only:
+        parts[part]()
 
 
 if __name__ == "__main__" and sys.argv[1:2] == [""]:
