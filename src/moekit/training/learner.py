@@ -47,7 +47,8 @@ class Learner(ABC):
             read_into(spread.local(spread.parameters[name]), name, read, *spread.corner(name))
 
         names = spread.parameters.keys() & parameter_shapes(origin.config).keys()
-        with ThreadPoolExecutor(min(torch.get_num_threads(), 4)) as pool:  # each has a team
+        # Few, because each one starts its own team of torch's threads.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), 4)) as pool:
             deque(pool.map(fill, names), 0)
 
     def write(self, balance: Balance, folder: Path) -> None:
