@@ -43,14 +43,6 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def require_vacant(path: Path | None, overwrite: bool) -> None:
-    """Before the work whose result is to go there."""
-    if path and not path.parent.is_dir():
-        raise MoekitError(f"There is no folder {path.parent}. Make it, or write somewhere else.")
-    if path and path.exists() and (path.is_dir() or not overwrite):
-        raise MoekitError(f"{path} exists. Use another name, or add --overwrite.")
-
-
 def write_json(path: Path, fields: Mapping[str, Any]) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(fields, indent=2) + "\n")

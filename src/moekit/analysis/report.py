@@ -77,6 +77,7 @@ def routing(
     max_tokens: int | None = None,
     against: Source | None = None,
     save_trace: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     advance: Callable[[int], object] = lambda _: None,
 ) -> Report:
     """What the routers do with each domain, of which `max_tokens` are read at most."""
@@ -89,7 +90,7 @@ def routing(
     if (window or max_tokens) and not any(isinstance(each, LLM) for each in (source, against)):
         raise MoekitError("A saved trace has its own windows. Leave out --window and --max-tokens.")
     ours, theirs = traced(source), None if against is None else traced(against)
-    setting, windows = saving(ours, Path(save_trace)) if save_trace else ours
+    setting, windows = saving(ours, Path(save_trace), overwrite) if save_trace else ours
     statistics, sample = Statistics(setting), Sample(setting)
     comparison = theirs and Comparison(setting, theirs.setting)
     for one, other in zip_longest(windows, theirs.windows if theirs else ()):

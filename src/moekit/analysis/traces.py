@@ -15,9 +15,10 @@ import numpy as np
 
 from moekit.engine.runner import Prediction
 from moekit.errors import MoekitError
-from moekit.files import replacing, require_version
+from moekit.files import require_version
 from moekit.generation import Awaited
 from moekit.llm import LLM
+from moekit.outputs import publishing, require_vacant
 from moekit.text.documents import Passage, passages
 from moekit.text.records import Data
 
@@ -105,13 +106,14 @@ def trace(
     return Trace(setting, (done.window(config.chosen) for done in llm.in_turn(requests(), at_once)))
 
 
-def saving(source: Trace, path: Path) -> Trace:
+def saving(source: Trace, path: Path, overwrite: bool) -> Trace:
     """The same trace, which is in the file once it has been read to its end."""
+    require_vacant(path, overwrite)
 
     def windows() -> Iterator[Window]:
         with (
-            replacing(path) as partial,
-            zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as file,
+            publishing(path, overwrite) as staged,
+            zipfile.ZipFile(staged, "w", zipfile.ZIP_DEFLATED) as file,
         ):
             for number, window in enumerate(source.windows):
                 rows = np.empty(len(window.tokens), _row(*window.ids.shape[1:]))

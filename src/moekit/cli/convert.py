@@ -11,7 +11,7 @@ from moekit.console import size
 
 
 def convert(
-    out: Annotated[Path, Option(help="A new folder, or a file whose name ends in .gguf.")],
+    out: Annotated[Path, Option(help="A new or empty folder, or a file whose name ends in .gguf.")],
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
     weights: Annotated[

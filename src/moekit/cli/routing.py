@@ -9,7 +9,7 @@ from moekit.cli import options as o
 from moekit.cli.loading import Loading, require_data
 from moekit.cli.tables import described, print_json, print_table, shown
 from moekit.errors import MoekitError, needing_extra
-from moekit.files import replacing, require_vacant
+from moekit.outputs import publishing, require_vacant, unused_name
 
 
 def routing(
@@ -42,11 +42,7 @@ def routing(
 ) -> None:
     """Show what the routers do with some texts, and write it up as one page."""
     if out is None and not as_json:
-        out = next(
-            p
-            for n in range(1, 10**6)
-            if not (p := Path(f"routing{f'-{n}' * (n > 1)}.html")).exists()
-        )
+        out = unused_name(Path("routing.html"))
     paths = [Path(name).resolve() for name in (out, save_trace, against, *files) if name]
     if any(paths.count(path.resolve()) > 1 for path in (out, save_trace) if path):
         raise MoekitError("A file that is to be written is named twice. Use another name.")
@@ -72,12 +68,15 @@ def routing(
             "window": window,
             "max_tokens": max_tokens,
             "save_trace": save_trace,
+            "overwrite": overwrite,
         }
         report = analysis.routing(source, files, against=other, advance=advance, **options)
-    if out:
-        with replacing(out) as partial:
-            partial.write_text(report.html(), "utf-8")
-    (print_json if as_json else _summarise)(report.numbers)
+    try:
+        if out:
+            with publishing(out, overwrite) as page:
+                page.write_text(report.html(), "utf-8")
+    finally:  # the numbers are not lost with the page
+        (print_json if as_json else _summarise)(report.numbers)
     if out:
         console.note(f"Wrote {out}")
 

@@ -1,16 +1,11 @@
 """`convert`: what is to be written is settled first, then read through each change in turn."""
 
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from moekit import console
 from moekit.analysis.pruning import Pruning
 from moekit.checkpoint import export, formats, peft
 from moekit.checkpoint.encoder import Encoder, rounding
@@ -27,6 +22,7 @@ from moekit.conversion.upcycling import as_experts, upcycled
 from moekit.errors import MoekitError
 from moekit.files import read_json
 from moekit.loading import load
+from moekit.outputs import claiming, require_room, writing_to
 from moekit.text.records import Data
 
 
@@ -45,56 +41,64 @@ def convert(
     device: str = "auto",
     calibrate: Data | None = None,
 ) -> dict[str, Any]:
-    """Write a model to `out`, a new folder or a `.gguf` file, which appears whole or not at all.
+    """Write a model to `out`, a new or empty folder or a `.gguf` file, whole or not at all.
 
     `upcycle` and `prune` are the experts that each layer is to have. Pruning keeps those that
     the first `max_tokens` of `data` need most, and `q4` is fitted to as many of `calibrate`.
     """
     target = Path(out).expanduser().absolute()
-    _check_options(target, weights, prune, data, calibrate)
-    source = locate(model, adapter)
-    before, inherited = read_config(source), read_json(source.folder / "config.json")
-    after = upcycled(before, upcycle, experts_per_token) if upcycle else before
-    after = after if prune is None else _pruned(before, prune)
-    metadata = gguf.describe(after, source) if target.suffix.lower() == ".gguf" else None
-    windows = None if calibrate is None else read_windows(calibrate, source, after, max_tokens)
+    is_gguf = target.suffix.lower() == ".gguf"
+    _check_options(weights, prune, data, calibrate)
+    with claiming(target, is_folder=not is_gguf) as staged:
+        source = locate(model, adapter)
+        before, inherited = read_config(source), read_json(source.folder / "config.json")
+        after = upcycled(before, upcycle, experts_per_token) if upcycle else before
+        after = after if prune is None else _pruned(before, prune)
+        metadata = gguf.describe(after, source) if is_gguf else None
+        windows = None if calibrate is None else read_windows(calibrate, source, after, max_tokens)
 
-    lora, checkpoint = peft.read_adapter(source, before), peft.open_checkpoint(source, before)
-    read = lora.merging(before, checkpoint.tensor) if lora else checkpoint.tensor
-    running, pruning = partial(load, device=device, context=min(before.context, 4096)), None
-    if upcycle:
-        read = as_experts(read, after, seed)
-    elif data is not None:
-        pruning = Pruning(running(model, adapter=adapter), after.experts, data, max_tokens)
-        read = pruning.reading(read)
-        inherited |= {name: after.experts for name in EXPERT_COUNTS if name in inherited}
-    fields = export.config_fields(after, inherited)
-    if upcycle and fields["model_type"] == "mixtral":
-        fields["router_aux_loss_coef"] = 0.02  # as Mixtral 8x7B's
+        lora, checkpoint = peft.read_adapter(source, before), peft.open_checkpoint(source, before)
+        own = _own_format(source, before, checkpoint)
+        if weights == "auto":
+            weights = "q4" if windows else "f32" if lora else own
+        sizes = formats.cpu_sizes(after, formats.kinds_of(after, weights))
+        require_room(target, staged, sum(sizes.values()))
 
-    own = _own_format(source, before, checkpoint)
-    if weights == "auto":
-        weights = "q4" if windows else "f32" if lora else own
-    blocks = rounding(read) if lora or after != before else checkpoint.blocks
-    calibration = Calibration(after, read, blocks, windows) if windows else None
-    encoder = Encoder(after, weights, read, calibration.blocks if calibration else blocks)
-    with _appearing(target, sum(formats.cpu_sizes(after, encoder.kinds).values())) as place:
-        if metadata:
-            gguf.write_gguf(place, metadata, encoder)
-        else:
-            place.mkdir()
-            export.copy_text_files(source, place)
-            export.write_checkpoint(place, fields, encoder)
+        read = lora.merging(before, checkpoint.tensor) if lora else checkpoint.tensor
+        running, pruning = partial(load, device=device, context=min(before.context, 4096)), None
+        if upcycle:
+            read = as_experts(read, after, seed)
+        elif data is not None:
+            pruning = Pruning(running(model, adapter=adapter), after.experts, data, max_tokens)
+            read = pruning.reading(read)
+            inherited |= {name: after.experts for name in EXPERT_COUNTS if name in inherited}
+        fields = export.config_fields(after, inherited)
+        if upcycle and fields["model_type"] == "mixtral":
+            fields["router_aux_loss_coef"] = 0.02  # as Mixtral 8x7B's
+
+        blocks = rounding(read) if lora or after != before else checkpoint.blocks
+        calibration = Calibration(after, read, blocks, windows) if windows else None
+        encoder = Encoder(after, weights, read, calibration.blocks if calibration else blocks)
+        with writing_to(target):
+            if metadata:
+                gguf.write_gguf(staged, metadata, encoder)
+            else:
+                export.copy_text_files(source, staged)
+                export.write_checkpoint(staged, fields, encoder)
+        size = sum(path.stat().st_size for path in ([staged] if is_gguf else staged.iterdir()))
 
     total, active = formats.parameter_counts(after)
-    size = sum(path.stat().st_size for path in ([target] if metadata else target.iterdir()))
     result = {"out": os.fspath(out), "family": fields["model_type"], "weights": weights}
     result |= {"total_parameters": total, "active_parameters": active, "bytes": size}
     result |= calibration.coverage() if calibration else {}
-    if pruning:
-        return result | pruning.cost(running(target))
-    is_changed = lora or upcycle or calibration or weights not in ("f32", own)
-    return result | (changes(checkpoint, before, lora, target) if is_changed else {})
+    try:
+        if pruning:
+            result |= pruning.cost(running(target))
+        elif lora or upcycle or calibration or weights not in ("f32", own):
+            result |= changes(checkpoint, before, lora, target)
+    except (MoekitError, OSError) as error:
+        raise MoekitError(f"{target} is written, but could not be measured. {error}") from error
+    return result
 
 
 def _own_format(source: Source, config: ModelConfig, checkpoint: Checkpoint) -> str:
@@ -106,35 +110,14 @@ def _own_format(source: Source, config: ModelConfig, checkpoint: Checkpoint) -> 
 
 
 def _check_options(
-    target: Path, weights: str, prune: int | None, data: Data | None, calibrate: Data | None
+    weights: str, prune: int | None, data: Data | None, calibrate: Data | None
 ) -> None:
     if weights not in ("auto", *formats.FORMATS):
         raise MoekitError(f"convert cannot write {weights}. Use {', '.join(formats.FORMATS)}.")
-    is_empty_folder = target.is_dir() and not any(target.iterdir())
-    if target.exists() and (not is_empty_folder or target.suffix.lower() == ".gguf"):
-        raise MoekitError(f"{target} exists. Use another --out.")
     if (prune is None) != (data is None):
         raise MoekitError("Pruning needs a number of experts and a text. Give --prune and --data.")
     if calibrate is not None and weights not in ("auto", "q4"):
         raise MoekitError(f"Calibration is for q4, not {weights}. Use --weights q4.")
-
-
-@contextmanager
-def _appearing(target: Path, size: int) -> Iterator[Path]:
-    """Yields a place for a file or a folder of about this size, which then becomes `target`."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if size > (free := shutil.disk_usage(target.parent).free):
-        raise MoekitError(
-            f"{target} needs {console.size(size)}, and its disk has {console.size(free)} free. "
-            "Make room, or use another --out."
-        )
-    with TemporaryDirectory(".partial", f"{target.name}.", target.parent) as folder:
-        try:
-            yield Path(folder, target.name)
-        except OSError as error:
-            cause = error.strerror or "the disk is full"  # NumPy gives only the bytes written
-            raise MoekitError(f"Cannot write {target}: {cause}. Use another disk.") from error
-        Path(folder, target.name).replace(target)
 
 
 def _pruned(config: ModelConfig, keep: int) -> ModelConfig:

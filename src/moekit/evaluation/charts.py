@@ -7,7 +7,8 @@ from typing import Any
 
 from moekit.errors import MoekitError, needing_extra
 from moekit.evaluation.suite import PAPER_MODELS
-from moekit.files import replacing, require_vacant
+from moekit.files import replacing
+from moekit.outputs import require_vacant
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#555555")
 """Okabe and Ito's, for the colour-blind. Markers differ too."""

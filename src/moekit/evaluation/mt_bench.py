@@ -16,8 +16,8 @@ from moekit import console
 from moekit.errors import MoekitError
 from moekit.evaluation.files import Rows, rows_of
 from moekit.evaluation.scoring import answers
-from moekit.files import replacing
 from moekit.llm import LLM
+from moekit.outputs import publishing
 
 TEMPERATURES = {"writing": 0.7, "roleplay": 0.7, "stem": 0.1, "humanities": 0.1}
 """The other categories are greedy."""
@@ -97,9 +97,9 @@ def answer(llm: LLM, questions: Rows, seed: int = 0) -> Rows:
     ]
 
 
-def save_answers(rows: Rows, path: Name) -> None:
-    with replacing(Path(path)) as partial:
-        partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+def save_answers(rows: Rows, path: Name, overwrite: bool = False) -> None:
+    with publishing(Path(path), overwrite) as staged:
+        staged.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 class Rubric:

@@ -18,7 +18,7 @@ from moekit.checkpoint.source import Source
 from moekit.checkpoint.tensors import parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.files import read_json, replacing
+from moekit.files import read_json
 from moekit.text.mistral import MISTRAL_TEMPLATE
 from moekit.text.tokenizer import end_of_text_ids
 from moekit.weights import BITS, BLOCK, Shape
@@ -73,8 +73,8 @@ def write_gguf(path: Path, metadata: Settings, encoder: Encoder) -> None:
         if encoder.kinds[piece.parameter] in BITS and piece.shape[-1] % BLOCK:
             encoder.kinds[piece.parameter] = "f32"  # GGUF has no padding
     divisors = torch.tensor(keys.pop(settings.ROPE_DIVISORS, [])).numpy()
-    with replacing(path) as partial, encoder.working() as make:
-        writer = gguf.GGUFWriter(partial, keys.pop("general.architecture"))
+    with encoder.working() as make:
+        writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
         writer.add_name(path.stem)
         writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[encoder.weights]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

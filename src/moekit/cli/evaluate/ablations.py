@@ -7,6 +7,7 @@ from moekit.cli import options as o
 from moekit.cli.evaluate.options import Chart, MaxTokens, Text, numbers, parsed
 from moekit.cli.loading import Loading, require_data
 from moekit.cli.tables import print_json, print_table
+from moekit.outputs import publishing
 
 
 def ablations(
@@ -52,4 +53,5 @@ def ablations(
             ([name, f"{c['loss']:.4f}", f"{c['loss'] - result['loss']:+.4f}"] for name, c in cases),
         )
     if out:
-        charts.draw_ablations({charts.title_of(result): result}, out)
+        with publishing(out, overwrite) as chart:
+            charts.draw_ablations({charts.title_of(result): result}, chart)

@@ -9,7 +9,7 @@ from moekit.cli.evaluate.options import Seed
 from moekit.cli.loading import Loading
 from moekit.cli.tables import print_json, print_table, shown
 from moekit.errors import MoekitError
-from moekit.files import require_vacant
+from moekit.outputs import require_vacant
 
 
 def mt_bench(
@@ -55,7 +55,7 @@ def mt_bench(
         given = rows_of(answers)
     elif out:
         given = answer(Loading.of(command).load(), questions, seed)
-        save_answers(given, out)
+        save_answers(given, out, overwrite)
         console.note(f"Wrote {out}. To judge it another time, give it as --answers.")
     result = {"answers": str(out or answers), "questions": len(questions)}
     if judge_url and rubric:

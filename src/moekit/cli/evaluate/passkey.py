@@ -7,6 +7,7 @@ from moekit.cli import options as o
 from moekit.cli.evaluate.options import Chart, Seed, numbers, parsed
 from moekit.cli.loading import Loading
 from moekit.cli.tables import print_json, print_table
+from moekit.outputs import publishing
 
 
 def passkey(
@@ -43,4 +44,5 @@ def passkey(
             ([f"{length:,}", *(f"{share:.0%}" for share in shares)] for length, shares in rows),
         )
     if out:
-        charts.draw_passkey(result, out)
+        with publishing(out, overwrite) as chart:
+            charts.draw_passkey(result, chart)

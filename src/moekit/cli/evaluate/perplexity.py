@@ -8,6 +8,7 @@ from moekit.cli.evaluate.options import Chart, MaxTokens, Text, numbers, parsed
 from moekit.cli.loading import Loading, require_data
 from moekit.cli.tables import print_json, print_table, shown
 from moekit.errors import MoekitError
+from moekit.outputs import publishing
 
 
 def perplexity(
@@ -66,4 +67,5 @@ def perplexity(
             header, ([shown(each[name], form) for name, form in forms.items()] for each in results)
         )
     if out:
-        charts.draw_perplexity(results, out)
+        with publishing(out, overwrite) as chart:
+            charts.draw_perplexity(results, chart)

@@ -9,6 +9,7 @@ from moekit.cli.evaluate.options import Chart
 from moekit.cli.loading import Loading
 from moekit.cli.tables import described, print_json, print_table, shown
 from moekit.errors import MoekitError, needing_extra
+from moekit.outputs import publishing
 
 
 def tasks(
@@ -89,7 +90,8 @@ def tasks(
             if task["prompts_cut"]:
                 print(f"{name}: {task['prompts_cut']:,} prompts were cut to fit the context.")
     if out:
-        charts.draw_tasks(result, out)
+        with publishing(out, overwrite) as chart:
+            charts.draw_tasks(result, chart)
 
 
 def lm_eval(command: Context) -> None:
