@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pexpect
 import pytest
+import typer
 from commands import COMMAND, heed_ctrl_c, refuse, succeed
 
 import moekit
+from moekit.cli import app
 from moekit.errors import needing_extra
 
 SEEDED = ["--max-tokens", 8, "--seed", 1, "--temperature", 1.5, "--top-k", 50]
@@ -107,6 +109,54 @@ def test_cache(tmp_path):
 def test_bad_input_gets_one_line_before_any_loading(talker, tmp_path, arguments, named):
     assert named in refuse("generate", *arguments, "-m", talker.folder, MOEKIT_CACHE=str(tmp_path))
     assert not list(tmp_path.iterdir())
+
+
+def commands_of(group, path=()):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands_of(command, (*path, name))
+        else:
+            yield (*path, name), command
+
+
+def test_no_command_drops_a_repeated_option():
+    refused = set()
+    for path, command in commands_of(typer.main.get_command(app)):
+        for option in command.params:
+            first, last = option.opts[0], option.opts[-1]
+            if option.param_type_name != "option" or option.multiple:
+                continue
+            if option.is_flag and not option.secondary_opts:
+                continue
+            both = [first, *option.secondary_opts] if option.is_flag else [f"{first}=1", last, "2"]
+            with pytest.raises(typer.TyperException, match=f"{first}.* more than once"):
+                command.make_context(path[-1], both)
+            refused.add((*path, first))
+    assert {("chat", "--adapter"), ("sft", "--full"), ("eval", "passkey", "--model")} <= refused
+
+
+def test_a_repeat_that_drops_nothing_is_accepted():
+    generate = typer.main.get_command(app).commands["generate"]
+    arguments = "--stop --seed --stop b --seed 1 --seed 1 --json --json -- --seed"
+    given = generate.make_context("generate", arguments.split()).params
+    assert (list(given["stop"]), given["seed"], given["as_json"]) == (["--seed", "b"], 1, True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "eval tasks --data mmlu=a --data MMLU=b",
+        "eval lm-eval --tasks a --tasks b --limit 1 --lim=2",
+    ],
+)
+def test_repeats_within_an_option_and_in_the_harness(arguments):
+    with pytest.raises(typer.TyperException, match=r"(--data MMLU|--limit) is given more"):
+        app(arguments.split(), standalone_mode=False)
+
+
+def test_a_repeated_option_gets_one_line():
+    line = refuse("generate", "a", "--adapter", "a", "--adapter", "b")
+    assert line.startswith("error: --adapter is given more than once")
 
 
 def test_help_and_a_warm_start_import_nothing_heavy(talker, llm):

@@ -1,3 +1,4 @@
+import argparse
 import sys
 from typing import Annotated
 
@@ -7,6 +8,7 @@ from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
 from moekit.cli.evaluate.options import Chart
 from moekit.cli.loading import Loading
+from moekit.cli.repeats import RepeatedOption, refuse_repeats
 from moekit.cli.tables import described, print_json, print_table, shown
 from moekit.errors import MoekitError, needing_extra
 from moekit.outputs import publishing
@@ -44,14 +46,15 @@ def tasks(
 
     charts.require_chart(out, overwrite)
     wanted = [name.lower() for each in names or () for name in each.split(",")]
-    paths = {}
+    paths: dict[str, str] = {}
     for given in data or ():
         if "=" not in given and len(wanted) != 1:
             raise MoekitError(
                 f"It is not clear which task {given} is for. Write --data NAME={given}."
             )
         name, _, path = given.partition("=") if "=" in given else (wanted[0], "", given)
-        paths[name.lower()] = path
+        if paths.setdefault(name.lower(), path) != path:
+            raise RepeatedOption(f"--data {name}")
     prepared = prepare_tasks(wanted, paths, shots, run_code)
     result = run_tasks(
         Loading.of(command, room=32768).load(),
@@ -98,8 +101,12 @@ def lm_eval(command: Context) -> None:
     """lm-evaluation-harness's own command line, which then has --model moekit."""
     with needing_extra("eval"):
         from lm_eval.__main__ import cli_evaluate
+        from lm_eval._cli.run import Run
 
         import moekit.evaluation.harness  # noqa: F401
 
+    subcommands = argparse.ArgumentParser().add_subparsers()
+    Run.create(subcommands)
+    refuse_repeats(subcommands.choices["run"], command.args)
     sys.argv = ["lm_eval", *command.args]
     cli_evaluate()
