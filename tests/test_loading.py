@@ -214,15 +214,6 @@ def test_changed_weights_are_packed_again(folder, own_cache):
     assert torch.equal(moekit.load(folder).logits(ids), 2 * before)
 
 
-def test_changed_code_is_a_new_key(folder, own_cache, monkeypatch):
-    moekit.load(folder)
-    before = disk_cache.entries()
-    monkeypatch.setattr(disk_cache, "source_code", lambda *_: [b"a later release"])
-    moekit.load(folder)
-    assert len(disk_cache.entries()) == 1
-    assert disk_cache.entries() != before
-
-
 def test_a_killed_writer_leaves_nothing_that_is_used(own_cache):
     program = """
 import os

@@ -2,6 +2,7 @@
 
 A file's name holds a hash of everything that it was made from, so none is ever stale. It appears
 by renaming, so none is ever partial. A lock lets one process do the work while others wait.
+Its checksum is kept beside it, so one that is damaged later is made again.
 """
 
 import errno
@@ -9,10 +10,14 @@ import hashlib
 import os
 import re
 import shutil
+import time
+import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+import psutil
 from filelock import FileLock, Timeout
 
 from moekit import console
@@ -21,6 +26,7 @@ from moekit.files import replacing
 
 PACKAGE = Path(__file__).parent
 OURS = re.compile(r"(?P<name>.+)\.[0-9a-f]{20}\.moekit(\.partial)?")
+CHUNK_BYTES = 2**20
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 
 
@@ -59,8 +65,37 @@ def reserve(path: Path, size: int) -> None:
             os.posix_fallocate(file.fileno(), 0, size)
 
 
+def has_checksum(path: Path) -> bool:
+    """Whether an entry has the bytes that it was made with. This reads all of it."""
+    try:
+        return _note(path, "checksum").read_bytes() == _checksum(path)
+    except OSError:
+        return False
+
+
+def is_verified(path: Path) -> bool:
+    """The same for a large entry, which is read only if it has been touched, or after a reboot.
+
+    Any write changes a file's times. Damage by the disk itself shows when the page cache is lost.
+    """
+    note = _note(path, "verified")
+    try:
+        state = _state(path)
+        if note.exists() and note.read_bytes() == state:
+            return True
+    except OSError:
+        return False
+    if is_intact := has_checksum(path):
+        with suppress(OSError):  # a read-only cache is checked each time
+            note.write_bytes(state)
+    return is_intact
+
+
 def obtain(
-    name: str, key: str, make: Callable[[Path], object], intact: Callable[[Path], bool]
+    name: str,
+    key: str,
+    make: Callable[[Path], object],
+    intact: Callable[[Path], bool] = has_checksum,
 ) -> Path:
     """The file for this key, made if need be. It replaces any of the same name and another key."""
     path = folder() / f"{name}.{key}.moekit"
@@ -70,10 +105,17 @@ def obtain(
         with _lock(name):
             if path.exists() and intact(path):
                 return path
+            if path.exists():
+                console.note(f"{path} is damaged, and is being made again.")
             for outdated in entries(name):
-                outdated.unlink()
+                _remove(outdated)
             with replacing(path) as partial:
                 make(partial)
+                _note(path, "checksum").parent.mkdir(exist_ok=True)
+                _note(path, "checksum").write_bytes(_checksum(partial))
+                # Backdated, so that a write within the same tick of the clock changes its time.
+                os.utime(partial, (time.time(), time.time() - 2))
+            _note(path, "verified").write_bytes(_state(path))
     except OSError as error:
         if error.errno not in DISK_FAULTS:
             raise
@@ -98,7 +140,28 @@ def name_of(path: Path) -> str:
 def clear() -> None:
     for path in entries():
         with _lock(name_of(path)):
-            path.unlink(missing_ok=True)
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    for file in (path, _note(path, "checksum"), _note(path, "verified")):
+        file.unlink(missing_ok=True)
+
+
+def _note(path: Path, kind: str) -> Path:
+    return path.parent / "checksums" / f"{name_of(path)}.{kind}"
+
+
+def _checksum(path: Path) -> bytes:
+    crc = 0
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            crc = zlib.crc32(chunk, crc)
+        return f"{file.tell()} bytes, CRC-32 {crc:08x}".encode()
+
+
+def _state(path: Path) -> bytes:
+    return digest(stamps([path]), psutil.boot_time()).encode()
 
 
 def _lock(name: str) -> FileLock:

@@ -5,6 +5,7 @@ whole sectors, so that one direct read fetches it. The layout follows from the c
 of the file's key, so there is no header.
 """
 
+import json
 import math
 import mmap
 from collections.abc import Container
@@ -31,7 +32,9 @@ from moekit.weights.reading import SECTOR, read_range
 from moekit.weights.residency import Residency
 from moekit.weights.store import ExpertStore, Records
 
-PACKING_CODE = ("weights/*.py", "checkpoint/**/*.py", "ops/cpu/panels.py", "ops/cpu/layout.py")
+PACKED_VERSION = 1
+"""Raise this with any change to the packed bytes: the layout, the reading or the rounding."""
+
 MOST_THREADS = 16
 
 
@@ -117,17 +120,22 @@ def _foresight(weights: dict[str, Weight], residency: Residency) -> Foresight | 
 
 def packed(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> Packed:
     layout = Layout(config, kinds_of(config, weights, checkpoint.kinds))
-    code = disk_cache.source_code(*PACKING_CODE)
-    key = disk_cache.digest(
-        disk_cache.stamps(checkpoint.paths), layout.places, checkpoint.parts, code
-    )
     path = disk_cache.obtain(
         disk_cache.label(checkpoint.label, weights, checkpoint.paths[0].parent),
-        key,
+        _key(checkpoint, layout),
         make=lambda path: _write(path, checkpoint, layout),
-        intact=lambda path: path.stat().st_size == layout.size,
+        intact=disk_cache.is_verified,
     )
     return Packed(path, layout)
+
+
+def _key(checkpoint: Checkpoint, layout: Layout) -> str:
+    """Which bytes of which files go where. As JSON, it does not depend on any class's name."""
+    files = disk_cache.stamps(sorted({stored.path for stored in checkpoint.stored.values()}))
+    tensors = sorted(checkpoint.stored.items()), checkpoint.parts, checkpoint.columns
+    return disk_cache.digest(
+        PACKED_VERSION, files, json.dumps([tensors, layout.places], default=str)
+    )
 
 
 def _write(path: Path, checkpoint: Checkpoint, layout: Layout) -> None:

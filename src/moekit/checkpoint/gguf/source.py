@@ -102,7 +102,6 @@ class GgufSource(Source):
             label,
             disk_cache.digest(disk_cache.stamps(self._paths), code),
             make=lambda path: path.write_text(json.dumps(summarise(self._paths, self.name))),
-            intact=lambda path: path.read_bytes().endswith(b'"}'),
         )
         return dict(json.loads(path.read_bytes()))
 

@@ -4,22 +4,18 @@ A first run loads the file that it has just written, so it runs the same code as
 """
 
 import functools
-import hashlib
 import os
 import platform
 import subprocess
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 
 from moekit import console, disk_cache
 from moekit.errors import MoekitError
 from moekit.ops.cpu.compiler import HOST, Library, object_code
 from moekit.ops.cpu.tiles import tile_module
 from moekit.ops.cpu.tiles.instruction_sets import INSTRUCTION_SETS, InstructionSet
-
-CHECKSUM_BYTES = 32
 
 
 def supported_forms() -> list[InstructionSet]:
@@ -73,16 +69,9 @@ def _compile_kernels(modules: list[str]) -> bytes:
 
 
 def _cached(name: str, compile_code: Callable[[], bytes]) -> Library:
-    def make(path: Path) -> None:
-        code = compile_code()
-        path.write_bytes(hashlib.sha256(code).digest() + code)
-
-    def intact(path: Path) -> bool:
-        data = path.read_bytes()
-        return data[:CHECKSUM_BYTES] == hashlib.sha256(data[CHECKSUM_BYTES:]).digest()
-
     sources = disk_cache.source_code("ops/cpu/**/*.py", "ops/__init__.py", "weights/*.py")
     key = disk_cache.digest(sources, version("numba"), version("llvmlite"))
     # Machines that share a home folder each keep their own.
     name = f"{name}-{platform.machine()}-{disk_cache.digest(HOST)[:6]}"
-    return Library(disk_cache.obtain(name, key, make, intact).read_bytes()[CHECKSUM_BYTES:])
+    path = disk_cache.obtain(name, key, lambda path: path.write_bytes(compile_code()))
+    return Library(path.read_bytes())
