@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -61,6 +62,10 @@ class Engine:
         self._planner.traces_all = True
         return self._load
 
+    def expect_arrivals(self) -> None:
+        """From now on, keep steps short enough that a request which arrives can start soon."""
+        self._planner.expects_arrivals = True
+
     def _new_scheduler(self) -> Scheduler[Request]:
         placement = self.runner.placement
         return Scheduler(PagePool(placement.pages, PAGE), placement.step_tokens)
@@ -72,7 +77,7 @@ class Engine:
                     return
                 self._step()
                 self.failure = None
-            except Exception as error:
+            except BaseException as error:  # which is all that a panic in a Rust library is
                 # A failed step leaves pages half written, so the whole cache is forgotten.
                 failed, self.scheduler = self._requests(), self._new_scheduler()
                 self._ahead, self.failure = None, type(error).__name__
@@ -85,8 +90,12 @@ class Engine:
     def _gather(self) -> bool:
         """Take in new requests and drop cancelled ones. False ends the thread."""
         with self._lock:
-            while self._arrivals:
-                self.scheduler.add(self._arrivals.pop(0))
+            arrivals, self._arrivals = self._arrivals, []
+            for request in arrivals:
+                try:
+                    self.scheduler.add(request)
+                except Exception as error:
+                    self._retire(request, error)
             for request in self._requests():
                 if request.cancelled or _EXITING.is_set():
                     self._retire(request)
@@ -96,6 +105,9 @@ class Engine:
 
     def _step(self) -> None:
         flight = self._ahead or self._planner.launch(self.scheduler)
+        if flight is None:
+            time.sleep(0.001)
+            return
         # A GPU starts on the next step while the host reads this one's results.
         self._ahead = self._planner.launch_after(flight, self.scheduler)
         predictions, routes = flight.launch.wait(), flight.launch.routes()
@@ -122,18 +134,18 @@ class Engine:
             if certain:
                 request.receive(prediction.rows(0, certain))
             for row, token in enumerate(draft, certain):
-                if request.tokens[request.cached :] != [token]:
+                if request.tokens[request.cached :] != [token] or not request.is_ready():
                     break
                 self.tally.accepted += 1
                 self.scheduler.advance(request, 1)
                 request.receive(prediction.rows(row, row + 1))
-        except Exception as error:
+        except BaseException as error:
             self._retire(request, error)
             return
         if request.cached == len(request.tokens):
             self._retire(request)
 
-    def _retire(self, request: Request, error: Exception | None = None) -> None:
+    def _retire(self, request: Request, error: BaseException | None = None) -> None:
         self.scheduler.remove(request)
         request.closed = True
         request.close(error)

@@ -1,11 +1,18 @@
 """Who owns each page of the cache, and which tokens it holds. Integers only."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 Parent = int | bytes
 """The page before, or for a first page, whatever besides the tokens shapes the keys and values."""
+
+Delimiters = Container[int] | None
+"""The tokens that end a message, if a prefix is reused only in whole pages and whole messages.
+
+Reuse shows in `cached_tokens` and in timing. Were it exact to the token, as it is with `None`, one
+client could read another's prompt by extending a guess a token at a time.
+"""
 
 
 class Match(NamedTuple):
@@ -43,15 +50,17 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def match(self, root: bytes, tokens: Sequence[int]) -> Match:
+    def match(self, root: bytes, tokens: Sequence[int], delimiters: Delimiters = None) -> Match:
         pages: list[int] = []
         while True:
             start = len(pages) * self.page_size
             children = self._children.get(pages[-1] if pages else root, {})
             wanted = tuple(tokens[start : start + self.page_size])
             if len(wanted) < self.page_size or wanted not in children:
-                overlaps = ((_overlap(wanted, held), page) for held, page in children.items())
-                length, page = max(overlaps, default=(0, 0))
+                length, page = max(
+                    ((_reusable(held, wanted, delimiters), p) for held, p in children.items()),
+                    default=(0, 0),
+                )
                 return Match(pages, page, length)
             pages.append(children[wanted])
 
@@ -76,14 +85,17 @@ class PagePool:
             else:
                 self._blank.append(page)
 
-    def publish(self, page: int, parent: Parent, tokens: Sequence[int]) -> int:
+    def publish(
+        self, page: int, parent: Parent, tokens: Sequence[int], delimiters: Delimiters = None
+    ) -> int:
         """Record what a page holds. Returns the page to use from now on, which may be a twin."""
         siblings, held = self._children.get(parent, {}), tuple(tokens)
         if held in siblings:
             self.release(page)
             return self.share(siblings[held])
-        for outgrown in [other for start, other in siblings.items() if start == held[: len(start)]]:
-            self._forget(outgrown)
+        for start, other in list(siblings.items()):
+            if start == held[: len(start)] and _reusable(start, held, delimiters) == len(start):
+                self._forget(other)  # the new page serves everyone whom it did
         self._children.setdefault(parent, {})[held], self._contents[page] = page, (parent, held)
         return page
 
@@ -96,7 +108,20 @@ class PagePool:
         self._blank.append(page)
 
 
-def _overlap(a: Sequence[int], b: Sequence[int]) -> int:
-    return next(
-        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
-    )
+def whole_messages(tokens: Sequence[int], delimiters: Delimiters) -> int:
+    """How many of these tokens lie in messages that have ended."""
+    if delimiters is None:
+        return len(tokens)
+    return next((i + 1 for i in reversed(range(len(tokens))) if tokens[i] in delimiters), 0)
+
+
+def _reusable(held: tuple[int, ...], wanted: tuple[int, ...], delimiters: Delimiters) -> int:
+    """How many tokens a page that holds `held` can give to a sequence that has `wanted` there."""
+    if delimiters is None:
+        differences = (i for i, (a, b) in enumerate(zip(held, wanted, strict=False)) if a != b)
+        return next(differences, min(len(held), len(wanted)))
+    # An answer's end token is sampled but never computed, so the page may stop just short of it.
+    # Whole slices are compared, since a loop's time would show how far a guess is right.
+    starts = (wanted[: i + 1] for i, token in enumerate(wanted) if token in delimiters)
+    shared = (start for start in starts if held[: len(start)] == start or held == start[:-1])
+    return min(max(map(len, shared), default=0), len(held))

@@ -1,5 +1,6 @@
 """From the scheduler's integers to a runner's jobs: pacing, drafts, and running ahead."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -23,16 +24,15 @@ class Flight(NamedTuple):
 
 class Planner:
     def __init__(self, runner: Runner) -> None:
-        self.traces_all = False
+        self.traces_all = self.expects_arrivals = False
         self._runner, self._landed = runner, 0.0
         self._cost, self._pace = DecodeCost(runner.placement), Pace(runner.placement)
 
-    def launch(self, scheduler: Scheduler[Request]) -> Flight:
+    def launch(self, scheduler: Scheduler[Request]) -> Flight | None:
+        """Start the next step, unless no request is ready for one."""
         started = time.perf_counter()
-        if any(r.streaming and r.cached == len(r.tokens) - 1 for r in scheduler.running):
-            step = scheduler.schedule(self._pace.work, self._pace.doubling)
-        else:
-            step = scheduler.schedule()
+        if not (step := self._schedule(scheduler)).work:
+            return None
         jobs = []
         for (request, count), draft in zip(step.work, self._drafts(step), strict=True):
             start, stop = request.cached, request.cached + count
@@ -77,6 +77,18 @@ class Planner:
         elif self._runner.placement.uses_cpu_kernels:
             # Elsewhere a draft's length changes the rounding, so the clock must not decide it.
             self._cost.observe(sum(len(chunk.ids) for chunk in chunks), seconds)
+
+    def _schedule(self, scheduler: Scheduler[Request]) -> Step[Request]:
+        for request in (*scheduler.running, *scheduler.waiting):
+            request.paused = not request.is_ready()
+        work = math.inf
+        if any(r.streaming and r.uncomputed == 1 for r in scheduler.running):
+            work = self._pace.work
+        elif self.expects_arrivals and not self._runner.placement.is_paged:
+            # Deep in a long prompt, a full chunk would keep a new request waiting for many
+            # seconds. With offloaded experts, though, a small chunk takes as long as a full one.
+            work = max(self._pace.work, scheduler.step_tokens)
+        return scheduler.schedule(work, self._pace.doubling)
 
     def _drafts(self, step: Step[Request]) -> list[list[int]]:
         """None beside a prompt's chunk, which would wait for them."""

@@ -20,8 +20,12 @@ class Request(Sequence, ABC):
     wants_experts = False
 
     def __init__(self, tokens: list[int], logits_from: int, rule: np.ndarray | None = None) -> None:
-        super().__init__(tokens, logits_from, variant=b"" if rule is None else rule.tobytes())
+        super().__init__(tokens, logits_from, cache_salt=b"" if rule is None else rule.tobytes())
         self.rule = rule
+
+    def is_ready(self) -> bool:
+        """Whether it can take its next row of logits now. If not, the batch goes on without it."""
+        return True
 
     def draw(self, skipped: int) -> Draw | None:
         """How to choose the token that comes `skipped` after the next, if that is known yet."""

@@ -5,13 +5,19 @@ prefix reuse, decoding and recovery from preemption are all ways of closing that
 """
 
 import math
-from collections import deque
+from bisect import insort
+from collections.abc import Container
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Generic, TypeVar
 
-from moekit.engine.pages import PagePool
+from moekit.engine.pages import Delimiters, Match, PagePool, whole_messages
 
 SHORTEST_CHUNK = 16
+OLDEST_SHARE = 0.25
+"""Of a step's prefill budget, the part that the oldest prompt keeps however many are shorter."""
+
+_by_priority = attrgetter("priority")
 
 
 @dataclass(eq=False)
@@ -21,8 +27,18 @@ class Sequence:
     cached: int = 0
     reused: int | None = None  # tokens that were cached already when it first ran
     pages: list[int] = field(default_factory=list)
-    variant: bytes = b""  # sequences share a prefix only if this is equal too
+    cache_salt: bytes = b""  # sequences share a prefix only if this is equal too
+    delimiters: Delimiters = None  # the same for all sequences with one salt
     is_private: bool = False  # it computes all its own tokens, and leaves none in the cache
+    ends_message: bool = False  # its next token would be a delimiter
+    paused: bool = False  # it keeps its pages, but gets no work
+    index: int = 0  # among the answers to one request
+    priority: tuple[int, int] = (0, 0)  # lower is served first; set by the scheduler
+    expected_hit: int = 0  # what the prefix cache held of it when it began to wait
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - (self.cached if self.pages else self.expected_hit)
 
 
 S = TypeVar("S", bound=Sequence)
@@ -35,19 +51,29 @@ class Step(Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. When pages run out, the newest sequence waits and starts again."""
+    """Continuous batching with chunked prefill and preemption.
+
+    Pages and places in the batch go by priority, which is the order of arrival. A sequence may
+    start ahead of its turn, but is preempted as soon as an earlier one needs the room. Compute goes
+    to decoding first and then to the shortest prompts, while the oldest prompt keeps a share.
+    """
 
     def __init__(self, pool: PagePool, step_tokens: int, most_running: int = 256) -> None:
         self.pool, self.step_tokens = pool, step_tokens
         self.most_running = min(most_running, step_tokens)
-        self.waiting: deque[S] = deque()
+        self.waiting: list[S] = []  # both are sorted by priority
         self.running: list[S] = []
-        self.preemptions = 0
+        self.preemptions = self._requests = self._sequences = 0
 
     def add(self, sequence: S) -> None:
         if self.pool.pages_for(len(sequence.tokens)) > self.pool.pages:
             raise ValueError("the sequence is longer than the whole cache")
-        self.waiting.append(sequence)
+        # Fair queueing: a request's i-th answer queues as if it had arrived i requests later.
+        self._requests += sequence.index == 0
+        self._sequences += 1
+        sequence.priority = self._requests + sequence.index, self._sequences
+        sequence.expected_hit = self._length(self._match(sequence))
+        insort(self.waiting, sequence, key=_by_priority)
 
     def remove(self, sequence: S) -> None:
         if sequence in self.waiting:
@@ -56,19 +82,17 @@ class Scheduler(Generic[S]):
             self._vacate(sequence)
 
     def schedule(self, work: float = math.inf, doubling: float = math.inf) -> Step[S]:
-        """Prompts are cut to fit in `work`, of which a token takes 1 + position / `doubling`."""
+        """Choose a step, whose prefill fits the compute budget `work`.
+
+        A token costs 1 + position / `doubling`, since attention grows with the position.
+        """
+        for sequence in self.running:  # which loses its last entries if they are preempted
+            self._grow(sequence)
+        decoding = [s for s in self.running if s.uncomputed == 1 and not s.paused]
         step: Step[S] = Step()
-        budget, index = self.step_tokens, 0
-        while budget and (index < len(self.running) or (work > 0 and self._admit(step))):
-            sequence = self.running[index]
-            if not self._grow(sequence):
-                break
-            each = 1 + sequence.cached / doubling
-            gap = len(sequence.tokens) - sequence.cached
-            count = math.ceil(min(gap, budget, max(work / each, SHORTEST_CHUNK)))
-            step.work.append((sequence, count))
-            budget, index = budget - count, index + 1
-            work -= count * each if gap > 1 else 0
+        chunks = self._prefill(step, self.step_tokens - len(decoding), work, doubling)
+        counts = dict.fromkeys(decoding, 1) | chunks
+        step.work = [(s, counts[s]) for s in self.running if s in counts]
         return step
 
     def reserve(self, sequence: S, extra: int) -> int:
@@ -84,7 +108,7 @@ class Scheduler(Generic[S]):
         short = [s for s in self.running if len(s.pages) < self.pool.pages_for(len(s.tokens) + 1)]
         if (
             not self.running
-            or (self.waiting and len(self.running) < self.most_running)
+            or (self.waiting and self._has_place_for(self.waiting[0]))
             or any(reached.get(sequence) != len(sequence.tokens) for sequence in self.running)
             or len(short) > self.pool.available
         ):
@@ -102,39 +126,102 @@ class Scheduler(Generic[S]):
         for index in filled:
             self._publish(sequence, index)
 
-    def _admit(self, step: Step[S]) -> bool:
-        if not self.waiting or len(self.running) == self.most_running:
+    def _prefill(self, step: Step[S], tokens: int, work: float, doubling: float) -> dict[S, int]:
+        """Share a step's tokens and compute among prompts, and admit those that get some."""
+        prompts = [s for s in self.running if s.uncomputed > 1] + self.waiting
+        prompts = [s for s in prompts if not s.paused]
+        chunks: dict[S, int] = {}
+        if not prompts:
+            return chunks
+
+        def extend(sequence: S, share: float = 1.0) -> None:
+            nonlocal tokens, work
+            had, cost = chunks.get(sequence, 0), 1 + sequence.cached / doubling
+            affordable = max(work * share / cost, SHORTEST_CHUNK - had)
+            count = math.ceil(min(sequence.uncomputed - had, tokens * share, affordable))
+            chunks[sequence] = had + count
+            tokens, work = tokens - count, work - count * cost
+
+        oldest = min(prompts, key=_by_priority)
+        if oldest.pages or self._admit(oldest, step, chunks):
+            extend(oldest, OLDEST_SHARE)
+        refused: S | None = None
+        for sequence in sorted(prompts, key=lambda s: (s.uncomputed, s.priority)):
+            is_alone = chunks.keys() <= {oldest}
+            if not tokens or (work <= 0 and not is_alone):
+                break
+            if sequence is oldest and not is_alone:
+                continue  # the shorter prompts that are in the step would wait for it
+            if refused and not sequence.pages and _needs_more(sequence, refused):
+                continue
+            if sequence.pages or self._admit(sequence, step, chunks):
+                extend(sequence)
+            else:
+                refused = sequence
+        return {sequence: count for sequence, count in chunks.items() if count}
+
+    def _match(self, sequence: S) -> Match:
+        reusable = sequence.tokens[: 0 if sequence.is_private else sequence.logits_from]
+        return self.pool.match(sequence.cache_salt, reusable, sequence.delimiters)
+
+    def _length(self, match: Match) -> int:
+        return len(match.pages) * self.pool.page_size + match.partial_tokens
+
+    def _has_place_for(self, sequence: S) -> bool:
+        return (
+            len(self.running) < self.most_running or self.running[-1].priority > sequence.priority
+        )
+
+    def _admit(self, sequence: S, step: Step[S], scheduled: Container[S]) -> bool:
+        """Start a waiting sequence, preempting later ones if that makes enough room."""
+        if not self._has_place_for(sequence):
             return False
-        sequence, pool = self.waiting[0], self.pool
-        reusable = 0 if sequence.is_private else sequence.logits_from
-        match = pool.match(sequence.variant, sequence.tokens[:reusable])
-        needed = pool.pages_for(len(sequence.tokens)) - sum(map(pool.in_use, match.pages))
-        # A page to spare for each running sequence keeps a newcomer from being preempted at once.
-        if needed + len(self.running) > pool.available:
-            return False
-        self.running.append(self.waiting.popleft())
+        pool, match = self.pool, self._match(sequence)
+        own = pool.pages_for(len(sequence.tokens))
+
+        def fits() -> bool:
+            # A page to spare for each running sequence keeps a newcomer from being preempted.
+            needed = own - sum(map(pool.in_use, match.pages)) + len(self.running)
+            return needed <= pool.available and len(self.running) < self.most_running
+
+        if not fits():
+            kept = [s for s in self.running if s.priority < sequence.priority or s in scheduled]
+            if len(kept) == len(self.running):
+                return False
+            shared = set(match.pages).union(*(s.pages for s in kept))
+            if len(shared) + own - len(match.pages) + len(kept) > pool.pages:
+                return False
+            victims = [s for s in self.running if s not in kept]
+            while not fits():
+                self._preempt(victims.pop())
+            match = self._match(sequence)  # they may have replaced its partial page
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_by_priority)
         sequence.pages = [pool.share(page) for page in match.pages]
-        sequence.cached = len(match.pages) * pool.page_size + match.partial_tokens
+        sequence.cached = self._length(match)
         if match.partial_tokens:
             sequence.pages.append(pool.allocate())
             step.copies.append((match.partial_page, sequence.pages[-1]))
+        self._grow(sequence)
         if sequence.reused is None:
             sequence.reused = sequence.cached
         return True
 
-    def _grow(self, sequence: S) -> bool:
-        """Give a sequence pages for all its tokens. False if it had to make way itself."""
+    def _grow(self, sequence: S) -> None:
+        """Give a sequence pages for all its tokens, unless it has to make way itself."""
         while len(sequence.pages) < self.pool.pages_for(len(sequence.tokens)):
             if self.pool.available:
                 sequence.pages.append(self.pool.allocate())
                 continue
-            newest = self.running[-1]
-            self._vacate(newest)
-            self.waiting.appendleft(newest)
-            self.preemptions += 1
-            if newest is sequence:
-                return False
-        return True
+            self._preempt(last := self.running[-1])
+            if last is sequence:
+                return
+
+    def _preempt(self, sequence: S) -> None:
+        sequence.expected_hit = sequence.cached
+        self._vacate(sequence)
+        insort(self.waiting, sequence, key=_by_priority)
+        self.preemptions += 1
 
     def _vacate(self, sequence: S) -> None:
         self.running.remove(sequence)
@@ -145,10 +232,15 @@ class Scheduler(Generic[S]):
         sequence.pages, sequence.cached = [], 0
 
     def _publish(self, sequence: S, index: int) -> None:
-        if sequence.is_private:
-            return
         start, pages = index * self.pool.page_size, sequence.pages
         tokens = sequence.tokens[start : min(start + self.pool.page_size, sequence.cached)]
-        pages[index] = self.pool.publish(
-            pages[index], pages[index - 1] if index else sequence.variant, tokens
-        )
+        if len(tokens) < self.pool.page_size and not sequence.ends_message:
+            tokens = tokens[: whole_messages(tokens, sequence.delimiters)]
+        if tokens and not sequence.is_private:
+            parent = pages[index - 1] if index else sequence.cache_salt
+            pages[index] = self.pool.publish(pages[index], parent, tokens, sequence.delimiters)
+
+
+def _needs_more(sequence: Sequence, other: Sequence) -> bool:
+    """Whether it is longer and later, and so is not worth trying where the other found no room."""
+    return len(sequence.tokens) >= len(other.tokens) and sequence.priority > other.priority
