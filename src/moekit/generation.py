@@ -1,5 +1,6 @@
 """The requests that `LLM` makes of the engine."""
 
+import hashlib
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -73,15 +74,26 @@ class Generation(Awaited):
 
         room = prompts.context - length + (not self.wants_experts)
         self._limit = room if options.max_tokens is None else min(options.max_tokens, room)
-        self._sampler, self._lookup = Sampler(options, order.ids), Lookup()
-        self._constraint = order.constraint and order.constraint.fresh_copy()
-        starts_text = order.is_chat or options.echo
-        self._characters = TextStream(
-            starts_text and bool(prompts.tokenizer and prompts.tokenizer.adds_space)
+        eos_ids = [token for token in prompts.eos_ids if 0 <= token < prompts.config.vocab_size]
+        self._sampler, self._lookup = Sampler(options, order.ids, eos_ids), Lookup()
+        self._constraint = order.grammar.start() if order.grammar else None
+        self._characters = TextStream(order.drops_space)
+        self._parser = AnswerParser(
+            options.stop, order.thinking, order.call_openers, order.is_json, order.continues
         )
-        self._parser = AnswerParser(options.stop, order.thinking, order.call_openers, order.is_json)
         self._held: Update | None = None
         self._ended = self._has_called = False
+
+    def isolate(self, cache_salt: bytes) -> None:
+        """Share the prefix cache only with requests of this salt, and only in large units.
+
+        That is for requests from clients who must not learn one another's prompts.
+        """
+        self.cache_salt = hashlib.sha256(cache_salt).digest() + self.cache_salt
+        self.delimiters = self.order.prompts.eos_ids
+
+    def is_ready(self) -> bool:
+        return self._constraint is None or self._constraint.is_ready()
 
     def draw(self, skipped: int) -> Draw | None:
         depends_on_history = skipped and self.order.options.has_penalties
@@ -154,8 +166,10 @@ class Generation(Awaited):
         is_cut = is_stop or (is_eos and not options.ignore_eos)
         is_whole = self._constraint is not None and self._constraint.accept(token)
         last = is_cut or is_whole or not self._left
-        text = self._characters.push(b"" if is_eos or is_cut else self._bytes(token), last)
-        parts = self._parser.push(text, last)
+        is_shown = not (is_eos or is_cut or token in self.order.skipped_ids)
+        text = self._characters.push(self._bytes(token) if is_shown else b"", last)
+        parts = self._parser.push(text, last, may_stop=self.generated > options.min_tokens)
+        self.ends_message = is_eos or is_whole
         self._has_called |= bool(parts.calls)
         if self._parser.stopped or is_cut or is_whole:
             self._ended, self.finish_reason = True, "tool_calls" if self._has_called else "stop"

@@ -1,6 +1,6 @@
 """A prompt and its options, checked and compiled. The engine's thread is left nothing to refuse."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +10,17 @@ from moekit.engine.sampling import Sampling
 from moekit.engine.steering import routing_rule
 from moekit.errors import MoekitError
 from moekit.prompts import Prompts
-from moekit.text.answer import Thinking
+from moekit.text.answer import END_THINK, THINK, Thinking
+from moekit.text.chat import Ending
 from moekit.text.tools import ToolUse
 
 if TYPE_CHECKING:
-    from moekit.text.grammar import Constraint
+    from moekit.text.constraint import CompiledGrammar
 
-CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "template_options")
+CHAT_OPTIONS = (
+    *("tools", "tool_choice", "parallel_tool_calls"),
+    *("template_options", "reasoning_effort", "add_generation_prompt", "continue_final_message"),
+)
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,15 @@ class Order:
     prompts: Prompts
     ids: list[int]
     options: Sampling
-    is_chat: bool = False
     rule: np.ndarray | None = None
+    continues: bool = False  # the answer goes on with the conversation's last message
+    drops_space: bool = (
+        False  # the text begins here, so SentencePiece's first space is no part of it
+    )
+    skipped_ids: Collection[int] = ()  # tokens that are left out of the text
     thinking: Thinking = "never"
     call_openers: tuple[str, ...] = ()
-    constraint: "Constraint | None" = None
+    grammar: "CompiledGrammar | None" = None
     is_json: bool = False  # a schema's or a call's, with no free text
 
 
@@ -44,26 +52,53 @@ def prepare(
     if options.stop:
         prompts.require_tokenizer()
     prompts.check_vocabulary(options.logit_bias.keys())
+    prompts.check_vocabulary(options.stop_token_ids if options.min_tokens else ())
     rule = routing_rule(prompts.config, options.experts_per_token, options.disabled_experts)
     if options.return_experts and not prompts.config.sparse_layers:
         raise MoekitError("This model has no experts. Leave out the routing options.")
 
     use = ToolUse.of(chat["tools"], chat["tool_choice"], chat["parallel_tool_calls"])
+    if use.callable and (kinds := options.structured_outputs.keys() - {"json_schema"}):
+        raise MoekitError(f"{min(kinds)} cannot be combined with tools. Leave one of them out.")
+    ending = Ending.of(chat["add_generation_prompt"], chat["continue_final_message"])
+    continues = ending is Ending.OPEN_MESSAGE
     thinking: Thinking = "never"
-    calls = constraint = None
+    calls = grammar = None
     if is_chat:
-        ids = prompts.conversation(prompt, use.offered, chat["template_options"])
-        assert prompts.chat_format is not None
-        thinking = prompts.chat_format.thinking_after(ids)
-        calls = prompts.chat_format.call_format if use.callable else None
+        chat_format = prompts.require_chat_format()
+        variables = chat_format.variables(chat["template_options"], chat["reasoning_effort"])
+        ids = prompts.conversation(prompt, use.offered, variables, ending)
+        thinking = chat_format.thinking_after(ids, prompt[-1] if continues else None)
+        calls = chat_format.call_format if use.callable else None
+        if chat["reasoning_effort"] == "none" and thinking == "already" and not continues:
+            raise MoekitError("This model always thinks. Leave out reasoning_effort.")
     else:
         ids = prompts.raw(prompt)
     if options.return_experts and options.max_tokens != 0 and len(ids) == prompts.context:
         raise MoekitError(
             "The prompt fills the context, so no new token can be routed. Shorten it."
         )
-    if calls or options.json_schema is not None:
-        constraint = prompts.grammars.constraint(options.json_schema, use, calls, thinking)
-    openers = calls.openers if calls else ()
-    is_json = options.json_schema is not None or use.required
-    return Order(prompts, ids, options, is_chat, rule, thinking, openers, constraint, is_json)
+
+    tokenizer, openers = prompts.tokenizer, calls.openers if calls else ()
+    starts_message = is_chat and not (continues and prompt[-1].get("content"))
+    drops_space = bool(tokenizer and tokenizer.adds_space) and (starts_message or options.echo)
+    if calls or options.structured_outputs:
+        output = next(iter(options.structured_outputs.items()), None)
+        grammar = prompts.grammars.compile(output, use, calls, thinking, drops_space and is_chat)
+    skipped_ids: Collection[int] = ()
+    if tokenizer and options.skip_special_tokens:
+        markers = [*map(tokenizer.id_of, (THINK, END_THINK, *openers))]  # which the parser needs
+        skipped_ids = {i for i in tokenizer.special_ids if i is not None and i not in markers}
+    return Order(
+        prompts,
+        ids,
+        options,
+        rule,
+        continues=continues,
+        drops_space=drops_space,
+        skipped_ids=skipped_ids,
+        thinking=thinking,
+        call_openers=openers,
+        grammar=grammar,
+        is_json=options.json_schema is not None or use.required,
+    )

@@ -11,7 +11,7 @@ import torch
 
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError, PromptTooLong
-from moekit.text.chat import ChatFormat
+from moekit.text.chat import ChatFormat, Ending
 from moekit.text.tokenizer import Tokenizer
 from moekit.text.tools import Tool
 
@@ -22,6 +22,9 @@ Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
 
 LONGEST_TOKEN = 64
 """Characters. Text that averages more than this for each token is refused without encoding it."""
+
+SLICE_CHARACTERS, SLICE_SLACK = 2**16, 64
+"""Long text is first counted in slices, each of whose cuts may cost this many tokens."""
 
 
 def is_batch(prompt: object) -> bool:
@@ -67,9 +70,14 @@ class Prompts:
             )
         return self.tokenizer
 
+    def require_chat_format(self) -> ChatFormat:
+        self.require_tokenizer()
+        assert self.chat_format is not None
+        return self.chat_format
+
     def raw(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            self._refuse_huge(len(prompt))
+            self._refuse_long(prompt)
             return self._checked(self.require_tokenizer().encode_prompt(prompt))
         ids = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
         if isinstance(ids, list | tuple | range):
@@ -81,15 +89,30 @@ class Prompts:
         )
 
     def conversation(
-        self, messages: Any, tools: Sequence[Tool] = (), options: Mapping[str, Any] | None = None
+        self,
+        messages: Any,
+        tools: Sequence[Tool] = (),
+        options: Mapping[str, Any] | None = None,
+        ending: Ending = Ending.GENERATION_PROMPT,
     ) -> list[int]:
-        self.require_tokenizer()
-        assert self.chat_format is not None
+        chat_format = self.require_chat_format()
         try:
             self._refuse_huge(len(str((messages, tools, options))))
-            return self._checked(self.chat_format.encode(messages, tools, options))
+            ids = chat_format.encode(messages, tools, options, ending, self._refuse_long)
+            return self._checked(ids)
         except RecursionError:
             raise MoekitError("The conversation's JSON nests too deeply. Flatten it.") from None
+
+    def _refuse_long(self, text: str) -> None:
+        """Tokenizing takes some 200 bytes a character, so stop once the context is passed."""
+        self._refuse_huge(len(text))
+        if len(text) <= max(self.context, SLICE_CHARACTERS):
+            return
+        tokenizer, count = self.require_tokenizer(), 0
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            count += len(tokenizer.encode_markup(text[start : start + SLICE_CHARACTERS]))
+            if (count := count - SLICE_SLACK) > self.context:
+                raise self._too_long(f"more than {count:,} tokens")
 
     def _refuse_huge(self, characters: int) -> None:
         if characters > LONGEST_TOKEN * max(self.context, 1024):

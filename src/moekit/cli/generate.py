@@ -37,6 +37,7 @@ def generate(
         bool, typer.Option("--return-experts", help="With --json: each token's experts.")
     ] = False,
     max_tokens: o.MaxTokens = None,
+    min_tokens: o.MinTokens = None,
     temperature: o.Temperature = None,
     top_k: o.TopK = None,
     top_p: o.TopP = None,
@@ -47,6 +48,9 @@ def generate(
     seed: o.Seed = None,
     stop: o.Stop = None,
     json_schema: o.JsonSchema = None,
+    regex: o.Regex = None,
+    choice: o.Choice = None,
+    grammar: o.Grammar = None,
     speculate: o.Speculate = True,
     experts_per_token: o.ExpertsPerToken = None,
     disabled_experts: o.DisabledExperts = None,

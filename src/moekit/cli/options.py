@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
+from moekit.errors import MoekitError
 from moekit.files import read_json
 
 
@@ -52,6 +53,7 @@ Limit = Annotated[
 System = Annotated[str | None, Option(help="A system message.")]
 
 MaxTokens = Annotated[int | None, _sampling("By default, an answer runs to its end.")]
+MinTokens = Annotated[int | None, _sampling("Do not end the answer before this many tokens.")]
 Temperature = Annotated[float | None, _sampling("0 is greedy. The checkpoint's, else 0.7.")]
 TopK = Annotated[int | None, _sampling("Keep this many of the likeliest tokens.")]
 TopP = Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.")]
@@ -68,6 +70,17 @@ JsonSchema = Annotated[
     Path | None,
     Option(
         help="Hold the answer to the JSON schema in this file.",
+        rich_help_panel="Sampling",
+        exists=True,
+        dir_okay=False,
+    ),
+]
+Regex = Annotated[str | None, _sampling("Hold the answer to this regular expression.")]
+Choice = Annotated[list[str] | None, _sampling("Answer with one of these. May be repeated.")]
+Grammar = Annotated[
+    Path | None,
+    Option(
+        help="Hold the answer to the GBNF grammar in this file.",
         rich_help_panel="Sampling",
         exists=True,
         dir_okay=False,
@@ -94,5 +107,15 @@ def sampling_options(command: Context) -> dict[str, Any]:
     options = {name: v for name, v in command.params.items() if name in Sampling.__annotations__}
     if schema := options.get("json_schema"):
         options["json_schema"] = read_json(Path(schema))
+    if grammar := options.get("grammar"):
+        options["grammar"] = _read_grammar(Path(grammar))
+    options["choice"] = options.get("choice") or None
     Sampling().updated(**options)
     return options
+
+
+def _read_grammar(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except ValueError as error:
+        raise MoekitError(f"Cannot read {path} ({error}). Save it as UTF-8.") from error

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from pathlib import Path
@@ -15,6 +15,7 @@ from moekit.files import read_json
 
 RANGES: dict[str, tuple[Any, float, float]] = {
     "max_tokens": (Integral, 1, math.inf),
+    "min_tokens": (Integral, 0, math.inf),
     "temperature": (Real, 0, 100),
     "top_k": (Integral, -1, math.inf),
     "top_p": (Real, 0, 1),
@@ -29,6 +30,11 @@ RANGES: dict[str, tuple[Any, float, float]] = {
 NOT_FINITE = -1
 """Chosen in place of a token when the logits are broken."""
 
+BANNED = np.float32(-1e30)
+"""A finite shift, so that a banned token can still be chosen where a grammar allows no other."""
+
+STRUCTURED_OUTPUTS = ("json_schema", "regex", "choice", "grammar")
+SWITCHES = ("ignore_eos", "skip_special_tokens", "echo", "return_experts", "speculate")
 NO_IDS = np.empty(0, np.intp)
 GENERATION_CONFIG = "generation_config.json"
 FROM_CHECKPOINT = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -39,6 +45,7 @@ class Sampling:
     """The options of a generation. `docs/usage.md` describes each."""
 
     max_tokens: int | None = None
+    min_tokens: int = 0
     temperature: float = 0.7
     top_k: int = 0
     top_p: float = 1.0
@@ -50,10 +57,14 @@ class Sampling:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool = False
     logprobs: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     echo: bool = False
     json_schema: Any = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
     experts_per_token: int | None = None
     disabled_experts: Any = ()
     return_experts: bool = False
@@ -67,13 +78,20 @@ class Sampling:
                 what = "a whole number" if kind is Integral else "a number"
                 limits = f" from {low} to {high}" if high < math.inf else f", {low} or more"
                 raise MoekitError(f"{name} is {value!r}. Give {what}{limits * (low > -math.inf)}.")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise MoekitError(
+                f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}. "
+                "Raise max_tokens."
+            )
+        if len(given := self.structured_outputs) > 1:
+            raise MoekitError(f"{' and '.join(given)} cannot be combined. Give one of them.")
         if not isinstance(self.stop, Sequence) or not all(
             s and isinstance(s, str) for s in self.stop
         ):
             raise MoekitError(
                 f"stop is {self.stop!r}. Give one or more strings that are not empty."
             )
-        for name in ("ignore_eos", "echo", "return_experts", "speculate"):
+        for name in SWITCHES:
             if getattr(self, name) not in (False, True):
                 raise MoekitError(f"{name} is {getattr(self, name)!r}. Give True or False.")
         if not isinstance(self.logit_bias, Mapping) or not all(
@@ -84,6 +102,12 @@ class Sampling:
         ids = self.stop_token_ids
         if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
             raise MoekitError(f"stop_token_ids is {ids!r}. Give a list of token ids.")
+
+    @property
+    def structured_outputs(self) -> dict[str, Any]:
+        """The options that constrain the answer's text and are set. There is one at most."""
+        values = {name: getattr(self, name) for name in STRUCTURED_OUTPUTS}
+        return {name: value for name, value in values.items() if value is not None}
 
     @property
     def is_greedy(self) -> bool:
@@ -135,7 +159,9 @@ class Draw(NamedTuple):
 class Sampler:
     """One request's state. Its n-th token takes its n-th random number, whatever else runs."""
 
-    def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, options: Sampling, prompt: Sequence[int], eos_ids: Iterable[int] = ()
+    ) -> None:
         self._options = options
         self._random = np.random.default_rng(
             None if options.seed is None else int(options.seed) % 2**64
@@ -143,7 +169,13 @@ class Sampler:
         self._uniforms: deque[float] = deque()
         biases = options.logit_bias
         self._biases = np.fromiter(biases, np.intp), np.fromiter(biases.values(), np.float32)
-        self._seen = set(prompt)
+        self._seen = set(prompt if options.repetition_penalty != 1 else ())
+        self._ends = (
+            np.fromiter({*eos_ids, *options.stop_token_ids}, np.intp)
+            if options.min_tokens
+            else NO_IDS
+        )
+        self._until_end = options.min_tokens  # tokens that must come before one of those
         self._generated: Counter[int] = Counter()
 
     def draw(self, skipped: int = 0) -> Draw:
@@ -159,6 +191,9 @@ class Sampler:
             shifts = np.append(
                 shifts, -options.presence_penalty - options.frequency_penalty * counts
             )
+        if skipped < self._until_end:
+            shifted = np.append(shifted, self._ends)
+            shifts = np.append(shifts, np.full(len(self._ends), BANNED))
         return Draw(options, self._uniforms[skipped], repeated, shifted, shifts)
 
     def accept(self, token: int) -> None:
@@ -167,6 +202,7 @@ class Sampler:
                 "The model's logits are not finite. Check that its weights are sound."
             )
         self._uniforms.popleft()
+        self._until_end -= 1
         self._seen.add(token)
         self._generated[token] += 1
 

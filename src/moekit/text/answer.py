@@ -34,17 +34,19 @@ class AnswerParser:
         thinking: Thinking = "never",
         openers: Sequence[str] = (),
         is_json: bool = False,
+        continues: bool = False,
     ) -> None:
         self._is_json, stops = is_json, () if is_json else stops
         self._thinking, self._opening = thinking, ""
         self._thoughts, self._text, self._stops = Until([END_THINK]), Until(openers), Until(stops)
-        self._calls, self._strips = CallParser(), thinking == "already" or is_json
+        self._calls = CallParser()
+        self._strips = (thinking == "already" and not continues) or is_json
 
     @property
     def stopped(self) -> bool:
         return self._stops.rest is not None
 
-    def push(self, text: str, last: bool = False) -> Parts:
+    def push(self, text: str, last: bool = False, may_stop: bool = True) -> Parts:
         reasoning = ""
         if self._thinking == "maybe":
             text = self._look_for_thoughts(text, last)
@@ -58,7 +60,8 @@ class AnswerParser:
         if self._is_json and self._text.rest is None and said.strip():
             # From here on, what looks like an opener is inside one of the JSON's strings.
             said, self._text = said + self._text.push("", last=True), Until(())
-        said = self._stops.push(said, last or self._text.rest is not None)
+        if may_stop:
+            said = self._stops.push(said, last or self._text.rest is not None)
         return Parts(
             reasoning, said, () if self.stopped else self._calls.push(self._text.rest or "")
         )

@@ -1,14 +1,15 @@
 """Conversations, as the token ids that the model was tuned on."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
 from moekit.errors import MoekitError
-from moekit.text.answer import Thinking
+from moekit.text.answer import END_THINK, THINK, Thinking
 from moekit.text.messages import Message, plain_messages
 from moekit.text.mistral import encode_mistral
 from moekit.text.template import Template
@@ -17,6 +18,31 @@ from moekit.text.tools import GRANITE, HERMES, MISTRAL, CallFormat, Tool
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 RESERVED = ("messages", "tools", "add_generation_prompt", *NAMED_TOKENS)
+CUT = "moekitcut7d1e "
+"""Marks where an open message ends. If its space vanishes, the template trims messages."""
+
+
+class Ending(Enum):
+    """What follows a conversation's last message."""
+
+    GENERATION_PROMPT = auto()  # the opening of a new turn of the assistant's
+    CLOSED_MESSAGE = auto()  # only the end of its own turn
+    OPEN_MESSAGE = auto()  # nothing, so that the model continues it
+
+    @classmethod
+    def of(cls, add_generation_prompt: Any, continue_final_message: Any) -> "Ending":
+        """From transformers' two options, either of which may be `None`."""
+        match add_generation_prompt, continue_final_message:
+            case True | None, False | None:
+                return cls.GENERATION_PROMPT
+            case False, False | None:
+                return cls.CLOSED_MESSAGE
+            case False | None, True:
+                return cls.OPEN_MESSAGE
+        raise MoekitError(
+            "add_generation_prompt and continue_final_message take true or false, and cannot both "
+            "be true. Leave one of them out."
+        )
 
 
 class ChatFormat:
@@ -58,23 +84,44 @@ class ChatFormat:
             return GRANITE
         return HERMES if HERMES.openers[0] in source and "<function=" not in source else None
 
-    def thinking_after(self, prompt: list[int]) -> Thinking:
+    def variables(self, options: Any, reasoning_effort: Any = None) -> dict[str, Any]:
+        """A request's variables for the template. One that would have no effect is refused."""
+        if not isinstance(options := options or {}, Mapping) or options.keys() & set(RESERVED):
+            raise MoekitError(f"Template options must be a mapping without {', '.join(RESERVED)}.")
+        read = set() if self._is_mistral else self._template.names | self._tool_template.names
+        effort = {} if reasoning_effort is None else {"reasoning_effort": reasoning_effort}
+        if reasoning_effort == "none":
+            effort = {"enable_thinking": False} | (effort if "reasoning_effort" in read else {})
+        variables = effort | dict(options)
+        # Clients switch thinking off whatever the model, and what is not there is off already.
+        if unread := [name for name, value in variables.items() if value and name not in read]:
+            raise MoekitError(
+                f"This model's chat template does not read {unread[0]!s:.50}. Leave it out."
+            )
+        return variables
+
+    def thinking_after(self, prompt: list[int], continued: Message | None = None) -> Thinking:
         """A template may open the model's thoughts for it, or close them to skip them."""
-        ending = self._tokenizer.decode(prompt[-8:]).rstrip()
-        if "think>" not in self._template.source or ending.endswith("</think>"):
+        if "think>" not in self._template.source:
             return "never"
-        return "already" if ending.endswith("<think>") else "maybe"
+        if continued and (begun := plain_messages([continued])[0]["content"].lstrip()):
+            return "already" if begun.startswith(THINK) and END_THINK not in begun else "never"
+        ending = self._tokenizer.decode(prompt[-8:]).rstrip()
+        if ending.endswith(END_THINK):
+            return "never"
+        return "already" if ending.endswith(THINK) else "maybe"
 
     def encode(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         options: Mapping[str, Any] | None = None,
-        answered: bool = False,
+        ending: Ending = Ending.GENERATION_PROMPT,
+        check_length: Callable[[str], None] = lambda text: None,
     ) -> list[int]:
-        """Ends where the assistant's answer begins, unless the last message is that answer.
+        """The conversation's token ids, in which no message can spell a special token.
 
-        No message can spell a special token.
+        `check_length` sees the text before it is tokenized, and may raise.
         """
         if not self.exists:
             raise MoekitError(
@@ -87,17 +134,26 @@ class ChatFormat:
                 "This model has no format for tool calls that moekit knows. "
                 "Leave out the tools, or use json_schema."
             )
-        if not isinstance(options, Mapping) or options.keys() & set(RESERVED):
-            raise MoekitError(f"Template options must be a mapping without {', '.join(RESERVED)}.")
+        is_open = ending is Ending.OPEN_MESSAGE
+        if is_open and "tool_calls" in plain[-1]:
+            raise MoekitError("A message with tool calls cannot be continued. Give it only text.")
         if self._is_mistral:
-            return encode_mistral(self._tokenizer, plain, tools, answered)
+            check_length("".join(_texts(plain)))
+            ids = encode_mistral(
+                self._tokenizer, plain, tools, ending is not Ending.GENERATION_PROMPT
+            )
+            return ids[:-1] if is_open else ids
         variables = self._guarded({**options, "messages": plain, "tools": list(tools) or None})
         if self.call_format is GRANITE:
             self._complete_for_granite(variables["messages"], variables["tools"])
+        if is_open:
+            variables["messages"][-1]["content"] += CUT
         template = self._tool_template if tools else self._template
-        return self._tokenizer.encode_prompt(
-            template.render(**variables, add_generation_prompt=not answered)
+        text = template.render(
+            **variables, add_generation_prompt=ending is Ending.GENERATION_PROMPT
         )
+        check_length(text)
+        return self._tokenizer.encode_prompt(_up_to_cut(text) if is_open else text)
 
     def _guarded(self, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -156,3 +212,20 @@ class ChatFormat:
         shape = "<s>[INST]{}a[/INST]b</s>[INST]{}c[/INST]"
         with_system = (None, shape.format("s\n\n", ""), shape.format("", "s\n\n"))
         return rendered("abc") == shape.format("", "") and rendered("sabc") in with_system
+
+
+def _up_to_cut(text: str) -> str:
+    before, cut, after = text.rpartition(CUT.strip())
+    if not cut:
+        raise MoekitError(
+            "The model's chat template drops the last message, so it cannot be continued. "
+            "Leave out continue_final_message."
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _texts(messages: Sequence[Message]) -> Iterator[str]:
+    for message in messages:
+        yield message["content"]
+        for call in message.get("tool_calls", ()):
+            yield json.dumps(call["function"], ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Holding an answer to a JSON schema, or to well-formed calls, through llguidance."""
+"""Compiles a request's structured output and tool calls into one llguidance grammar."""
 
 import json
 import re
@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
-import numpy as np
 
-from moekit.errors import MoekitError, SchemaError
+from moekit.errors import MoekitError
+from moekit.text import gbnf
 from moekit.text.answer import END_THINK, THINK, Thinking
+from moekit.text.constraint import CompiledGrammar
+from moekit.text.schema import check_cost, check_keywords, check_regex
 from moekit.text.tokenizer import Tokenizer
 from moekit.text.tools import HERMES, CallFormat, Tool, ToolUse
 
@@ -29,37 +31,8 @@ STACK_BYTES = 2**29
 STARTING = threading.Lock()
 
 
-class Constraint:
-    """Follows one answer."""
-
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
-
-    def fresh_copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy())
-
-    def allowed(self, logits: np.ndarray) -> np.ndarray:
-        """The logits, with minus infinity for every token that cannot come next."""
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self.check()
-        return np.where(
-            np.unpackbits(mask, count=len(logits), bitorder="little").view(bool),
-            logits,
-            np.float32(-np.inf),
-        )
-
-    def accept(self, token: int) -> bool:
-        """Whether that completes the answer."""
-        self._matcher.consume_token(token)
-        self.check()
-        return self._matcher.is_stopped()
-
-    def check(self) -> None:
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0].rstrip(".")
-            raise SchemaError(
-                f"The schema cannot be enforced: {cause:.300}. Correct or simplify it."
-            )
+StructuredOutput = tuple[str, Any]
+"""The name and the value of the option that an answer's text must match."""
 
 
 class Vocabulary:
@@ -95,39 +68,52 @@ class Grammars:
         )
         self._vocabulary = llguidance.LLTokenizer(vocabulary, eos_token=ends)
 
-    def constraint(
-        self, schema: Any, use: ToolUse, calls: CallFormat | None, thinking: Thinking
-    ) -> Constraint:
-        """Thoughts are free. Then comes free text or the schema's JSON, or calls."""
+    def compile(
+        self,
+        output: StructuredOutput | None,
+        use: ToolUse,
+        calls: CallFormat | None,
+        thinking: Thinking,
+        drops_space: bool,
+    ) -> CompiledGrammar:
+        """Thoughts are free. Then comes free text or the structured output, or calls.
+
+        `drops_space` says that the detokenizer will remove a space from the start of the answer.
+        """
         rules = {"TEXT": r"/(.|\n)*/", "GAP": r"/[ \n]{1,2}/"}
-        answers = [] if use.required else ["TEXT" if schema is None else "GAP? value"]
-        if schema is not None:
-            rules["value"] = _json_rule(schema, ANSWER_LAYOUT)
+        answers = [] if use.required else ["TEXT" if output is None else "GAP? value"]
+        if output:
+            rules |= _value_rules(output)
         if calls and use.callable:
             rules |= self._call_rules(use, calls)
-            if schema is None and not use.required:
+            if output is None and not use.required:
                 answers += [f"{self._text_then(opener, rules)} calls" for opener in calls.openers]
             else:
                 answers += [f"GAP? {self._marker(opener)} calls" for opener in calls.openers]
-        thoughts = ""
-        if thinking != "never":
-            thoughts = self._text_then(END_THINK, rules)
-            thoughts = f"({self._marker(THINK)} {thoughts})?" if thinking == "maybe" else thoughts
-        rules["start"] = f"{thoughts} ({' | '.join(answers)})"
+        answer = after_thoughts = f"({' | '.join(answers)})"
+        if output and output[0] != "json_schema":
+            # Unlike JSON, these allow no white space that they do not ask for.
+            answer = '" " value' if drops_space else "value"
+        if thinking == "never":
+            rules["start"] = answer
+        else:
+            rest = f"{self._text_then(END_THINK, rules)} {after_thoughts}"
+            opened = f"{self._marker(THINK)} {rest} | {answer}"
+            rules["start"] = rest if thinking == "already" else opened
         grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        constraint = Constraint(self._compile(grammar))
-        constraint.check()
-        return constraint
+        return self._compile(grammar)
 
-    def _compile(self, grammar: str) -> llguidance.LLMatcher:
+    def _compile(self, grammar: str) -> CompiledGrammar:
+        def compiled() -> CompiledGrammar:
+            matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=LIMITS)
+            return CompiledGrammar(matcher)
+
         with ThreadPoolExecutor(1) as deep:
             with STARTING:
                 usual = threading.stack_size(STACK_BYTES)
-                matcher = deep.submit(
-                    llguidance.LLMatcher, self._vocabulary, grammar, log_level=0, limits=LIMITS
-                )
+                result = deep.submit(compiled)
                 threading.stack_size(usual)
-            return matcher.result()
+            return result.result()
 
     def _call_rules(self, use: ToolUse, calls: CallFormat) -> dict[str, str]:
         rules, each = {}, []
@@ -156,6 +142,23 @@ class Grammars:
         return name if token.startswith('"') else f"({name} | TEXT {token})"
 
 
+def _value_rules(output: StructuredOutput) -> dict[str, str]:
+    """Rules, of which the one named `value` matches the structured output."""
+    match output:
+        case "json_schema", schema:
+            return {"value": _json_rule(schema, ANSWER_LAYOUT)}
+        case "regex", str(regex):
+            check_regex(regex)
+            return {"value": f"/{llguidance.regex_to_lark(regex)}/" if regex else '""'}
+        case "choice", [_, *_] as choices if all(isinstance(each, str) for each in choices):
+            return {"value": "CHOICE", "CHOICE": " | ".join(map(json.dumps, choices))}
+        case "grammar", str(grammar):
+            return gbnf.lark_rules(grammar, start="value")
+    name, value = output
+    wanted = "a list of one or more strings" if name == "choice" else "a string"
+    raise MoekitError(f"{name} is {value!r:.50}. Give {wanted}.")
+
+
 def _arguments_rule(function: Tool) -> str:
     schema = function.get("parameters") or {"additionalProperties": False}
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
@@ -174,6 +177,10 @@ def _json_rule(schema: Any, options: Mapping[str, Any]) -> str:
     if not isinstance(schema, Mapping):
         raise MoekitError(f"json_schema is {schema!r:.50}. Give a dict, or a Pydantic class.")
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+        rule = "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise MoekitError(f"The schema is not JSON: {error}. Correct it.") from error
+    if not options.get("lenient"):
+        check_keywords(schema)
+    check_cost(schema)
+    return rule

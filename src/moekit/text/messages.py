@@ -9,6 +9,13 @@ from moekit.errors import MoekitError
 
 Message = Mapping[str, Any]
 
+UNSUPPORTED = {
+    "function_call": "tool_calls",
+    "prefix": "continue_final_message",
+    **dict.fromkeys(("audio", "images"), "text alone"),
+}
+"""Other APIs' fields of a message, which a template would drop, and what to use in their place."""
+
 
 def plain_messages(messages: Any) -> list[dict[str, Any]]:
     """Content becomes a string, `developer` becomes `system`, and calls' arguments are parsed."""
@@ -27,6 +34,12 @@ def _plain(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise _malformed()
     plain = {key: value for key, value in message.items() if value is not None}
+    if unsupported := [field for field in UNSUPPORTED if plain.get(field)]:
+        raise MoekitError(
+            f"A message's {unsupported[0]} is not supported. Use {UNSUPPORTED[unsupported[0]]}."
+        )
+    if isinstance(plain.get("reasoning"), str):  # vLLM's name
+        plain.setdefault("reasoning_content", plain["reasoning"])
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = [
             _call(call) for call in (calls if isinstance(calls, list) else [calls])

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import meta
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -23,9 +24,7 @@ class Template:
         try:
             return self._compiled.render({**self._constants, **variables})
         except jinja2.TemplateSyntaxError as error:
-            raise MoekitError(
-                f"The model's chat template is not valid Jinja: {error} Correct or replace it."
-            ) from error
+            raise _not_jinja(error) from error
         except Exception as error:  # a template is a program, and may raise anything
             raise MoekitError(
                 f"The model's chat template refused this conversation: {error}. "
@@ -33,7 +32,19 @@ class Template:
             ) from error
 
     @cached_property
+    def names(self) -> set[str]:
+        """The variables that it takes from outside."""
+        try:
+            return meta.find_undeclared_variables(self._environment.parse(self.source))
+        except jinja2.TemplateSyntaxError as error:
+            raise _not_jinja(error) from error
+
+    @cached_property
     def _compiled(self) -> jinja2.Template:
+        return self._environment.from_string(self.source)
+
+    @cached_property
+    def _environment(self) -> jinja2.Environment:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -41,7 +52,7 @@ class Template:
         )
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": self._now.strftime}
-        return environment.from_string(self.source)
+        return environment
 
 
 class _Generation(Extension):
@@ -52,6 +63,12 @@ class _Generation(Extension):
     def parse(self, parser: Any) -> Any:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _not_jinja(error: jinja2.TemplateSyntaxError) -> MoekitError:
+    return MoekitError(
+        f"The model's chat template is not valid Jinja: {error} Correct or replace it."
+    )
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from moekit.errors import MoekitError
 from moekit.text import layouts
-from moekit.text.chat import ChatFormat
+from moekit.text.chat import ChatFormat, Ending
 from moekit.text.layouts import Dialogue
 from moekit.text.records import Record
 from moekit.text.tokenizer import Tokenizer
@@ -128,7 +128,7 @@ class Encoder:
         messages = dialogue.messages[: index + 1]
         if self._chat:
             prompt = self._chat.encode(messages[:-1], dialogue.tools)
-            whole = self._chat.encode(messages, dialogue.tools, answered=True)
+            whole = self._chat.encode(messages, dialogue.tools, ending=Ending.CLOSED_MESSAGE)
         else:
             *texts, answer = (message["content"] for message in messages)
             prompt = self._bos + self._tokenizer.encode("".join(texts))
