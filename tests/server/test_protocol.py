@@ -17,7 +17,7 @@ THINK, END_THINK = 32000, 32001
 
 @pytest.fixture(scope="module")
 def server(reasoner):
-    with Server(reasoner.folder) as server:
+    with Server(reasoner.folder, "--expert-metrics") as server:
         yield server
 
 
@@ -46,7 +46,9 @@ def test_chat(server, llm):
         3,
         length + 3,
     )
-    assert usage.prompt_tokens_details.cached_tokens == length - 1
+    # The cache gives whole messages, which leaves the generation prompt to compute.
+    ids = llm.prompts.conversation(HELLO)
+    assert usage.prompt_tokens_details.cached_tokens == ids.index(llm.tokenizer.eos_id) + 1
 
 
 def test_streams_join_to_the_whole(server, llm):

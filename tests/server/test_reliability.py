@@ -126,9 +126,9 @@ def test_a_failed_engine_tells_everyone(server, gate):
         whole = pool.submit(server.complete, **LONG)
         server.wait_for(2, "moekit_answers")
         gate.write_text("fail")
-        with pytest.raises(openai.InternalServerError, match="engine failed"):
+        with pytest.raises(openai.InternalServerError, match="server failed"):
             whole.result()
-        with pytest.raises(openai.APIError, match="engine failed"):
+        with pytest.raises(openai.APIError, match="server failed"):
             list(stream)
     assert server.http.get("/health").status_code == 503
     gate.write_text("run")

@@ -1,3 +1,5 @@
+import os
+import signal
 from typing import Annotated
 
 import typer
@@ -22,8 +24,18 @@ def serve(
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="MOEKIT_API_KEY", help="Require this bearer token.")
+        list[str] | None,
+        typer.Option(
+            help="Require this bearer token. May be repeated, and each key has its own prefix "
+            "cache. By default, the keys in MOEKIT_API_KEY, separated by spaces."
+        ),
     ] = None,
+    no_api_key: Annotated[
+        bool,
+        typer.Option(
+            "--no-api-key", help="Let anyone in, even on an address that is not loopback."
+        ),
+    ] = False,
     allow_origin: Annotated[
         list[str] | None,
         typer.Option(help="Let pages from this origin, or *, call the API. May be repeated."),
@@ -31,17 +43,35 @@ def serve(
     max_queue: Annotated[
         int, typer.Option(min=1, help="Answers that may be running or waiting. More get 429.")
     ] = 512,
+    shutdown_timeout: Annotated[
+        float,
+        typer.Option(min=0, max=86400, help="Seconds that running requests get after SIGTERM."),
+    ] = 20,
+    expert_metrics: Annotated[
+        bool,
+        typer.Option(
+            "--expert-metrics",
+            help="Count each expert's tokens in /metrics. Any client can infer others' text from "
+            "those counts.",
+        ),
+    ] = False,
     speculate: o.Speculate = True,
 ) -> None:
     """Serve an OpenAI-compatible API, and a chat page."""
-    from moekit.server.access import Access
+    from moekit.server.access import KEY_VARIABLE, Access
     from moekit.server.listening import bind, run
 
+    # Typer would take an empty variable for one that is not set, and the server would run open.
+    if not api_key and KEY_VARIABLE in os.environ:
+        api_key = os.environ[KEY_VARIABLE].split() or [""]
+    # As a container's first process, it would otherwise ignore the signal while the model loads.
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     loading = Loading.of(command).on_first_rank()
     with bind(host, port) as socket:
-        access = Access.of(socket.getsockname()[0], api_key, allow_origin or [])
+        access = Access.of(socket.getsockname()[0], api_key or [], no_api_key, allow_origin or [])
         from moekit.server.app import create_app
 
         loader = loading.loader()
         loader.defaults = loader.defaults.updated(speculate=speculate)
-        run(create_app(loader.load(), model, access, max_queue), socket, access)
+        app = create_app(loader.load(), adapter or model, access, max_queue, expert_metrics)
+        run(app, socket, access, shutdown_timeout)

@@ -1,4 +1,4 @@
-"""Who may call: the API key, and which web pages."""
+"""Who may call: the API keys, and which web pages."""
 
 import re
 import secrets
@@ -13,19 +13,27 @@ from moekit.errors import MoekitError
 from moekit.server.errors import ApiError
 
 PUBLIC_PATHS = ("/", "/health")
+KEY_VARIABLE = "MOEKIT_API_KEY"
 
 
 @dataclass(frozen=True)
 class Access:
     is_loopback: bool
-    api_key: str | None
+    api_keys: list[str]
     origins: list[str]
+    made_key: bool = False
 
     @classmethod
-    def of(cls, address: str, api_key: str | None, origins: list[str]) -> "Access":
-        if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+    def of(cls, address: str, api_keys: list[str], runs_open: bool, origins: list[str]) -> "Access":
+        """A server that other machines can reach makes a key if it has none, unless `runs_open`."""
+        if not all(re.fullmatch(r"[!-~]+", key) for key in api_keys):
             raise MoekitError(
-                "The API key is empty, or has spaces or non-ASCII characters. Give another."
+                "An API key is empty, or has spaces or non-ASCII characters. "
+                f"Give another to --api-key or in {KEY_VARIABLE}."
+            )
+        if api_keys and runs_open:
+            raise MoekitError(
+                f"--no-api-key contradicts --api-key and {KEY_VARIABLE}. Leave one of them out."
             )
         origins = [origin.lower().rstrip("/") for origin in origins]
         for origin in origins:
@@ -33,16 +41,18 @@ class Access:
                 raise MoekitError(
                     f"{origin!r} is not an origin. Give one like https://example.com."
                 )
-        return cls(ip_address(address).is_loopback, api_key, origins)
+        is_loopback = ip_address(address).is_loopback
+        if is_loopback or api_keys or runs_open:
+            return cls(is_loopback, api_keys, origins)
+        return cls(is_loopback, [f"sk-{secrets.token_urlsafe(24)}"], origins, made_key=True)
 
-    def check(self, path: str, headers: Headers) -> None:
-        if path in PUBLIC_PATHS:
-            return
+    def client(self, headers: Headers) -> int:
+        """The index of a request's API key, or 0 on a server without keys. Refuses anyone else."""
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         # A hostile page can point its own name at this address, and so seem to be of our origin.
         # It has no key, though, and it cannot make that name a local one.
         is_ours = (
-            bool(self.api_key)
+            bool(self.api_keys)
             or _is_local(host)
             or any(o == "*" or o.endswith(f"//{host}") for o in self.origins)
         )
@@ -51,13 +61,16 @@ class Access:
                 raise _forbidden(f"http://{host}")
         elif not is_ours or not origin.lower().endswith(f"//{host}"):
             raise _forbidden(origin)
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if self.api_key and not (
-            scheme.lower() == "bearer"
-            and secrets.compare_digest(key.strip().encode(), self.api_key.encode())
-        ):
+        if not self.api_keys:
+            return 0
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        matches = [
+            secrets.compare_digest(given.strip().encode(), k.encode()) for k in self.api_keys
+        ]
+        if scheme.lower() != "bearer" or not any(matches):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
+        return matches.index(True)
 
 
 class Guard:
@@ -69,7 +82,8 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         try:
-            self._access.check(scope["path"], Headers(scope=scope))
+            if scope["path"] not in PUBLIC_PATHS:
+                scope["state"]["client"] = self._access.client(Headers(scope=scope))
         except ApiError as error:
             app = error.response()
         await app(scope, receive, send)

@@ -13,6 +13,7 @@ from starlette.routing import Route
 
 from moekit.llm import LLM
 from moekit.server.access import Access, Guard
+from moekit.server.admission import Admission
 from moekit.server.choices import ChatChoice, TextChoice
 from moekit.server.endpoint import Endpoint, Service
 from moekit.server.errors import ApiError
@@ -25,8 +26,12 @@ PAGE_POLICY = (
 )
 
 
-def create_app(llm: LLM, model: str, access: Access, max_queue: int) -> FastAPI:
-    service = Service(llm, model, Metrics(llm.engine), max_queue)
+def create_app(
+    llm: LLM, model: str, access: Access, max_queue: int, expert_metrics: bool
+) -> FastAPI:
+    llm.engine.expect_arrivals()
+    admission = Admission(max_queue, has_several_keys=len(set(access.api_keys)) > 1)
+    service = Service(llm, model, Metrics(llm.engine, expert_metrics), admission)
     routes = [
         Route("/v1/chat/completions", Endpoint(service, ChatBody, ChatChoice), methods=["POST"]),
         Route("/v1/completions", Endpoint(service, TextBody, TextChoice), methods=["POST"]),

@@ -3,23 +3,35 @@
 import asyncio
 import codecs
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from moekit import console
 from moekit.errors import MoekitError, PromptTooLong
 from moekit.generation import Generation
 from moekit.llm import LLM
+from moekit.order import Order
+from moekit.server.admission import GRAMMAR_WEIGHT, SMALL_BYTES, Admission
 from moekit.server.choices import Choice
-from moekit.server.errors import ApiError
+from moekit.server.errors import ApiError, explained
+from moekit.server.fields import MOST_UNKNOWN, ignored_fields
 from moekit.server.metrics import Metrics
-from moekit.server.protocol import BODY_BYTES, CHOICES, Body, ChatBody
+from moekit.server.protocol import BODY_BYTES, Body, ChatBody
 from moekit.server.reply import Reply
 
-STALL_SECONDS = 10
-"""Without a limit, a client that stops sending would keep the server from shutting down."""
+STALL_SECONDS, BODY_SECONDS = 10, 60
+"""The longest pause in a body, and the longest time for all of it."""
+
+DETAILS = 2**20
+"""In one reply: log-probabilities, echoed tokens, and a token's experts in one layer."""
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -29,8 +41,20 @@ class Service:
     llm: LLM
     model: str
     metrics: Metrics
-    max_queue: int
-    queued: int = 0
+    admission: Admission
+    noted_fields: set[str] = field(default_factory=set)
+    # Large prompts and grammars take turns, which bounds their memory and keeps small ones moving.
+    slow_lane: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2))
+
+    async def off_loop(self, is_slow: bool, work: Callable[..., T], *arguments: Any) -> T:
+        executor = self.slow_lane if is_slow else None
+        return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
+
+    def note_ignored(self, fields: list[str]) -> None:
+        for name in fields:
+            if name not in self.noted_fields and len(self.noted_fields) < MOST_UNKNOWN:
+                self.noted_fields.add(name)
+                console.note(f"Ignoring the unknown field {name!r} in requests.")
 
 
 @dataclass
@@ -40,68 +64,95 @@ class Endpoint:
     choice_type: type[Choice]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, arrived, places = self.service, time.perf_counter(), 0
-        try:
-            body = self.body_type.parse(await _read(Request(scope, receive)))
-            places = self._admit(body)
-            # Tokenizing and compiling a schema can take a while, and the loop has streams to feed.
-            choices = await run_in_threadpool(self._prepare, body)
-            reply = Reply(service.llm.engine, service.metrics, service.model, body, choices)
-            status = await reply.run(scope, receive, send, arrived)
-        except ApiError as error:
-            status = error.status
-            await error.response()(scope, receive, send)
-        except ClientDisconnect:
-            status = 499
-        finally:
-            service.queued -= places
-        service.metrics.requests.labels(status).inc()
+        arrived = time.perf_counter()
+        with ExitStack() as held:
+            try:
+                reply = await self._admit(Request(scope, receive), held)
+            except ClientDisconnect:
+                status = 499
+            except Exception as error:
+                failure = explained(error)
+                status = failure.status
+                await failure.response()(scope, receive, send)
+            else:
+                status = await reply.run(scope, receive, send, arrived)
+        self.service.metrics.requests.labels(status).inc()
 
-    def _admit(self, body: Body) -> int:
-        service, places = self.service, len(body.prompts()) * (body.n or 1)
-        if places > (most := min(CHOICES, service.max_queue)):
-            message = f"The request asks for {places:,} answers, and the limit is {most}. Split it."
-            raise ApiError(400, message, "n")
-        if service.queued + places > service.max_queue:
-            message = f"The queue of {service.max_queue} answers is full. Try again shortly."
-            raise ApiError(429, message, code="rate_limit_exceeded")
-        service.queued += places
-        return places
+    async def _admit(self, request: Request, held: ExitStack) -> Reply:
+        """Reads and checks a request. Whatever room it is given is held until `held` closes."""
+        service, admission, client = self.service, self.service.admission, request.state.client
+        data = await _read(request, admission, held)
+        is_large = len(data) > SMALL_BYTES
+        parse = self.body_type.parse
+        body = await service.off_loop(True, parse, data) if is_large else parse(data)
+        service.note_ignored(ignored_fields(body.model_extra or {}, self.body_type.model_fields))
+        held.enter_context(admission.answers(body.answers, client))
+        held.enter_context(admission.memory(GRAMMAR_WEIGHT * body.grammar_bytes * body.answers))
+        is_slow = is_large or body.grammar_bytes > 0
+        choices = await service.off_loop(is_slow, self._prepare, body, client)
+        return Reply(service.llm.engine, service.metrics, service.model, body, choices)
 
-    def _prepare(self, body: Body) -> list[Choice]:
+    def _prepare(self, body: Body, client: int) -> list[Choice]:
         """With a seed, a prompt's i-th answer has that seed plus i."""
-        options, is_chat, generations = body.options(), isinstance(body, ChatBody), []
+        options, is_chat, n = body.options(), isinstance(body, ChatBody), body.n or 1
         try:
-            for prompt in body.prompts():
-                order = self.service.llm.prepare(prompt, is_chat, options)
-                for index in range(body.n or 1):
-                    seed = None if body.seed is None else body.seed + index
-                    generations.append(
-                        Generation(replace(order, options=order.options.updated(seed=seed)))
-                    )
+            orders = [self.service.llm.prepare(p, is_chat, options) for p in body.prompts()]
+            orders = _within_details(orders, n)
         except PromptTooLong as error:
             raise ApiError(
                 400, str(error), "messages" if is_chat else "prompt", "context_length_exceeded"
             ) from None
         except MoekitError as error:
             raise ApiError(400, str(error)) from None
-        except Exception as error:  # its text may quote the prompt
-            raise ApiError(500, f"Preparing the request failed: {type(error).__name__}.") from None
-        return [self.choice_type(index, generation) for index, generation in enumerate(generations)]
+        choices: list[Choice] = []
+        for order in orders:
+            for index in range(n):
+                seed = None if options["seed"] is None else options["seed"] + index
+                generation = Generation(replace(order, options=order.options.updated(seed=seed)))
+                generation.isolate(f"{client}:{body.cache_salt or ''}".encode())
+                generation.index, generation.is_private = len(choices), body.cache_prompt is False
+                choices.append(self.choice_type(len(choices), generation))
+        return choices
 
 
-async def _read(request: Request) -> bytes:
+def _within_details(orders: list[Order], n: int) -> list[Order]:
+    """Refuses a reply past `DETAILS`. Answers with no `max_tokens` get the most that fits."""
+    options, prompts = orders[0].options, orders[0].prompts
+    each = 0 if options.logprobs is None else 1 + options.logprobs
+    each += prompts.config.layers if options.return_experts else 0
+    echoed = sum(len(order.ids) for order in orders) if options.echo else 0
+    room = DETAILS // n - echoed * max(each, 1)
+    fitting = room // (each * len(orders)) if each else prompts.context
+    wanted = max(options.min_tokens, 1) if options.max_tokens is None else options.max_tokens
+    if room < 0 or min(wanted, prompts.context) > fitting:
+        raise MoekitError(
+            f"The reply could hold over {DETAILS:,} log-probabilities, echoed tokens or experts. "
+            "Lower n, max_tokens or the number of log-probabilities, or split the request."
+        )
+    if options.max_tokens is None and fitting < prompts.context:
+        return [replace(order, options=options.updated(max_tokens=fitting)) for order in orders]
+    return orders
+
+
+async def _read(request: Request, admission: Admission, held: ExitStack) -> bytes:
     too_large = ApiError(413, f"The body is over the limit of {BODY_BYTES:,} bytes. Shorten it.")
-    if int(request.headers.get("content-length", 0)) > BODY_BYTES:
+    stated = int(request.headers.get("content-length", 0))
+    if stated > BODY_BYTES:
         raise too_large
-    data = bytearray()
+    data, loop = bytearray(), asyncio.get_running_loop()
+    end = loop.time() + BODY_SECONDS
     try:
         async with asyncio.timeout(STALL_SECONDS) as deadline:
             async for piece in request.stream():
-                deadline.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
+                deadline.reschedule(min(loop.time() + STALL_SECONDS, end))
+                if len(data) <= SMALL_BYTES < len(data) + len(piece):
+                    held.enter_context(admission.memory(stated or BODY_BYTES))
                 data += piece
                 if len(data) > BODY_BYTES:
                     raise too_large
     except TimeoutError:
-        raise ApiError(408, f"The body stalled for {STALL_SECONDS} s. Send it again.") from None
+        message = (
+            f"The body stalled for {STALL_SECONDS} s, or took {BODY_SECONDS} s. Send it again."
+        )
+        raise ApiError(408, message) from None
     return bytes(data).removeprefix(codecs.BOM_UTF8)

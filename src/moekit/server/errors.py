@@ -1,8 +1,12 @@
 """Failures in OpenAI's shape."""
 
+import traceback
 from typing import Any
 
 from starlette.responses import JSONResponse
+
+from moekit import console
+from moekit.errors import MoekitError, SchemaError
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 HEADERS = {
@@ -31,3 +35,14 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, HEADERS.get(self.status))
+
+
+def explained(error: BaseException) -> ApiError:
+    """What to tell the client. A failure that nobody foresaw is also logged."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, MoekitError):
+        return ApiError(400 if isinstance(error, SchemaError) else 500, str(error))
+    # Where it failed, but not its message, which could quote a prompt.
+    console.note("".join(traceback.format_tb(error.__traceback__)) + type(error).__name__)
+    return ApiError(500, f"The server failed with {type(error).__name__}. See its log.")

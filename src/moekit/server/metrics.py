@@ -21,9 +21,11 @@ SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, counts_experts: bool) -> None:
         self._registry = registry = CollectorRegistry()
         registry.register(EngineState(engine))
+        if counts_experts:
+            registry.register(ExpertLoad(engine))
         ProcessCollector(registry=registry)
 
         def histogram(name: str, text: str) -> Histogram:
@@ -60,7 +62,7 @@ class Metrics:
 
 class EngineState(Collector):
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._load = engine, engine.count_load()
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
         scheduler, tally, pool = (
@@ -75,14 +77,24 @@ class EngineState(Collector):
         pages.add_metric(["used"], pool.pages - pool.available)
         pages.add_metric(["cached"], pool.cached)
         pages.add_metric(["free"], pool.available - pool.cached)
+        yield from (answers, pages)
+        yield CounterMetricFamily("moekit_steps", "Of the model.", tally.steps)
+        yield CounterMetricFamily("moekit_preemptions", "For want of pages.", scheduler.preemptions)
+        yield CounterMetricFamily("moekit_drafted_tokens", "Guessed ahead.", tally.drafted)
+        yield CounterMetricFamily("moekit_accepted_tokens", "Guessed rightly.", tally.accepted)
+
+
+class ExpertLoad(Collector):
+    """The experts that a token is routed to nearly identify it, so these counts can reveal text."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._load = engine.count_load()
+
+    def collect(self) -> Iterator[Metric]:
         load = CounterMetricFamily(
             "moekit_expert_tokens", "Routed to each expert.", labels=["layer", "expert"]
         )
         for layer, counts in zip(self._load.layers, self._load.counts().tolist(), strict=True):
             for expert, count in enumerate(counts):
                 load.add_metric([str(layer), str(expert)], count)
-        yield from (answers, pages, load)
-        yield CounterMetricFamily("moekit_steps", "Of the model.", tally.steps)
-        yield CounterMetricFamily("moekit_preemptions", "For want of pages.", scheduler.preemptions)
-        yield CounterMetricFamily("moekit_drafted_tokens", "Guessed ahead.", tally.drafted)
-        yield CounterMetricFamily("moekit_accepted_tokens", "Guessed rightly.", tally.accepted)
+        yield load

@@ -1,35 +1,31 @@
 """The bodies of requests, and the limits on them. `Sampling` checks the ranges of numbers."""
 
 import json
-from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
-from moekit.engine.sampling import Sampling
+from moekit.engine.sampling import STRUCTURED_OUTPUTS, Sampling
+from moekit.order import CHAT_OPTIONS
 from moekit.server.errors import ApiError
+from moekit.text.messages import parsed_if_json
 
 BODY_BYTES = 8 * 2**20
+JSON_VALUES = 2**20
+"""In a body, counted by its commas and brackets. Parsed, a value takes up to 30 times its bytes."""
 CHOICES = 128
 """`n`, times the number of prompts."""
 STOP_STRINGS, STOP_LENGTH = 16, 256
 TOOLS, SCHEMA_BYTES = 128, 256 * 2**10
 MESSAGES, TOP_LOGPROBS = 4096, 20
+UNLIMITED = RANDOM_SEED = -1
+"""As llama.cpp's clients send them."""
 
-UNSUPPORTED = {
-    **dict.fromkeys(("suffix", "functions", "min_tokens"), ("", [], 0)),
-    **dict.fromkeys(("audio", "web_search_options", "guided_regex", "guided_choice"), ()),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-}
-"""Fields that would change the answer, unless they are null or have one of these values."""
-
-FOREIGN = {
-    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict"), "max_tokens"),
-    "repeat_penalty": "repetition_penalty",
-    "guided_json": "response_format",
-}
-"""Other servers' names. Any other unknown field is ignored, unless it is a typo."""
+T = TypeVar("T")
+List = Annotated[list[T], Field(fail_fast=True)]
+Table = Annotated[dict[int, T], Field(fail_fast=True)]
+"""Without `fail_fast`, a million wrong items would each get an error of their own."""
 
 StopString = Annotated[str, Field(max_length=STOP_LENGTH)]
 Object = dict[str, Any]
@@ -43,31 +39,69 @@ class JsonSchema(BaseModel):
     definition: Object | None = Field(None, alias="schema")
 
 
-class ResponseFormat(BaseModel):
+class ResponseFormat(BaseModel, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    inline: Object | None = Field(None, alias="schema")  # llama.cpp's place for it
 
     def definition(self) -> Object | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.definition is None:
-            raise ApiError(
-                400, "response_format has no json_schema.schema. Add one.", "response_format"
-            )
-        return self.json_schema.definition
+        nested = self.json_schema and self.json_schema.definition
+        match self.type, [schema for schema in (nested, self.inline) if schema is not None]:
+            case "text", []:
+                return None
+            case "json_object", []:
+                return {"type": "object"}
+            case "json_object" | "json_schema", [schema]:
+                return dict(schema)
+            case "json_schema", []:
+                message = "response_format has no json_schema.schema. Add one."
+            case _:
+                message = "response_format has a schema too many for its type. Leave it out."
+        raise ApiError(400, message, "response_format")
+
+
+class StructuredOutputs(BaseModel, extra="forbid"):
+    """vLLM's. Its other options are accepted only where they are switched off."""
+
+    json_schema: Object | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: List[str] | None = None
+    grammar: str | None = None
+    disable_any_whitespace: Literal[False] | None = None
+    disable_additional_properties: Literal[False] | None = None
+    whitespace_pattern: None = None
+    structural_tag: None = None
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
+    default_max_tokens: ClassVar[int | None] = None
+    adds_special_tokens: ClassVar[bool]
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=CHOICES)] | None = None
+    best_of: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    cache_prompt: bool | None = None
+    add_special_tokens: bool | None = None
+
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    json_schema: Object | None = None
+    regex: str | None = None
+    choice: List[str] | None = None
+    grammar: str | None = None
+    guided_json: Object | str | None = None
+    guided_regex: str | None = None
+    guided_choice: List[str] | None = None
+    guided_grammar: str | None = None
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -75,63 +109,105 @@ class Body(BaseModel):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Table[float] | None = None
     seed: int | None = None
-    stop: Annotated[list[StopString], Field(max_length=STOP_STRINGS)] | StopString | None = None
-    stop_token_ids: Annotated[list[int], Field(max_length=STOP_STRINGS)] | None = None
+    stop: Annotated[List[StopString], Field(max_length=STOP_STRINGS)] | StopString | None = None
+    stop_token_ids: Annotated[List[int], Field(max_length=STOP_STRINGS)] | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    echo: bool | None = None
     speculate: bool | None = None
     experts_per_token: int | None = None
-    disabled_experts: list[int] | dict[int, list[int]] | None = None
+    disabled_experts: List[int] | Table[List[int]] | None = None
     return_experts: bool | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        if sum(map(data.count, b",[{")) > JSON_VALUES:
+            message = f"The body has over {JSON_VALUES:,} commas and brackets. Shorten or split it."
+            raise ApiError(400, message)
         try:
             body = cls.model_validate_json(data)
         except ValidationError as invalid:
-            errors = invalid.errors()
+            errors = invalid.errors(include_input=False)
             # A field of several types fails as each. The type that it does have says the most.
             error = next((e for e in errors if not e["type"].endswith("_type")), errors[0])
             param = str(error["loc"][0]) if error["loc"] else None
+            if error["type"] in ("extra_forbidden", "none_required"):
+                message = f"{param}.{error['loc'][-1]!s:.50} is not supported. Leave it out."
+                raise ApiError(400, message, param) from None
             raise ApiError(400, f"{param or 'The body'}: {error['msg']}.", param) from None
-        for name, value in list((body.model_extra or {}).items())[:100]:
-            if name in UNSUPPORTED and value not in (None, *UNSUPPORTED[name]):
-                raise ApiError(400, f"{name} is not supported. Leave it out.", name)
-            near = get_close_matches(name[:50], cls.model_fields, 1, cutoff=0.85)
-            if value is not None and (meant := [FOREIGN[name]] if name in FOREIGN else near):
-                raise ApiError(
-                    400, f"Unknown field {name:.50}. Did you mean {meant[0]}?", name[:50]
-                )
+        for path, other in (("/v1/chat/completions", ChatBody), ("/v1/completions", TextBody)):
+            for name, value in (body.model_extra or {}).items():
+                if value and name in other.model_fields:
+                    raise ApiError(400, f"{name} is a field of {path}. POST it there.", name)
         return body
+
+    @property
+    def answers(self) -> int:
+        return len(self.prompts()) * (self.n or 1)
+
+    @cached_property
+    def grammar_bytes(self) -> int:
+        """The size of all that is compiled into the request's grammar."""
+        return sum(_limited_size(value, name) for name, value in self._constraints().items())
 
     def prompts(self) -> list[Any]:
         raise NotImplementedError
 
     def options(self) -> Object:
         """As `LLM` takes them."""
+        if (self.best_of or 1) > (self.n or 1):
+            raise ApiError(
+                400, "best_of is not supported. Ask for n answers with logprobs.", "best_of"
+            )
+        if self.add_special_tokens not in (None, self.adds_special_tokens):
+            message = "add_special_tokens cannot be changed. Give the prompt as token ids."
+            raise ApiError(400, message, "add_special_tokens")
         names = type(self).model_fields.keys() & Sampling.__annotations__.keys()
-        options = {name: getattr(self, name) for name in names}
-        if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
-        schema = self.response_format and self.response_format.definition()
-        return options | {
-            "stop": self.stop or None,
-            "json_schema": _within_limit(schema, "response_format"),
+        options = {name: getattr(self, name) for name in names.difference(STRUCTURED_OUTPUTS)}
+        limits = self.max_completion_tokens, self.max_tokens, self.default_max_tokens
+        limit = next((each for each in limits if each is not None), None)
+        options["max_tokens"] = None if limit == UNLIMITED else limit
+        options["seed"] = None if self.seed == RANDOM_SEED else self.seed
+        return options | {"stop": self.stop or None} | self._constraints()
+
+    def _constraints(self) -> Object:
+        """The structured output, under whichever server's name it came."""
+        vllm = self.structured_outputs or StructuredOutputs.model_construct()
+        spellings: dict[str, list[Any]] = {
+            "json_schema": [
+                self.response_format and self.response_format.definition(),
+                {"type": "object"} if vllm.json_object else None,
+                *map(_parsed_schema, (self.json_schema, self.guided_json, vllm.json_schema)),
+            ],
+            "regex": [self.regex, self.guided_regex, vllm.regex],
+            "choice": [self.choice, self.guided_choice, vllm.choice],
+            "grammar": [self.grammar or None, self.guided_grammar, vllm.grammar],
         }
+        given = [(name, v) for name, values in spellings.items() for v in values if v is not None]
+        if any(each != given[0] for each in given):
+            raise ApiError(400, "The request has more than one structured output. Give only one.")
+        return dict(given)
 
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Object], Field(max_length=MESSAGES)]
+    adds_special_tokens = False
+
+    messages: Annotated[List[Object], Field(max_length=MESSAGES)]
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=TOP_LOGPROBS)] | None = None
-    tools: Annotated[list[Object], Field(max_length=TOOLS)] | None = None
+    tools: Annotated[List[Object], Field(max_length=TOOLS)] | None = None
     tool_choice: str | Object | None = None
     parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     chat_template_kwargs: Object | None = None
+    documents: List[Object] | None = None
+    enable_thinking: bool | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
@@ -145,37 +221,44 @@ class ChatBody(Body):
     def options(self) -> Object:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
-        thinking = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
-        return super().options() | {
-            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
-            "tools": _within_limit(self.tools, "tools"),
-            "tool_choice": self.tool_choice,
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "template_options": thinking | (self.chat_template_kwargs or {}),
-        }
+        variables = dict(self.chat_template_kwargs or {})
+        for name, value in (
+            ("documents", self.documents),
+            ("enable_thinking", self.enable_thinking),
+        ):
+            if value is not None and variables.setdefault(name, value) != value:
+                raise ApiError(400, f"chat_template_kwargs has another {name}. Give one.", name)
+        passed_on = type(self).model_fields.keys() & CHAT_OPTIONS
+        return (
+            super().options()
+            | {name: getattr(self, name) for name in passed_on}
+            | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+            | {"template_options": variables}
+        )
+
+    def _constraints(self) -> Object:
+        return super()._constraints() | ({"tools": self.tools} if self.tools else {})
 
 
 class TextBody(Body):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    default_max_tokens = 16
+    adds_special_tokens = True
+
+    prompt: str | List[StrictInt] | List[str] | List[List[StrictInt]]
     logprobs: Annotated[int, Field(ge=0, le=TOP_LOGPROBS)] | None = None
-    echo: bool | None = None
-    best_of: int | None = None
 
     def prompts(self) -> list[Any]:
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
-    def options(self) -> Object:
-        if (self.best_of or 1) > (self.n or 1):
-            raise ApiError(
-                400, "best_of is not supported. Ask for n answers with logprobs.", "best_of"
-            )
-        options = super().options()
-        return options | {"max_tokens": 16} if options["max_tokens"] is None else options
+
+def _parsed_schema(schema: Object | str | None) -> Any:
+    """vLLM also takes a schema as JSON text."""
+    return parsed_if_json(schema) if isinstance(schema, str) else schema
 
 
-def _within_limit(schemas: Any, param: str) -> Any:
-    if (size := len(json.dumps(schemas))) > SCHEMA_BYTES:
+def _limited_size(value: Any, param: str) -> int:
+    if (size := len(json.dumps(value))) > SCHEMA_BYTES:
         message = f"{param} takes {size:,} bytes, and the limit is {SCHEMA_BYTES:,}. Shorten it."
         raise ApiError(400, message, param)
-    return schemas
+    return size

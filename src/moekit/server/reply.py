@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import traceback
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
@@ -10,16 +9,14 @@ from functools import partial
 
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from moekit import console
 from moekit.completion import Update
 from moekit.engine.engine import Engine
-from moekit.errors import MoekitError, SchemaError
 from moekit.generation import Event
 from moekit.server.choices import Choice, Object
-from moekit.server.errors import ApiError
+from moekit.server.errors import explained
 from moekit.server.metrics import Metrics
 from moekit.server.protocol import Body
 
@@ -75,10 +72,15 @@ class Reply:
                 pass
             # Log-probabilities can make this large, and the loop has streams to feed.
             data = await run_in_threadpool(self._whole)
-            response, self._status = Response(data, media_type="application/json"), 200
-        except ApiError as error:
-            response, self._status = error.response(), error.status
-        await response(scope, receive, send)
+        except Exception as error:
+            failure = explained(error)
+            self._status = failure.status
+            await failure.response()(scope, receive, send)
+            return
+        # The stream's end waits until the data has left, so a slow reader keeps its admission.
+        headers = {"Content-Length": str(len(data))}
+        self._status = 200
+        await StreamingResponse(_once(data), 200, headers, "application/json").stream_response(send)
 
     def _whole(self) -> bytes:
         choices = [choice.whole() for choice in self._choices]
@@ -95,9 +97,10 @@ class Reply:
         try:
             async for batch in self._batches():
                 yield chunks([c.piece(update) if update else c.ending() for c, update in batch])
-        except ApiError as error:
-            self._status = error.status
-            yield _event(error.body())
+        except Exception as error:
+            failure = explained(error)
+            self._status = failure.status
+            yield _event(failure.body())
             return
         self._status = 200
         usage = _event(head | {"choices": [], "usage": self._usage()}) if with_usage else b""
@@ -112,7 +115,7 @@ class Reply:
                 events.append(self._events.get_nowait())
             for index, event in events:
                 if isinstance(event, BaseException):
-                    raise self._explained(event)
+                    raise explained(event)
                 running -= event is None
                 batch.append((self._choices[index], event))
             yield batch
@@ -132,17 +135,6 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": sum(g.reused or 0 for g in prompts)},
         }
 
-    def _explained(self, error: BaseException) -> ApiError:
-        if isinstance(error, SchemaError):
-            return ApiError(400, str(error))
-        if isinstance(error, MoekitError):
-            return ApiError(500, str(error))
-        # Where it failed, but not its message, which could quote a prompt.
-        console.note("".join(traceback.format_tb(error.__traceback__)) + type(error).__name__)
-        return ApiError(
-            500, f"The engine failed with {type(error).__name__}. See the server's log."
-        )
-
 
 def _notify(
     loop: asyncio.AbstractEventLoop,
@@ -152,6 +144,10 @@ def _notify(
 ) -> None:
     with suppress(RuntimeError):  # the server has stopped
         loop.call_soon_threadsafe(events.put_nowait, (index, event))
+
+
+async def _once(data: bytes) -> AsyncIterator[bytes]:
+    yield data
 
 
 async def _disconnect(receive: Receive) -> None:
