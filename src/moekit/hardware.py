@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -11,30 +12,71 @@ CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
+class MemoryFiles(NamedTuple):
+    controller: str
+    limits: tuple[str, ...]
+    usage: str
+    reclaimable: tuple[str, ...]  # lines of memory.stat
+
+
+MEMORY_FILES = (
+    MemoryFiles(
+        "",
+        ("memory.max", "memory.high"),
+        "memory.current",
+        ("active_file", "inactive_file", "slab_reclaimable"),
+    ),
+    MemoryFiles(
+        "memory",
+        ("memory.limit_in_bytes",),
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+)
+"""Of cgroup v2 and v1. Beyond `memory.high`, a group is throttled until it frees memory."""
+
+
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = (*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
-    return min([cores or 1, *(math.ceil(quota / period) for quota, period in quotas)])
+    quotas = [_numbers(group, "cpu.max") for group in _groups("")]
+    quotas += [_numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us") for group in _groups("cpu")]
+    return min([cores or 1, *(math.ceil(quota / period) for quota, period in filter(None, quotas))])
 
 
 def available_memory() -> int:
-    limits = (*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes"))
-    used = psutil.Process().memory_info()
-    own = used.rss - getattr(used, "shared", 0)
-    return min(
-        [int(psutil.virtual_memory().available), *(max(limit - own, 0) for (limit,) in limits)]
-    )
+    """The least that the system, or any control group (cgroup) around this process, has left."""
+    mine = psutil.Process().memory_info()
+    own = mine.rss - getattr(mine, "shared", 0)
+    free = [int(psutil.virtual_memory().available)]
+    for files in MEMORY_FILES:
+        for group in _groups(files.controller):
+            for limit in (number for name in files.limits for number in _numbers(group, name)):
+                # Some sandboxes state a limit, and no usage.
+                free.append(max(limit - max(_unreclaimable(group, files), own), 0))
+    return min(free)
 
 
-def _limits(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each control group around this process that sets them."""
-    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+def _unreclaimable(group: Path, files: MemoryFiles) -> int:
+    """What all of a group's processes use, less the page cache, which gives way when needed."""
+    counts = dict(line.split() for line in _text(group / "memory.stat").splitlines() if line)
+    cache = sum(int(counts.get(name, 0)) for name in files.reclaimable)
+    return sum(_numbers(group, files.usage)) - cache
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The folder of this process's control group, and those of its parents."""
+    for line in _text(MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
-        if controller not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            files = [CGROUPS / controller / folder / name for name in names]
-            words = [word for file in files if file.exists() for word in file.read_text().split()]
-            if words and all(word.isdigit() for word in words):
-                yield [int(word) for word in words]
+        if controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (CGROUPS / controller / folder for folder in (group, *group.parents))
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """Those in a group's files. There are none if it sets no limit, as `max` and -1 say."""
+    words = [word for name in names for word in _text(group / name).split()]
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def _text(file: Path) -> str:
+    return file.read_text() if file.exists() else ""
