@@ -1,13 +1,18 @@
 """The loop: choose the work, run it, record the result."""
 
 import atexit
+import functools
+import os
 import threading
 import time
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from moekit.engine.hooks import refuse_hooks
 from moekit.engine.pages import PagePool
 from moekit.engine.placement import Placement
 from moekit.engine.planner import Flight, Planner
@@ -15,11 +20,18 @@ from moekit.engine.request import Request
 from moekit.engine.runner import CpuRunner, Job, Prediction, Runner, spans
 from moekit.engine.scheduler import Scheduler
 from moekit.engine.steering import Load
+from moekit.errors import MoekitError
 from moekit.model.transformer import Transformer
 from moekit.ops import PAGE
 
 THREAD_NAME = "moekit-engine"
+FORK_WAIT_SECONDS = 10
+FORKED = (
+    "The model cannot run in a process that was forked while it was answering, or if it uses a "
+    "GPU, several ranks or experts from disk. Start processes with 'spawn', and load it in each."
+)
 _EXITING = threading.Event()
+_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 @dataclass
@@ -44,12 +56,17 @@ class Engine:
         self._thread: threading.Thread | None = None
         self._ahead: Flight | None = None
         self._load: Load | None = None
+        self._is_lost_to_fork = False
+        _ENGINES.add(self)
+        _watch_forks()
 
     @classmethod
     def around(cls, model: Transformer, placement: Placement) -> "Engine":
         return cls(runner_for(model, placement))
 
     def submit(self, requests: Iterable[Request]) -> None:
+        if self._is_lost_to_fork:
+            raise MoekitError(FORKED)
         with self._lock:
             self._arrivals += requests
             if self._thread is None or not self._thread.is_alive():
@@ -65,6 +82,20 @@ class Engine:
     def expect_arrivals(self) -> None:
         """From now on, keep steps short enough that a request which arrives can start soon."""
         self._planner.expects_arrivals = True
+
+    def before_fork(self) -> None:
+        """The thread outlives its last answer by a moment, which must not count as being busy."""
+        thread, requests = self._thread, [*self._arrivals, *self._requests()]
+        if thread and all(request.cancelled for request in requests):
+            thread.join(FORK_WAIT_SECONDS)
+
+    def after_fork(self) -> None:
+        """In the child, which has no other threads. Only an idle engine's own memory is whole."""
+        is_in_memory = isinstance(self.runner, CpuRunner) and not self.runner.placement.is_paged
+        self._is_lost_to_fork |= self._thread is not None or not is_in_memory
+        self._lock = threading.Lock()
+        for request in (*self._arrivals, *self._requests()):
+            request.close(MoekitError(FORKED))
 
     def _new_scheduler(self) -> Scheduler[Request]:
         placement = self.runner.placement
@@ -152,6 +183,8 @@ class Engine:
 
 
 def runner_for(model: Transformer, placement: Placement) -> Runner:
+    if placement.uses_cpu_kernels or (placement.gpu and not placement.is_paged):
+        refuse_hooks(model)
     if placement.gpu is None:
         return CpuRunner(model, placement)
     from moekit.engine.gpu_runner import GpuRunner  # imports Triton, which a CPU may not have
@@ -179,3 +212,18 @@ def _stop_engines() -> None:
     for thread in threading.enumerate():
         if thread.name == THREAD_NAME:
             thread.join()
+
+
+@functools.cache
+def _watch_forks() -> None:
+    def before() -> None:
+        for engine in list(_ENGINES):
+            engine.before_fork()
+
+    def in_child() -> None:
+        torch.set_num_threads(1)  # as DataLoader does: OpenMP would wait for its lost threads
+        for engine in list(_ENGINES):
+            engine.after_fork()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_child=in_child)

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
@@ -61,8 +61,9 @@ def routing_rule(config: ModelConfig, chosen: int | None, disabled: Any) -> np.n
 def traced(model: Transformer, batch: Batch, ops: Ops) -> tuple[Tensor, ...]:
     """The logits, then the ids that each router chose, and then their gates."""
     routes: list[Routing] = []
+    register = nn.Module.register_forward_hook  # which `refuse_hooks` hides from users
     hooks = [
-        layer.ffn.router.register_forward_hook(lambda _, __, routing: routes.append(routing))
+        register(layer.ffn.router, lambda _, __, routing: routes.append(routing))
         for layer in model.layers
         if isinstance(layer.ffn, MoE)
     ]

@@ -1,9 +1,11 @@
 """Replaying recorded kernels on persistent threads, without the GIL."""
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -51,14 +53,20 @@ class Team:
     """The calling thread leads. Helpers spin briefly between steps, and otherwise sleep."""
 
     def __init__(self, entries: Sequence[tuple[Any, ...]], threads: int, scratch: int) -> None:
-        self.length = len(entries)
-        self._program = Program(entries, threads, scratch)
-        self._helpers = [Helper(self._program, index) for index in range(1, threads)]
+        self.length, self._threads = len(entries), threads
+        self._new_program = partial(Program, entries, threads, scratch)
+        self._start()
+
+    def _start(self) -> None:
+        self._process, self._program = os.getpid(), self._new_program()
+        self._helpers = [Helper(self._program, index) for index in range(1, self._threads)]
         for helper in self._helpers:
             helper.start()
             weakref.finalize(self, helper.dismiss).atexit = False
 
     def run(self, start: int, stop: int) -> None:
+        if self._process != os.getpid():  # a fork leaves the helpers behind, perhaps in mid-visit
+            self._start()
         for helper in self._helpers:
             if helper.bell.empty():  # one that is about to sleep then looks once more
                 helper.bell.put(True)

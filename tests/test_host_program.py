@@ -1,0 +1,97 @@
+"""What a host program may do around a loaded model: hook its modules, and fork."""
+
+import multiprocessing
+import threading
+from functools import partial
+
+import pytest
+from checkpoints import CITY, tokens
+
+import moekit
+from moekit import MoekitError
+
+IDS, GREEDY = tokens(40), {"max_tokens": 4, "temperature": 0}
+
+
+def in_a_fork(function):
+    """What it returns there, or its refusal."""
+
+    def child():
+        try:
+            sender.send(function())
+        except MoekitError as error:
+            sender.send(str(error))
+
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    try:
+        assert receiver.poll(60), "The child hangs."
+        return receiver.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+@pytest.mark.parametrize("weights", ["q8", "q4"])
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_that_could_not_fire_is_refused(small, weights, register):
+    llm = moekit.load(small().folder, weights)
+    for module in (llm.model, llm.model.layers[1].ffn.router):
+        with pytest.raises(MoekitError, match="load_model"):
+            getattr(module, register)(print)
+
+
+def test_hooks_fire_on_float_weights(small):
+    llm, seen = moekit.load(small().folder, "f32"), []
+    llm.model.layers[0].ffn.router.register_forward_hook(lambda *call: seen.append(call[-1].ids))
+    llm.logits(IDS)
+    assert [ids.shape for ids in seen] == [(len(IDS), 2)]
+
+
+@pytest.mark.parametrize("weights", ["q8", "f32"])
+def test_a_fork_after_an_answer_gives_the_same_answer(small, weights):
+    llm = moekit.load(small().folder, weights, threads=2)
+    for seed in range(3):
+        expected = llm.generate(ids := tokens(40, seed), **GREEDY).token_ids
+        assert in_a_fork(lambda: llm.generate(ids, **GREEDY).token_ids) == expected
+
+
+def test_a_fork_can_follow_a_schema(talker):
+    answer = partial(moekit.load(talker.folder).generate, IDS, json_schema=CITY, **GREEDY)
+    assert answer().text == in_a_fork(lambda: answer().text)
+
+
+def test_a_fork_can_load_its_own_model(talker):
+    def answer():
+        return moekit.load(talker.folder, "f32", threads=2).generate(IDS, **GREEDY).token_ids
+
+    assert answer() == in_a_fork(answer)
+
+
+def test_a_fork_during_an_answer_gets_an_error_and_the_parent_goes_on(talker, monkeypatch):
+    llm = moekit.load(talker.folder)
+    expected, launch = llm.generate(IDS, **GREEDY).text, llm.engine.runner.launch
+    inside, forked = threading.Event(), threading.Event()
+
+    def held(*arguments, **options):
+        inside.set()
+        forked.wait()
+        return launch(*arguments, **options)
+
+    monkeypatch.setattr(llm.engine.runner, "launch", held)
+    stream = llm.stream(IDS, **GREEDY)
+    try:
+        inside.wait()
+        assert "spawn" in in_a_fork(lambda: llm.generate(IDS, **GREEDY).text)
+        assert "spawn" in in_a_fork(lambda: "".join(stream))
+    finally:
+        forked.set()
+    assert "".join(stream) == expected
+
+
+def test_a_fork_of_a_model_with_experts_on_disk_gets_an_error(small):
+    llm = moekit.load(small().folder, "q8", context=64, memory="450kB")
+    llm.logits(IDS)
+    assert llm.paging["misses"]
+    assert "spawn" in in_a_fork(lambda: llm.logits(IDS))
