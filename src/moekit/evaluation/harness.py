@@ -14,9 +14,42 @@ from moekit.evaluation.perplexity import opening_token, perplexity
 from moekit.evaluation.scoring import answers, log_likelihoods
 from moekit.llm import LLM
 from moekit.loading import load
+from moekit.text.chat import Ending
 
 MAX_TOKENS = 256
 """Of an answer whose task sets no limit, as in the harness's other back ends."""
+
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+SAMPLING_OPTIONS = ("top_k", "top_p", "min_p", *PENALTIES)
+LENGTH_OPTIONS = ("max_gen_toks", "max_new_tokens", "max_tokens")
+KNOWN_OPTIONS = {*SAMPLING_OPTIONS, *LENGTH_OPTIONS, "do_sample", "temperature", "until"}
+
+NO_ANSWER = {"role": "assistant", "content": ""}
+
+
+class RenderedChat(str):
+    """The harness passes a rendered conversation around as text, and this keeps its messages.
+
+    Tokenizing that text again would not give the served ids: SentencePiece would add spaces, and
+    a message that spells a special token would become one.
+    """
+
+    messages: list[dict[str, Any]]
+    is_open: bool  # the last message is to be continued, not answered
+
+    @classmethod
+    def of(cls, text: str, messages: list[dict[str, Any]], is_open: bool) -> "RenderedChat":
+        chat = cls(text)
+        chat.messages, chat.is_open = messages, is_open
+        return chat
+
+    def __add__(self, text: str) -> "RenderedChat":
+        """Text that is added goes on with the assistant's answer."""
+        if not text:
+            return self
+        *earlier, last = self.messages if self.is_open else [*self.messages, NO_ANSWER]
+        longer = last | {"content": last["content"] + text}
+        return self.of(f"{self}{text}", [*earlier, longer], is_open=True)
 
 
 @register_model("moekit")
@@ -50,16 +83,38 @@ class MoekitLM(TemplateLM):
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
+        if isinstance(string, RenderedChat):
+            ending = Ending.OPEN_MESSAGE if string.is_open else Ending.GENERATION_PROMPT
+            return self.llm.prompts.conversation(string.messages, ending=ending)
         if add_special_tokens is False:
             return self._tokenizer.encode_markup(string)
         return self._tokenizer.encode_prompt(string)
 
-    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
-        if not add_generation_prompt:
+    def chat_template(self, chat_template: bool | str = False) -> str:
+        if isinstance(chat_template, str) and chat_template != "default":
             raise MoekitError(
-                "This task begins the assistant's answer. Run it with no chat template."
+                f"Chats use the model's default template. Leave out the name {chat_template!r}."
             )
-        return self._tokenizer.decode(self.llm.prompts.conversation(chat_history))
+        return ""
+
+    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        messages, is_open = [dict(message) for message in chat_history], not add_generation_prompt
+        ids = self.tok_encode(RenderedChat.of("", messages, is_open))
+        return RenderedChat.of(self._tokenizer.decode(ids), messages, is_open)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """A chat's context is the served prompt, whatever the continuation begins with."""
+        if not isinstance(context, RenderedChat):
+            pair: tuple[list[int], list[int]] = super()._encode_pair(context, continuation)
+            return pair
+        prompt, whole = self.tok_encode(context), self.tok_encode(context + continuation)
+        answer = whole[len(prompt) :]
+        written = b"".join(map(self._tokenizer.token_bytes, answer)).decode(errors="replace")
+        # A template may put a space before an answer. One that trims it, or adds thoughts, or
+        # whose last token merges with it, does not show how the model would go on.
+        if whole == prompt + answer and written in (continuation, f" {continuation.lstrip(' ')}"):
+            return prompt, answer
+        return prompt, self._tokenizer.encode_within(continuation)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [
@@ -78,20 +133,22 @@ class MoekitLM(TemplateLM):
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         """A request that comes several times, for a vote, gets another seed each time."""
-        prompts: list[tuple[list[int], dict[str, Any]]] = []
+        prompts: list[tuple[Any, dict[str, Any]]] = []
         for text, given in (request.args for request in requests):
-            most = next(
-                (given[k] for k in ("max_gen_toks", "max_new_tokens", "max_tokens") if k in given),
-                MAX_TOKENS,
-            )
-            options = {name: given[name] for name in ("top_k", "top_p", "min_p") if name in given}
+            most = next((given[name] for name in LENGTH_OPTIONS if name in given), MAX_TOKENS)
+            options = {name: given[name] for name in SAMPLING_OPTIONS if name in given}
             if given.get("do_sample", given.get("temperature", 0) > 0):
                 options |= {"temperature": given.get("temperature", 1.0)}
             options |= {"stop": given.get("until") or None, "seed": self._seed + len(prompts)}
             most = min(most, self.max_length // 2)
-            prompts.append(
-                (self._fitted(self.tok_encode(text), most), options | {"max_tokens": most})
-            )
+            options["max_tokens"], ids = most, self.tok_encode(text)
+            fitted = self._fitted(ids, most)
+            if isinstance(text, RenderedChat) and fitted == ids:  # so it is answered as a chat
+                prompts.append((text.messages, options | {"continue_final_message": text.is_open}))
+            else:
+                prompts.append((fitted, options))
+        if unused := {name for request in requests for name in request.args[1]} - KNOWN_OPTIONS:
+            console.note(f"These generation options are not applied: {', '.join(sorted(unused))}.")
         return answers(self.llm, prompts)
 
     def _fitted(self, context: list[int], following: int) -> list[int]:

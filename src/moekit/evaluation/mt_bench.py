@@ -85,7 +85,7 @@ def answer(llm: LLM, questions: Rows, seed: int = 0) -> Rows:
                 "max_tokens": MAX_TOKENS,
             }
             prompts.append((chat, options | {"seed": seed + len(prompts)}))
-        for chat, text in zip(chats, answers(llm, prompts, is_chat=True), strict=True):
+        for chat, text in zip(chats, answers(llm, prompts), strict=True):
             chat.append({"role": "assistant", "content": text})
     return [
         {
@@ -121,6 +121,8 @@ class Rubric:
                     f"{folder} has no reference answer to question {question['question_id']}. "
                     "Add FastChat's reference_answer folder."
                 )
+            for turn in range(2):  # so that a missing prompt shows before any answer is written
+                self.prompts(question, ["", ""], turn)
 
     def prompts(self, question: dict[str, Any], said: list[str], turn: int) -> tuple[str, str]:
         reference = self._references.get(question["question_id"])
@@ -177,6 +179,8 @@ def mt_bench(
     """`folder` is FastChat's `mt_bench`. The result has the `answers`, and with a judge, scores."""
     questions = read_questions(folder, limit)
     rubric = Rubric(folder, questions) if judge else None
+    if judge:  # its failure would otherwise take the answers with it
+        judge.rate("This is a test of the connection.", "Reply with [[1]].")
     given = answer(llm, questions, seed)
     return (
         llm.identity

@@ -10,7 +10,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from moekit.errors import MoekitError
@@ -22,7 +21,19 @@ VOTING_TEMPERATURE = 0.7
 """The paper does not give its own."""
 
 RUN_SECONDS = 10
-PASSED = "all the tests passed"
+RUN_BYTES = 2**32
+STARTED, PASSED = "the program started", "all the tests passed"
+RUNNER = f"""
+import contextlib, os, resource, sys
+with contextlib.suppress(ValueError, OSError):  # macOS refuses, as does a lower hard limit
+    resource.setrlimit(resource.RLIMIT_DATA, ({RUN_BYTES}, {RUN_BYTES}))
+program, report = sys.stdin.buffer.read(), os.dup(1)
+for stream in (1, 2):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+os.write(report, b"{STARTED}")
+exec(program.decode(), {{}})
+os.write(report, b"{PASSED}")
+"""
 MATH_SUBJECTS = (
     "algebra", "counting_and_probability", "geometry", "intermediate_algebra", "number_theory",
     "prealgebra", "precalculus",
@@ -65,24 +76,40 @@ def boxed(text: str) -> str | None:
 
 
 def passes(program: str) -> bool:
-    """In a process and a folder of its own, with no environment. That is not a sandbox."""
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))"
-    runner = f"{limit}; import sys; exec(sys.stdin.read(), {{}}); open('{PASSED}', 'w')"
-    quiet = subprocess.DEVNULL
+    """Whether it runs to its end, in a process and a folder of its own. That is not a sandbox.
+
+    A failure to start it is the machine's and not the model's, so that is an error.
+    """
+    try:
+        report = _run(program)
+    except OSError as error:
+        report = str(error)
+    if STARTED not in report:
+        cause = report.strip().rpartition("\n")[2] or "it gave no reason"
+        raise MoekitError(
+            f"Cannot run programs here ({cause}). Check that {sys.executable} starts with no "
+            "environment variables, and that the temporary folder has room."
+        )
+    return PASSED in report
+
+
+def _run(program: str) -> str:
     with (
-        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryFile() as report,
         subprocess.Popen(
-            [sys.executable, "-I", "-c", runner], stdin=subprocess.PIPE, stdout=quiet,
-            stderr=quiet, cwd=folder, env={}, start_new_session=True,
+            [sys.executable, "-I", "-c", RUNNER], stdin=subprocess.PIPE, stdout=report,
+            stderr=report, cwd=folder, env={}, start_new_session=True,
         ) as process,
     ):  # fmt: skip
         try:
             with suppress(subprocess.TimeoutExpired):
                 process.communicate(program.encode(), RUN_SECONDS)
         finally:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):  # macOS's word for an ended group
                 os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
-        return Path(folder, PASSED).exists()
+        report.seek(0)
+        return report.read().decode(errors="replace")
 
 
 def overlap(answer: str, reference: str) -> float:

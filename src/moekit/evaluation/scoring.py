@@ -12,6 +12,7 @@ from moekit.engine.runner import Prediction
 from moekit.errors import MoekitError
 from moekit.generation import Awaited, Generation
 from moekit.llm import LLM
+from moekit.prompts import is_conversation
 
 AT_ONCE = 64
 ROWS_AT_ONCE = 8
@@ -82,12 +83,13 @@ def log_likelihoods(
 def answers(
     llm: LLM,
     prompts: Sequence[tuple[Any, Mapping[str, Any]]],
-    is_chat: bool = False,
     at_once: int = AT_ONCE,
 ) -> list[str]:
-    """For each prompt and its options. The checkpoint's own defaults for sampling do not apply."""
+    """For each prompt or conversation, and its options. The checkpoint's defaults do not apply."""
     neutral = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-    requests = (Generation(llm.prepare(p, is_chat, neutral | dict(own))) for p, own in prompts)
+    requests = (
+        Generation(llm.prepare(p, is_conversation(p), neutral | dict(own))) for p, own in prompts
+    )
     texts = []
     with console.progress("Generating", len(prompts)) as advance:
         for done in llm.in_turn(requests, at_once):

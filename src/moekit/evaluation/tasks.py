@@ -12,7 +12,7 @@ from moekit import console
 from moekit.checkpoint.formats import parameter_counts
 from moekit.errors import MoekitError, needing_extra
 from moekit.evaluation.files import Rows, files_in, read_splits, scored_and_shots
-from moekit.evaluation.own_tasks import OWN_TASKS, task_config
+from moekit.evaluation.own_tasks import OWN_TASKS, passes, task_config
 from moekit.evaluation.suite import PAPER_MODELS, RUN_CODE, SUITE, Benchmark
 from moekit.llm import LLM
 
@@ -59,6 +59,8 @@ def prepare_tasks(
             f"{unsafe[0]} runs the code that the model writes, with your rights. "
             "Add --run-code, best in a container."
         )
+    if set(wanted) & set(RUN_CODE):
+        passes("")  # which raises now, if no program can run here
     prepared = []
     for name in wanted:
         benchmark = SUITE.get(name, Benchmark(name, "", None, ""))
