@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from checkpoints import edit_json, edit_tensors, tokens
+import transformers
+from checkpoints import edit_json, edit_tensors, error_of, tokens
 from gguf import GGMLQuantizationType, quants
 from packing import pack, unpack
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import moekit
 from moekit import MoekitError, disk_cache, hardware
@@ -40,6 +41,12 @@ def own_cache(tmp_path, monkeypatch, small):
     moekit.load(small().folder)  # so that the kernels are loaded already
     monkeypatch.setenv("MOEKIT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+def assert_equals_transformers(folder):
+    ids = torch.tensor([tokens(40)])
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits
+    assert error_of(moekit.load_model(folder)(ids), expected) < 1e-5
 
 
 def refusal(model, *arguments, **options):
@@ -97,6 +104,15 @@ def test_info_points_out_mixtrals_early_window(folder):
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "full_attention"),
         ({"layer_types": ["chunked_attention"]}, "layer_types"),
         ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"sliding_window": 8, "layer_types": ["full_attention"] * 2}, "layer_types"),
+        ({"is_causal": False}, "is_causal"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        (
+            {"rope_parameters": {"rope_theta": 5}, "rope_scaling": {"type": "linear", "factor": 2}},
+            "ignores the rope_theta",
+        ),
         ({"hidden_size": "96"}, "hidden_size"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_experts_per_tok": 9}, "9 experts"),
@@ -128,11 +144,49 @@ def test_tensor_faults_are_named(folder, change, named):
     assert named in describe(folder)["faults"][0]
 
 
-def test_a_stored_head_that_differs_from_a_tied_embedding(folder):
+@pytest.mark.parametrize("differing_rows", [0, 1, 211])
+def test_a_tied_config_with_a_stored_head(folder, monkeypatch, differing_rows):
+    def store_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["lm_head.weight"][211 - differing_rows :] += 0.1
+
+    monkeypatch.setattr("moekit.checkpoint.tensors.BAND_VALUES", 1)
     edit_json(folder / "config.json", tie_word_embeddings=True)
-    assert "tie_word_embeddings" in refusal(folder)
-    edit_tensors(folder, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].clone()})
-    assert moekit.load_model(folder).head is None
+    edit_tensors(folder, store_head)
+    assert_equals_transformers(folder)
+    monkeypatch.delattr(Checkpoint, "read")  # a warm start does not compare them again
+    assert read_config(locate(folder)).tied == (differing_rows == 0)
+
+
+def test_a_tied_pair_stored_as_the_head(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    edit_tensors(folder, lambda t: {k: v for k, v in t.items() if "embed" not in k})
+    assert_equals_transformers(folder)
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 1024, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_parameters": LLAMA3, "original_max_position_embeddings": 32},
+        {"rope_parameters": LLAMA3, "rope_scaling": {"rope_type": "default"}, "rope_theta": 1e4},
+        {"sliding_window": 8, "layer_types": ["sliding_attention"] * 2},
+    ],
+)
+def test_fields_that_overlap_are_read_as_in_transformers(folder, changes):
+    edit_json(folder / "config.json", **changes)
+    assert_equals_transformers(folder)
+
+
+def test_a_tensor_in_two_shards(small, tmp_path):
+    small().oracle.save_pretrained(tmp_path, max_shard_size="300KB")
+    first, second, *_ = sorted(tmp_path.glob("model-*"))
+    save_file(load_file(first, backend="pread") | load_file(second, backend="pread"), second)
+    assert "in two shards" in refusal(tmp_path)
 
 
 def test_missing_and_cut_off_shards(small, tmp_path):

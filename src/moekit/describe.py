@@ -6,7 +6,7 @@ from typing import Any
 from moekit import console
 from moekit.bench.cases import Case, limit, limits_of
 from moekit.checkpoint import formats
-from moekit.checkpoint.families import read_config
+from moekit.checkpoint.families import read_config, saved_weights, stated_config
 from moekit.checkpoint.gguf.source import GgufSource
 from moekit.checkpoint.hub import HubSource, Unreachable
 from moekit.checkpoint.load import quantisation
@@ -37,12 +37,16 @@ def describe(
 ) -> dict[str, Any]:
     """`faults` would stop the model from loading, and `notes` would not."""
     wishes, source = Wishes(weights, device, context, memory=memory), locate(model, adapter)
-    config = read_config(source)
+    try:
+        config, faults = read_config(source, fetch=False), []
+        quantised = quantisation(source, config)
+    except MoekitError as error:  # of the weights or the adapter, if the config itself is sound
+        config, faults, quantised = stated_config(source), [str(error)], None
     total, active = formats.parameter_counts(config)
-    placement = place(config, wishes, quantisation(source, config))
+    placement = place(config, wishes, quantised)
     notes = [f"It runs on the CPU: {placement.why_cpu}."] if placement.why_cpu else []
     notes += _widening(source, placement)
-    faults, fits = [], True
+    fits = True
     try:
         placement.require_room(source.name)
     except MoekitError as error:
@@ -56,12 +60,14 @@ def describe(
         if source.adapter and (found := read_adapter(source, config)):
             count = sum(a.numel() + b.numel() for a, b in found.factors.values())
             notes.append(f"The adapter {source.adapter.name} adds {count:,} parameters.")
+            if saved := saved_weights(source, fetch=False):
+                notes.append(f"It also changes {len(saved.parameters)} of the model's own tensors.")
         if source.tokenizer() is None:
             notes.append("There is no tokenizer, so the model takes and gives only token ids.")
         Sampling.from_checkpoint(source.folder, source.name)
         notes += _check_weights(source, config)
     except MoekitError as error:
-        faults.append(str(error))
+        faults = [str(error)]
     return {
         "model": source.name,
         "total_parameters": total,
@@ -102,9 +108,11 @@ def _speeds(placement: Placement) -> dict[str, float]:
 def _widening(source: Source, placement: Placement) -> list[str]:
     if not isinstance(source, GgufSource) or placement.label != source.file_type:
         return []
-    catalogue, widened, extra = Catalogue(placement.config, source.tensors(), source.name), set(), 0
+    catalogue = Catalogue(stated_config(source), source.tensors(), source.name)
+    widened, extra = set[str](), 0
     for name, kind in placement.kinds.items():
-        if kind == "q8" and (types := catalogue.types(name) - {"Q8_0", *FLOATS}):
+        types = catalogue.types(name) - {"Q8_0", *FLOATS} if name in catalogue.parts else None
+        if kind == "q8" and types:
             tensors = {part.tensor for parts in catalogue.parts[name] for part in parts}
             extra += placement.parameter_bytes[name] - sum(
                 catalogue.stored[t].size for t in tensors
@@ -122,11 +130,12 @@ def _check_weights(source: Source, config: ModelConfig) -> list[str]:
         return []  # its header has been read, and matched
     if not isinstance(source, HubSource) and not [*source.folder.glob("*.safetensors*")]:
         return ["The folder has no safetensors weights, so only its config was checked."]
-    if all((source.folder / file).exists() for file in source.weight_files()):
+    source.weight_files()  # says what is missing
+    if source.is_fetched:
         open_checkpoint(source, config)
         return []
     try:
-        Catalogue(config, source.tensors(), source.name)
+        Catalogue(stated_config(source), source.tensors(), source.name)
     except Unreachable as error:
         return [f"The tensors were not checked. {error}"]
     return []

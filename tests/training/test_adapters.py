@@ -19,6 +19,7 @@ from moekit.checkpoint.families import read_config
 from moekit.checkpoint.locate import locate
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.describe import describe
+from moekit.files import write_tensors
 
 IDS = tokens(40)
 THEIRS = [family for family in FAMILIES if family != "deepseek"]
@@ -187,10 +188,41 @@ def test_what_an_adapters_folder_may_also_hold(tuned, tmp_path):
 def test_a_fingerprint_never_changes(small, tmp_path):
     folder = small().copy(tmp_path)
     edit_tensors(folder, lambda t: {k: torch.full_like(v, len(k)) for k, v in t.items()})
-    assert (
-        Checkpoint(locate(folder), read_config(locate(folder))).fingerprint
-        == "2c0d7175db5d4d95ddaf"
-    )
+    checkpoint = Checkpoint(locate(folder), read_config(locate(folder)))
+    assert checkpoint.fingerprint == "2c0d7175db5d4d95ddaf"
+    assert checkpoint.checksum == "475574a2a856af624c72"
+
+
+def test_the_checksum_is_the_same_in_every_layout(small, tmp_path):
+    small().oracle.save_pretrained(tmp_path, max_shard_size="300KB", save_original_format=False)
+    per_expert, stacked = (locate(folder) for folder in (small().folder, tmp_path))
+    assert per_expert.tensors().keys() != stacked.tensors().keys()
+    assert len({Checkpoint(s, read_config(s)).checksum for s in (per_expert, stacked)}) == 1
+
+
+def test_one_changed_value_is_another_model(tuned, tmp_path):
+    base, out = tuned("mixtral")[0].copy(tmp_path), tmp_path / "out"
+    moekit.sft(SUMS[:8], out, model=base, steps=1)
+    last = "model.layers.1.block_sparse_moe.experts.7.w2.weight"
+    edit_tensors(base, lambda t: t[last][-1, -1:].fill_(1) is None)
+    with pytest.raises(moekit.MoekitError, match="has changed since"):
+        logits(out)
+    with pytest.raises(moekit.MoekitError, match="another model"):
+        moekit.sft(SUMS[:8], out, model=base, steps=1)
+
+
+def test_an_adapter_from_before_checksums(tuned, tmp_path):
+    """It has no peft_version either, and yet its square stacks are not in PEFT's old layout."""
+    base = tuned("mixtral")[0].copy(tmp_path)
+    Small(base, "mixtral", vocab_size=260, intermediate_size=48)
+    moekit.sft(SUMS[:8], out := tmp_path / "out", model=base, steps=2, lr=0.01)
+    expected, path = their_logits(base, out), out / "adapter_model.safetensors"
+    fingerprint = Checkpoint(locate(base), read_config(locate(base))).fingerprint
+    write_tensors(path, load_file(path, backend="pread"), format=1, base_fingerprint=fingerprint)
+    edit_json(out / "adapter_config.json", "peft_version", "bias", "modules_to_save")
+    assert error_of(logits(out), expected) < 1e-4
+    edit_tensors(base, lambda t: t | {"model.norm.weight": t["model.norm.weight"] * 2})
+    assert "has changed since" in describe(out)["faults"][0]
 
 
 def test_small_updates_survive_bf16(tmp_path):

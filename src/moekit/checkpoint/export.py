@@ -40,7 +40,8 @@ CARRIED = ("bos_token_id", "eos_token_id", "pad_token_id", "rope_scaling", "rope
 def config_fields(config: ModelConfig, inherited: Settings) -> Settings:
     """The inherited config, else the family's own, else moekit's: the first that says it all."""
     carried = {name: inherited[name] for name in CARRIED if name in inherited}
-    for fields in (inherited, _family_fields(config) | carried):
+    resized = {"vocab_size": config.vocab_size, "tie_word_embeddings": config.tied}
+    for fields in (inherited, inherited | resized, _family_fields(config) | carried):
         with suppress(MoekitError):
             if from_config(fields) == config:
                 return fields

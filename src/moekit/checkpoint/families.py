@@ -1,10 +1,15 @@
 """Each family's config file, mapped onto `ModelConfig`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from moekit.checkpoint.fields import Fields
+from moekit.checkpoint.names import NAMES
+from moekit.checkpoint.peft_files import peft_files
+from moekit.checkpoint.saved_weights import SavedWeights
 from moekit.checkpoint.source import Source
+from moekit.checkpoint.tensors import Checkpoint
 from moekit.config import ModelConfig, RopeScaling
 from moekit.errors import MoekitError
 from moekit.files import read_json, require_version
@@ -19,12 +24,15 @@ ROPE_FIELDS = {
     "linear": ("factor",),
     "llama3": ("factor", "original_max_position_embeddings", "high_freq_factor", "low_freq_factor"),
 }
-IMPLEMENTED = {
+IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "scoring_func": ("softmax",),
     "topk_method": ("greedy",),
     "routed_scaling_factor": (1,),
     "partial_rotary_factor": (1,),
+    "is_causal": (True,),
+    "per_layer_config": ({},),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
     "mlp_bias": (False,),
     "use_sliding_window": (False,),
     "attn_logit_softcapping": (),
@@ -55,7 +63,7 @@ def _decoder(f: Fields, theta: float = 1e4, eps: float = 1e-6) -> Settings:
 
 def _rope(f: Fields, theta: float) -> Settings:
     field = "rope_scaling" if f.get("rope_scaling", dict) else "rope_parameters"
-    nested = f.get("rope_parameters", dict, {}) | f.get("rope_scaling", dict, {})
+    nested = f.get(field, dict, {})
     values = {name: value for name, value in nested.items() if value is not None}
     rope = Fields({"rope_type": values.get("type")} | values, f"{f.file} ({field})")
     rope.require(IMPLEMENTED)
@@ -70,8 +78,14 @@ def _rope(f: Fields, theta: float) -> Settings:
         scaling = RopeScaling(values["factor"])
     elif kind == "llama3":
         factor, trained, high, low = (values[name] for name in ROPE_FIELDS[kind])
+        trained = f.get("original_max_position_embeddings", float, trained)
         scaling = RopeScaling(factor, trained / high, trained / low)
     theta = rope.get("rope_theta", float, f.get("rope_theta", float, theta))
+    if f.get("rope_parameters", dict, {}).get("rope_theta") not in (None, theta):
+        raise MoekitError(
+            f"{f.file} has rope_scaling, so transformers ignores the rope_theta in its "
+            "rope_parameters. Put all of them in rope_parameters."
+        )
     return {"rope_theta": theta, "rope_scaling": scaling}
 
 
@@ -99,6 +113,9 @@ def _dense(f: Fields, is_sparse: Callable[[int], bool] = lambda _: False) -> Set
 
 
 def mixtral(f: Fields) -> Settings:
+    f.require({"attention_bias": (False,)})  # transformers would drop the biases
+    if set(_window(f)["windows"]) != {f.get("sliding_window", int)}:
+        f.refuse("layer_types")  # transformers would give every layer the window
     return _decoder(f, 1e6, 1e-5) | _window(f) | _experts(f, "intermediate_size", renormalise=True)
 
 
@@ -143,6 +160,7 @@ def qwen3_moe(f: Fields) -> Settings:
 
 
 def mistral(f: Fields) -> Settings:
+    f.require({"attention_bias": (False,)})
     return _decoder(f) | _window(f) | _dense(f)
 
 
@@ -230,16 +248,45 @@ def from_params(params: Settings, file: str = "params.json") -> ModelConfig:
             values[MISTRAL_PARAMS[name]] = value
         elif value and name not in ("moe", "model_type", "max_batch_size"):
             Fields({name: value}, file).refuse(name)
-    if isinstance(windows := values.get("sliding_window"), list):
-        values["layer_types"] = ["sliding_attention" if w else "full_attention" for w in windows]
-        if len(sizes := set(windows) - {None}) > 1:
-            Fields(params, file).refuse("sliding_window")
-        values["sliding_window"] = min(sizes, default=None)
-    return from_config(values, file)
+    if not isinstance(windows := values.get("sliding_window"), list):
+        return from_config(values, file)
+    if not windows or not all(window is None or type(window) is int for window in windows):
+        Fields(params, file).refuse("sliding_window")
+    return replace(from_config(values | {"sliding_window": None}, file), windows=tuple(windows))
 
 
-def read_config(source: Source) -> ModelConfig:
+def stated_config(source: Source) -> ModelConfig:
+    """What the config file says, before any tensor is looked at."""
     for file, parse in (("config.json", from_config), ("params.json", from_params)):
         if (source.folder / file).exists():
             return parse(read_json(source.folder / file), f"{source.name.rstrip('/')}/{file}")
     raise MoekitError(f"{source.name} has no config.json or params.json. Give the model's folder.")
+
+
+def base_config(source: Source, fetch: bool = True) -> ModelConfig:
+    """As in transformers, a tied model is untied if it stores a head that differs.
+
+    Only a tied model that stores both is fetched to find out, and only with `fetch`.
+    """
+    config = stated_config(source)
+    if not config.tied or not (source.has_weights if fetch else source.is_fetched):
+        return config
+    names = {name.removeprefix("model.") for name in source.tensors()}
+    if any(names.isdisjoint(NAMES[parameter]) for parameter in ("embedding", "head")):
+        return config
+    untied = replace(config, tied=False)
+    return config if Checkpoint(source, untied).repeats_embedding() else untied
+
+
+def saved_weights(source: Source, fetch: bool = True) -> SavedWeights | None:
+    """The weights that the source's adapter changes beside its layers' factors, if it has any."""
+    if source.adapter is None:
+        return None
+    saved = SavedWeights(peft_files(source.adapter), base_config(source, fetch), source.name)
+    return saved if saved.parameters else None
+
+
+def read_config(source: Source, fetch: bool = True) -> ModelConfig:
+    """The model as it will run, with the tokens that its adapter adds."""
+    saved = saved_weights(source, fetch)
+    return saved.config if saved else base_config(source, fetch)

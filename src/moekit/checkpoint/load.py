@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moekit.checkpoint import formats
-from moekit.checkpoint.families import own_format
+from moekit.checkpoint.families import own_format, saved_weights, stated_config
 from moekit.checkpoint.fields import Fields
 from moekit.checkpoint.gguf.source import GgufSource
 from moekit.checkpoint.packed import packed
@@ -21,12 +21,15 @@ from moekit.ops.interface import Weight
 def quantisation(source: Source, config: ModelConfig) -> formats.Quantised | None:
     """Without fetching any weights."""
     if isinstance(source, GgufSource):
-        kinds = Catalogue(config, source.tensors(), source.name).kinds
-        return formats.Quantised(source.file_type, kinds) if source.is_quantised else None
-    if weights := own_format(Fields(read_json(source.folder / "config.json"), source.name)):
-        kinds = {n: kind for n, kind in formats.kinds_of(config, weights).items() if kind == "q4"}
-        return formats.Quantised(weights, kinds)
-    return None
+        name = source.file_type if source.is_quantised else None
+        kinds = Catalogue(stated_config(source), source.tensors(), source.name).kinds
+    else:
+        name = own_format(Fields(read_json(source.folder / "config.json"), source.name))
+        kinds = {n: k for n, k in formats.kinds_of(config, name or "f32").items() if k == "q4"}
+    if name is None:
+        return None
+    saved = saved_weights(source, fetch=False)
+    return formats.Quantised(name, saved.unchanged_kinds(kinds) if saved else kinds)
 
 
 def read_model(

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from moekit.checkpoint.families import stated_config
 from moekit.checkpoint.gguf.source import GgufSource
 from moekit.checkpoint.hub import HubSource
 from moekit.checkpoint.source import ADAPTER_CONFIG, Name, Source
@@ -36,12 +37,14 @@ def _base_of(adapter: Source) -> Source:
     fields = read_json(adapter.folder / ADAPTER_CONFIG)
     name, revision = str(fields.get("base_model_name_or_path") or ""), fields.get("revision")
     try:
-        return _find(f"{name}@{revision}" if revision and HUB_ID.fullmatch(name) else name)
+        base = _find(f"{name}@{revision}" if revision and HUB_ID.fullmatch(name) else name)
+        stated_config(base)
     except MoekitError as error:
         raise MoekitError(
-            f"{adapter.name} is an adapter whose base model was not found. {error} "
-            f"If it has moved, use -m BASE --adapter {adapter.name}."
+            f"{adapter.name} is an adapter whose base model cannot be loaded. {error} If it has "
+            f"moved, or you have an unquantised copy, use -m BASE --adapter {adapter.name}."
         ) from error
+    return base
 
 
 def _find(model: Name) -> Source:

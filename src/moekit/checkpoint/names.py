@@ -101,6 +101,12 @@ def split_layer(name: str) -> tuple[str, str]:
     return name.removesuffix(key), key
 
 
+def fused_with(name: str) -> list[str]:
+    """The parameters that are multiplied as one with this: a gate and its up projection."""
+    stem, _, role = name.rpartition(".")
+    return [f"{stem}.gate", f"{stem}.up"] if role in ("gate", "up") else [name]
+
+
 class Finder:
     """Matches parameters to tensors, and checks that each tensor has its shape and a use."""
 
@@ -112,12 +118,14 @@ class Finder:
             ): name
             for name in stored
         }
-        self._unused = {name for name in stored if not DERIVED.fullmatch(name)}
+        self.unused = {name for name in stored if not DERIVED.fullmatch(name)}
 
     def parts(self, name: str, shape: Shape) -> list[list[Part]]:
         """For each matrix of a parameter (one, unless it is a stack), the rows that make it up."""
         layer, key = split_layer(name)
         patterns = [layer + pattern for pattern in NAMES[key]]
+        if key == "embedding" and self._config.tied:  # a tied pair may be stored under either name
+            patterns += NAMES["head"]
         if "qkv" in key:
             return [[self._projection(layer, key, which, shape) for which in "qkv"]]
         if len(shape) < 3:
@@ -133,10 +141,10 @@ class Finder:
         return [[Part(self._take(names, (rows, width)), 0, rows)] for names in each]
 
     def finish(self) -> None:
-        if self._unused:
+        if self.unused:
             raise MoekitError(
-                f"{self._model} has {len(self._unused)} tensor(s) that its config has no place "
-                f"for, such as {min(self._unused)}. Check that the config belongs to the weights."
+                f"{self._model} has {len(self.unused)} tensor(s) that its config has no place "
+                f"for, such as {min(self.unused)}. Check that the config belongs to the weights."
             )
 
     def _projection(self, layer: str, key: str, which: str, shape: Shape) -> Part:
@@ -172,5 +180,5 @@ class Finder:
                 f"{self._model}: {found[0]} is {list(self._stored[found[0]])}, but the config "
                 f"implies {list(shape)}. Check that the config belongs to the weights."
             )
-        self._unused.discard(found[0])
+        self.unused.discard(found[0])
         return found[0]

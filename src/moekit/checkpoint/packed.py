@@ -131,7 +131,7 @@ def packed(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> Packed:
 
 def _key(checkpoint: Checkpoint, layout: Layout) -> str:
     """Which bytes of which files go where. As JSON, it does not depend on any class's name."""
-    files = disk_cache.stamps(sorted({stored.path for stored in checkpoint.stored.values()}))
+    files = disk_cache.stamps(checkpoint.paths)
     tensors = sorted(checkpoint.stored.items()), checkpoint.parts, checkpoint.columns
     return disk_cache.digest(
         PACKED_VERSION, files, json.dumps([tensors, layout.places], default=str)

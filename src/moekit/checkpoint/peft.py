@@ -1,56 +1,43 @@
-"""Adapters in PEFT's files.
+"""The layers' LoRA factors in PEFT's files, and the checkpoint that they go on.
 
 A stack of experts has one `lora_A` of `[experts * rank, in]`, and one `lora_B` of
-`[out, rank * experts]`. Adapters from before transformers 5 have a pair for each expert instead.
+`[out, rank * experts]`. Until 0.19.1, PEFT swapped a stack's `in` and `out`. Adapters from before
+transformers 5 have a pair for each expert instead.
 """
 
 import math
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
 from moekit.checkpoint.adapters import Adapter, Target, targets, trainable
-from moekit.checkpoint.fields import Fields
-from moekit.checkpoint.source import ADAPTER_CONFIG, Source
+from moekit.checkpoint.families import base_config, saved_weights
+from moekit.checkpoint.names import NAMES, split_layer
+from moekit.checkpoint.peft_files import PREFIX, VERSION, PeftFiles, peft_files
+from moekit.checkpoint.saved_weights import AdaptedCheckpoint, is_layer_factor
+from moekit.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from moekit.checkpoint.tensors import Checkpoint
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.files import (
-    open_tensors,
-    own_metadata,
-    read_json,
-    require_version,
-    write_json,
-    write_tensors,
-)
+from moekit.files import write_json, write_tensors
 from moekit.ops.interface import Factors
+from moekit.weights import Shape
 
-WEIGHTS, VERSION = "adapter_model.safetensors", 1
-PREFIX = "base_model.model.model."
-UNSUPPORTED = (
-    "use_dora",
-    "lora_bias",
-    "modules_to_save",
-    "layer_replication",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "use_bdlora",
-    "use_qalora",
-)
-LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
-"""Initialisations. Others, such as PiSSA's, change the weights that the adapter goes with."""
+LAYOUT_RELEASE = "0.19.1"
+"""The first release of PEFT whose factors of stacked experts are laid out as ours are."""
 
 SYNONYMS = {
-    r"^base_model\.model\.model\.|\.base_layer": "",
+    r"^model\.|\.base_layer": "",
     r"block_sparse_moe": "mlp",
     r"shared_experts": "shared_expert",
     r"mlp\.router(\.layer)?$": "mlp.gate",
+    r"(input|output)_linear$": "experts",
     r"w1$": "gate_proj",
     r"w2$": "down_proj",
     r"w3$": "up_proj",
@@ -58,36 +45,55 @@ SYNONYMS = {
 
 
 def read_adapter(source: Source, config: ModelConfig) -> Adapter | None:
-    """The adapter that goes with a source, if any. Each of its tensors must have a place."""
+    """The factors of a source's adapter, if it has one. Each of them must have a place."""
     if source.adapter is None:
         return None
-    reader = _Reader(source.adapter)
+    files = peft_files(source.adapter)
+    if not files.tensors:
+        raise MoekitError(f"{files.name} holds no tensors. Save it again.")
+    reader = _Reader(files)
     found = {target: reader.take(target) for target in targets(config)}
-    reader.finish(source.name)
+    if reader.unused:
+        raise files.misfit([*reader.unused], source.name)
     return Adapter({target: trainable(*f) for target, f in found.items() if f}, reader.scale)
 
 
 def open_checkpoint(source: Source, config: ModelConfig) -> Checkpoint:
-    """A base model that only its adapter names must still be the one that it was tuned on."""
-    checkpoint = Checkpoint(source, config)
-    if source.adapter and source.is_implied:
-        with open_tensors(source.adapter.folder / WEIGHTS) as file:
-            recorded = own_metadata(file).get("base_fingerprint")
-        if recorded not in (None, checkpoint.fingerprint):
-            raise MoekitError(
-                f"{source.name} has changed since {source.adapter.name} was tuned on it. "
-                f"Name the right base model: -m BASE --adapter {source.adapter.name}."
-            )
-    return checkpoint
+    """The weights that the factors go on, which include those that the adapter has saved.
+
+    A base model that only its adapter names must still be the one that it was tuned on.
+    """
+    saved = saved_weights(source)
+    base = Checkpoint(source, base_config(source) if saved else config)
+    if source.adapter and source.is_implied and not _is_base(base, peft_files(source.adapter)):
+        raise MoekitError(
+            f"{source.name} has changed since {source.adapter.name} was tuned on it. "
+            f"Name the right base model: -m BASE --adapter {source.adapter.name}."
+        )
+    return AdaptedCheckpoint(base, saved) if saved else base
+
+
+def _is_base(checkpoint: Checkpoint, adapter: PeftFiles) -> bool:
+    """Older adapters record only a fingerprint, and those that PEFT wrote record nothing."""
+    if checksum := adapter.metadata.get("base_checksum"):
+        return bool(checksum == checkpoint.checksum)
+    fingerprint = adapter.metadata.get("base_fingerprint")
+    return fingerprint is None or bool(fingerprint == checkpoint.fingerprint)
 
 
 def write_adapter(
-    folder: Path, adapter: Adapter, config: ModelConfig, base: Source, fingerprint: str
+    folder: Path,
+    adapter: Adapter,
+    config: ModelConfig,
+    base: Source,
+    checksum: str,
+    saved: Mapping[str, Tensor] | None = None,
 ) -> None:
+    """`checksum` is the base model's. `saved` has whole parameters, none of them a LoRA matrix."""
     rank, tensors = max(a.shape[-2] for a, _ in adapter.factors.values()), {}
     modules, parameters = set(), set()
     for target, (a, b) in adapter.factors.items():
-        name, missing = _their_name(config, target), rank - a.shape[-2]
+        name, missing = _their_name(config, target.name), rank - a.shape[-2]
         a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
         if ".experts." in name:
             parameters.add(name.split(".", 2)[2])
@@ -97,12 +103,20 @@ def write_adapter(
             parameters.add(f"{name.split('.', 2)[2]}.weight")
         else:
             modules.add(name.split(".", 2)[2])
-        tensors[f"{PREFIX}{name}.lora_A.weight"] = a.flatten(0, -2)
-        tensors[f"{PREFIX}{name}.lora_B.weight"] = b.movedim(0, -1).flatten(1) if b.ndim == 3 else b
-    write_tensors(folder / WEIGHTS, tensors, format=VERSION, base_fingerprint=fingerprint)
+        tensors[f"model.{name}.lora_A.weight"] = a.flatten(0, -2)
+        tensors[f"model.{name}.lora_B.weight"] = b.movedim(0, -1).flatten(1) if b.ndim == 3 else b
+    whole = _as_saved(config, saved or {})
+    write_tensors(
+        folder / ADAPTER_WEIGHTS[0],
+        {PREFIX + name: tensor for name, tensor in (tensors | whole).items()},
+        format=VERSION,
+        base_checksum=checksum,
+    )
     name, revision = base.identity
+    copies = [key.removesuffix(".weight") for key in whole if key.endswith(".weight")]
     fields = {
         "peft_type": "LORA",
+        "peft_version": LAYOUT_RELEASE,
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": name,
         "revision": revision,
@@ -110,34 +124,39 @@ def write_adapter(
         "lora_alpha": adapter.scale * rank,
         "target_modules": sorted(modules),
         "target_parameters": sorted(parameters) or None,
+        "modules_to_save": copies or None,
+        "bias": "lora_only" if len(copies) < len(whole) else "none",
     }
     write_json(folder / ADAPTER_CONFIG, fields)
 
 
-def _their_name(config: ModelConfig, target: Target) -> str:
+def _as_saved(config: ModelConfig, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Whole parameters under PEFT's names. A bias lies inside its LoRA layer."""
+    tensors = {}
+    for parameter, tensor in parameters.items():
+        layer, key = split_layer(parameter)
+        name = NAMES[key][0] if key == "head" else f"model.{layer}{NAMES[key][0]}"
+        name = _their_name(config, name).replace(".bias", ".base_layer.bias")
+        if "qkv" in key:
+            for which, rows in config.qkv_rows.items():
+                tensors[name.format(qkv=which)] = tensor[rows.start : rows.stop].clone()
+        else:
+            tensors[name] = tensor
+    return tensors
+
+
+def _their_name(config: ModelConfig, name: str) -> str:
     if config.family == "granitemoe":
-        return re.sub(r"\.gate$", ".router", target.name.replace(".mlp.", ".block_sparse_moe."))
-    return target.name
+        return re.sub(r"\.gate\b", ".router", name.replace(".mlp.", ".block_sparse_moe."))
+    return name
 
 
 class _Reader:
-    def __init__(self, source: Source) -> None:
-        self._name, path = source.name, source.folder / WEIGHTS
-        values = read_json(source.folder / ADAPTER_CONFIG)
-        self._fields = Fields(values, f"{source.name}/{ADAPTER_CONFIG}")
-        self._refuse_variants(values)
-        self.scale = self._scale_of("", self._fields.need("r"))
-        if not source.has(WEIGHTS):
-            raise MoekitError(
-                f"{source.name} has no {WEIGHTS}. "
-                "Use a copy saved as safetensors: pickled weights are not read."
-            )
-        source.fetch([WEIGHTS])
-        with open_tensors(path) as file:
-            require_version(own_metadata(file).get("format", 1), VERSION, path)
-            self._unused: dict[str, Tensor] = {k: file.get_tensor(k) for k in file.keys()}  # noqa: SIM118
+    def __init__(self, files: PeftFiles) -> None:
+        self._files, self.scale = files, files.scale
+        self.unused = {name: t for name, t in files.tensors.items() if is_layer_factor(name)}
         self._modules: dict[str, list[str]] = {}
-        for module in (k.removesuffix(".lora_A.weight") for k in self._unused if ".lora_A." in k):
+        for module in (k.removesuffix(".lora_A.weight") for k in self.unused if ".lora_A." in k):
             plain = module
             for pattern, replacement in SYNONYMS.items():
                 plain = re.sub(pattern, replacement, plain)
@@ -147,22 +166,41 @@ class _Reader:
         stack, _, role = target.name.rpartition(".")
         if not stack.endswith(".experts"):
             return self._pair(target.name, target.shape)
-        return self._pair(stack, target.shape, f".{role}") or self._each_expert(stack, role, target)
+        return self._stacked(stack, role, target) or self._each_expert(stack, role, target)
 
-    def finish(self, base: str) -> None:
-        if self._unused or not self._modules:
-            example = f"such as {min(self._unused)}" if self._unused else "and no others"
-            raise MoekitError(
-                f"{self._name} has {len(self._unused)} tensor(s) that do not fit {base}, "
-                f"{example}. Check the base model. The embedding and the head cannot be adapted."
-            )
+    def _stacked(self, stack: str, role: str, target: Target) -> Factors | None:
+        """The factors' shapes show their layout, unless the matrices are square."""
+        experts, rows, width = target.shape
+        if rows != width and (usual := self._pair(stack, target.shape, role)):
+            return usual
+        if (found := self._pair(stack, (experts, width, rows), role)) is None:
+            return None
+        return Factors(found.b.mT, found.a.mT) if rows != width or self._is_swapped() else found
+
+    def _is_swapped(self) -> bool:
+        """Whether the release of PEFT that wrote the adapter swapped a stack's `in` and `out`."""
+        files = self._files
+        if files.metadata:
+            return False
+        version = files.fields.get("peft_version", str)
+        # PEFT has recorded its version since 0.18, which also brought `ensure_weight_tying`.
+        if version is None and "ensure_weight_tying" not in files.values:
+            return True
+        with suppress(InvalidVersion):
+            release = Version((version or "").partition("@")[0])
+            if not (release.is_prerelease and release.base_version == LAYOUT_RELEASE):
+                return release < Version(LAYOUT_RELEASE)
+        raise MoekitError(
+            f"{files.fields.file} does not show whether PEFT {LAYOUT_RELEASE} or later wrote it, "
+            "which decides the layout of the experts' factors. Set its peft_version to the release."
+        )
 
     def _each_expert(self, stack: str, role: str, target: Target) -> Factors | None:
         """A gate's and an up projection's factors are joined into one pair of twice the rank."""
         roles = ["gate_proj", "up_proj"] if role == "gate_up_proj" else [role]
-        if not any(f"{stack}.0.{each}" in self._modules for each in roles):
-            return None
         experts, rows, width = target.shape
+        if not any(f"{stack}.{e}.{r}" in self._modules for e in range(experts) for r in roles):
+            return None
         rows, joined = rows // len(roles), []
         empty = Factors(torch.zeros(0, width), torch.zeros(rows, 0))
         for expert in range(experts):
@@ -176,34 +214,28 @@ class _Reader:
             torch.stack([F.pad(b, (0, rank - len(a))) for a, b in joined]),
         )
 
-    def _pair(self, plain: str, shape: tuple[int, ...], parameter: str = "") -> Factors | None:
+    def _pair(self, plain: str, shape: Shape, parameter: str = "weight") -> Factors | None:
         """The factors under this name that have this shape, with `b` relative to `scale`."""
         *count, rows, width = shape
         for module in self._modules.get(plain, ()):
             keys = [f"{module}.lora_{which}.weight" for which in "AB"]
-            a, b = (self._unused.get(key, torch.empty(0)).float() for key in keys)
-            rank, rest = divmod(len(a), math.prod(count))
-            if rank and not rest and (a.shape[1:], b.shape) == ((width,), (rows, len(a))):
-                del self._unused[keys[0]], self._unused[keys[1]]
-                name = module.removeprefix("base_model.model.").replace(".base_layer", "")
-                b = b * (self._scale_of(name + parameter, rank) / self.scale)
-                b = b.view(rows, rank, -1).movedim(-1, 0)
-                return Factors(a.view(*count, rank, width), b.reshape(*count, rows, rank))
+            a, b = (self.unused[key].shape if key in self.unused else () for key in keys)
+            if a[1:] != (width,) or b != (rows, a[0]) or not (key := self._key(module, parameter)):
+                continue
+            rank, rest = divmod(a[0], math.prod(count))
+            if rank and not rest:
+                first, second = (torch.from_numpy(self.unused.pop(k).values()) for k in keys)
+                second = second * (self._files.scale_of(key, rank) / self.scale)
+                second = second.view(rows, rank, -1).movedim(-1, 0)
+                return Factors(first.view(*count, rank, width), second.reshape(*count, rows, rank))
         return None
 
-    def _scale_of(self, module: str, rank: int) -> float:
-        patterns = self._fields.get("alpha_pattern", dict, {}) if module else {}
-        own = (
-            v for key, v in patterns.items() if re.fullmatch(rf"(.*\.)?({key})(\.weight)?", module)
-        )
-        alpha = next(own, self._fields.need("lora_alpha", float))
-        return float(alpha / rank ** (0.5 if self._fields.get("use_rslora", bool) else 1))
-
-    def _refuse_variants(self, values: dict[str, Any]) -> None:
-        refused = [name for name in UNSUPPORTED if values.get(name)]
-        refused += ["peft_type"] * (self._fields.need("peft_type", str) != "LORA")
-        refused += [name for name in ("r", "lora_alpha") if not self._fields.need(name, float) > 0]
-        if str(values.get("init_lora_weights")).lower() not in LEAVE_THE_BASE:
-            refused.append("init_lora_weights")
-        for name in refused:
-            self._fields.refuse(name)
+    def _key(self, module: str, parameter: str) -> str | None:
+        """The name by which the config targets the factors: their parameter's or their module's."""
+        module = module.replace(".base_layer", "")
+        for name in (f"{module}.{parameter}", f"{module}.weight"):
+            if self._files.targets_parameter(name):
+                return name
+        # PEFT turns a stack that is listed among the modules into a parameter as it loads it.
+        name = module if parameter == "weight" else f"{module}.{parameter}"
+        return name if self._files.targets_module(name) else None

@@ -7,14 +7,10 @@ from moekit.checkpoint.stored import Stored, safetensors_in
 from moekit.errors import MoekitError
 from moekit.files import read_json
 from moekit.text.tokenizer import Tokenizer
-from moekit.text.tokenizer_files import (
-    OTHER_TEMPLATES,
-    TEMPLATE_FILE,
-    TOKENIZER_FILES,
-    read_templates,
-)
+from moekit.text.tokenizer_files import TOKENIZER_FILES, overlaid, tokenizer_files
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 STEMS = ("model", "consolidated")
 Name = str | os.PathLike[str]
 
@@ -52,23 +48,19 @@ class Source:
     def has_weights(self) -> bool:
         return any(self.has(f"{s}.safetensors{end}") for s in STEMS for end in ("", ".index.json"))
 
+    @property
+    def is_fetched(self) -> bool:
+        """Whether there are weights, and all of them are on the disk."""
+        return self.has_weights
+
     def tokenizer(self) -> Tokenizer | None:
-        """An adapter may bring a tokenizer of its own, or only a template."""
-        if (tokenizer := Tokenizer.from_folder(self._text_folder())) and self.adapter:
-            tokenizer.settings |= read_templates(self.adapter.folder)
-        return tokenizer
+        return Tokenizer.from_files(self.text_files())
 
     def text_files(self) -> dict[str, Path]:
-        """Those that `tokenizer` reads, by their names within a folder."""
-        wanted = [(self._text_folder(), pattern) for pattern in TOKENIZER_FILES]
-        if self.adapter:
-            wanted += [(self.adapter.folder, each) for each in (TEMPLATE_FILE, OTHER_TEMPLATES)]
-        return {str(p.relative_to(home)): p for home, pattern in wanted for p in home.glob(pattern)}
-
-    def _text_folder(self) -> Path:
-        for source in filter(None, (self, self.adapter)):
-            source.fetch(TOKENIZER_FILES)
-        return self.adapter.folder if self.adapter and self.adapter.has_tokenizer else self.folder
+        """The tokenizer's files by name. An adapter may bring all of them, or only some."""
+        self.fetch(TOKENIZER_FILES)
+        files = tokenizer_files(self.folder)
+        return overlaid(files, self.adapter.text_files()) if self.adapter else files
 
     def has(self, file: str) -> bool:
         return (self.folder / file).exists()
@@ -77,8 +69,15 @@ class Source:
         return sorted(path.name for path in self.folder.iterdir())
 
     def tensors(self) -> dict[str, Stored]:
-        files = (safetensors_in(self.folder / file) for file in self.weight_files())
-        return {name: stored for file in files for name, stored in file.items()}
+        tensors: dict[str, Stored] = {}
+        for file in self.weight_files():
+            shard = safetensors_in(self.folder / file)
+            if repeated := shard.keys() & tensors.keys():
+                raise MoekitError(
+                    f"{self.name} has {min(repeated)} in two shards. Download or copy it again."
+                )
+            tensors |= shard
+        return tensors
 
     def fetch(self, files: list[str], announce: bool = False) -> None:
         """See that the files which match are in `folder`."""

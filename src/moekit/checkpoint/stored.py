@@ -31,6 +31,11 @@ class Stored(NamedTuple):
         data = np.fromfile(self.path, np.uint8, count * each, offset=self.offset + first * each)
         return data.reshape(count, each)
 
+    def values(self) -> np.ndarray:
+        """The whole tensor, in float32."""
+        count = math.prod(self.shape[:-1] or self.shape)
+        return self.floats(self.rows(0, count)).reshape(self.shape)
+
     def floats(self, rows: np.ndarray) -> np.ndarray:
         if self.dtype == "BF16":
             values = np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)

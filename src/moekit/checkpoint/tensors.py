@@ -3,17 +3,18 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from moekit.checkpoint.names import NAMES, Finder, Part
+from moekit import console, disk_cache, hardware
+from moekit.checkpoint.names import Finder, Part, fused_with
 from moekit.checkpoint.source import Source
 from moekit.checkpoint.stored import Stored
 from moekit.config import ModelConfig
-from moekit.errors import MoekitError
 from moekit.model.transformer import Transformer
 from moekit.weights import BITS, BLOCK, Shape
 from moekit.weights.blocks import KINDS, Blocks
@@ -50,9 +51,8 @@ class Catalogue:
         """Of those that can stay in four bits: they are multiplied, and of one kind throughout."""
         kinds = {}
         for name in self.parts.keys() - {"embedding"}:
-            stem, _, role = name.rpartition(".")
-            fused = [f"{stem}.gate", f"{stem}.up"] if role in ("gate", "up") else [name]
-            kind, *others = {KINDS.get(dtype, "q8") for each in fused for dtype in self.types(each)}
+            types = {dtype for each in fused_with(name) for dtype in self.types(each)}
+            kind, *others = {KINDS.get(dtype, "q8") for dtype in types}
             if BITS[kind] == 4 and not others:
                 kinds[name] = kind
         return kinds
@@ -84,19 +84,21 @@ class Checkpoint(Catalogue):
         self.paths = sorted({stored.path for stored in self.stored.values()})
         self.columns: dict[str, range] = {}  # where a rank takes only some
         self.is_bf16 = self.types("embedding") == {"BF16"}
-        if config.tied:
-            self._check_tie(config)
 
-    def _check_tie(self, config: ModelConfig) -> None:
-        """A checkpoint may repeat its embedding as a head. A tuned head must not go unused."""
-        first = next(bands("embedding", (config.vocab_size, config.width)))
-        for name in self.stored.keys() & set(NAMES["head"]):
-            head = self.stored[name]
-            if not np.array_equal(head.floats(head.rows(0, first.stop)), self.read(first)):
-                raise MoekitError(
-                    f"{self.name} ties its head to its embedding, but stores a different {name}. "
-                    "Set tie_word_embeddings to false in its config."
-                )
+    @property
+    def base(self) -> "Checkpoint":
+        """The checkpoint without an adapter's saved weights."""
+        return self
+
+    def repeats_embedding(self) -> bool:
+        """Whether every row of the head equals the embedding's."""
+
+        def compare() -> str:
+            shape = self.stored[self.parts["head"][0][0].tensor].shape
+            pairs = zip(bands("head", shape), bands("embedding", shape), strict=True)
+            return str(all(np.array_equal(self.read(h), self.read(e)) for h, e in pairs))
+
+        return self._remembered("tying", compare) == "True"
 
     def read(self, band: Band) -> np.ndarray:
         """The band's values, in float32."""
@@ -119,9 +121,48 @@ class Checkpoint(Catalogue):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of each parameter's first row, in any layout. Adapters store it: never change it."""
+        """A hash of each parameter's first row. Adapters and runs store it: never change it.
+
+        It is only a sample, and is all that those from before `checksum` can be checked against.
+        """
         rows = sorted(self.read(Band(name, 0, 0, 1)).astype("<f4").tobytes() for name in self.parts)
         return hashlib.sha256(b"".join(rows)).hexdigest()[:20]
+
+    @cached_property
+    def checksum(self) -> str:
+        """A hash of all the weights, in any layout. Adapters and runs store it: never change it."""
+
+        def of_parameter(name: str) -> bytes:
+            digest = hashlib.sha256()
+            for matrix, parts in enumerate(self.parts[name]):
+                shape = sum(part.rows for part in parts), self.stored[parts[0].tensor].shape[-1]
+                for band in bands(name, shape):
+                    for _, rows in self._pieces(band._replace(matrix=matrix)):
+                        digest.update(np.ascontiguousarray(rows).data)
+            return digest.digest()
+
+        def of_all() -> str:
+            digests = []
+            with (
+                console.progress("Hashing the weights, once", len(self.parts)) as advance,
+                ThreadPoolExecutor(hardware.usable_cores()) as pool,
+            ):
+                for digest in pool.map(of_parameter, self.parts):
+                    digests.append(digest)
+                    advance(1)
+            return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:20]
+
+        return self._remembered("checksum", of_all)
+
+    def _remembered(self, what: str, compute: Callable[[], str]) -> str:
+        """The disk cache keeps what takes a pass over the weights, so a warm start makes none."""
+
+        path = disk_cache.obtain(
+            disk_cache.label(self.label, what, self.paths[0].parent),
+            disk_cache.digest(disk_cache.stamps(self.paths), [*self.parts]),
+            make=lambda path: path.write_text(compute()),
+        )
+        return path.read_text()
 
     def _pieces(self, band: Band) -> Iterator[tuple[Stored, np.ndarray]]:
         first = 0

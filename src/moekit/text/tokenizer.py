@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Mapping
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,33 @@ from tokenizers import AddedToken, normalizers
 
 from moekit.errors import MoekitError
 from moekit.files import read_json
-from moekit.text.tokenizer_files import read_tokenizer
+from moekit.text.template import Template
+from moekit.text.tokenizer_files import read_tokenizer, tokenizer_files
 
 GUARD = "\ufdd0\ufdef\ufdd7\ufde3"
 """Noncharacters that break up a special token's spelling. They go again before the BPE."""
 
 MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 """A token such as `<|im_start|>` is special, even where a checkpoint does not say so."""
+
+END_TOKENS = (
+    "<EOT>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<eos>",
+    "<turn|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|eot|>",
+    "<|im_end|>",
+    "<\uff5cend▁of▁sentence\uff5c>",
+    "[EOS]",
+    "[EOT]",
+)
+"""A token with one of these spellings is special and ends an answer, as in llama.cpp."""
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _MOVED = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -31,7 +53,12 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
         self._backend, self.settings = backend, settings
         self._added = backend.get_added_tokens_decoder()
-        specials = [t for t in self._added.values() if t.special or MARKER.fullmatch(t.content)]
+        self.special_ids: set[int] = {
+            token_id
+            for token_id, token in self._added.items()
+            if token.special or MARKER.fullmatch(token.content) or token.content in END_TOKENS
+        }
+        specials = [self._added[token_id] for token_id in sorted(self.special_ids)]
         # Special tokens must be matched before normalisation, while the guards are in place.
         backend.add_special_tokens(
             [
@@ -44,7 +71,6 @@ class Tokenizer:
 
         starts = (f"{re.escape(t.content[0])}(?={re.escape(t.content[1:])})" for t in specials)
         self.size: int = backend.get_vocab_size()
-        self.special_ids = {backend.token_to_id(t.content) for t in specials}
         self._special = re.compile("|".join(starts) or "(?!)")
         self._byte_level = "ByteLevel" in repr(backend.decoder)
         letter = self.encode_markup("a")
@@ -57,7 +83,11 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer | None":
-        found = read_tokenizer(folder)
+        return cls.from_files(tokenizer_files(folder))
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, Path]) -> "Tokenizer | None":
+        found = read_tokenizer(files)
         return cls(*found) if found else None
 
     @cached_property
@@ -125,9 +155,36 @@ class Tokenizer:
 
 
 def end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
-    """Every id that any of the checkpoint's files gives."""
+    """The tokens that end an answer: EOS, and the end-of-turn tokens that configs may leave out."""
+    ids = stated_eos_ids(folder, tokenizer)
+    if tokenizer is None:
+        return ids
+    ids.update(i for i in map(tokenizer.id_of, END_TOKENS) if i is not None)
+    ids |= tokenizer.special_ids.intersection([tokenizer.id_of("</s>")])  # it is text in Qwen
+    given = tokenizer.settings.get("chat_template") or []
+    templates = [given] if isinstance(given, str) else [each["template"] for each in given]
+    return ids.union(*(_end_of_turn(template, tokenizer) for template in templates))
+
+
+def stated_eos_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
+    """Every id that any of the checkpoint's files gives. transformers stops only at these."""
     ids = [tokenizer.eos_id] if tokenizer else []
     for file in ("generation_config.json", "config.json"):
         given = read_json(folder / file).get("eos_token_id")
         ids += given if isinstance(given, list) else [given]
     return {token for token in ids if isinstance(token, int)}
+
+
+def _end_of_turn(template: str, tokenizer: Tokenizer) -> set[int]:
+    """The special token that a chat template writes straight after an answer, if there is one."""
+    answer = "The answer."
+    messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": answer}]
+    named = {name: tokenizer.named(name) for name in tokenizer.settings if name.endswith("_token")}
+    try:
+        text = Template(template, named, datetime.now()).render(messages=messages)
+    except MoekitError:  # a chat will report it, and raw prompts need no template
+        return set()
+    _, found, after = text.rpartition(answer)
+    ids = tokenizer.encode_markup(after) if found else []
+    visible = [token for token in ids if tokenizer.token_bytes(token).strip()]
+    return tokenizer.special_ids.intersection(visible[:1])

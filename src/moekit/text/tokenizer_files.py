@@ -1,6 +1,8 @@
 """The files that define a tokenizer, read as transformers and SentencePiece would read them."""
 
+import fnmatch
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +26,32 @@ SPACE = "▁"
 Settings = dict[str, Any]
 
 
-def read_tokenizer(folder: Path) -> tuple[Tokenizer, Settings] | None:
-    paths = [path for pattern in TOKENIZER_FILES[:2] for path in sorted(folder.glob(pattern))]
-    if not paths:
+def tokenizer_files(folder: Path) -> dict[str, Path]:
+    """A folder's tokenizer and templates, by their names within it."""
+    paths = (path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern)))
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def overlaid(base: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, Path]:
+    """An adapter's files: a whole tokenizer, or else settings and templates for its base's."""
+    if _vocabulary(own):
+        return dict(own)
+    has_template = "chat_template" in _json(own, "tokenizer_config.json")
+    kept = {n: path for n, path in base.items() if not (has_template and n.endswith(".jinja"))}
+    return kept | dict(own)
+
+
+def read_tokenizer(files: Mapping[str, Path]) -> tuple[Tokenizer, Settings] | None:
+    if (path := _vocabulary(files)) is None:
         return None
-    settings = read_json(folder / "special_tokens_map.json")
-    settings |= read_json(folder / "tokenizer_config.json")
-    path = paths[0]
+    settings = _json(files, "special_tokens_map.json") | _json(files, "tokenizer_config.json")
     try:
         backend, defaults = _from_json(path) if path.suffix == ".json" else _from_pieces(path)
     except Exception as error:  # the tokenizers package raises nothing narrower
         raise MoekitError(f"Cannot read {path} ({error}). Download it again.") from error
 
-    settings |= read_templates(folder)
-    _add_declared_tokens(backend, settings, folder)
+    settings |= _templates(files)
+    _add_declared_tokens(backend, settings, _json(files, "added_tokens.json"), path.parent)
     if settings.get("legacy") is False and "Prepend" in repr(backend.normalizer):
         # Only the start of the text gets a space then, and not each stretch after a special token.
         backend.normalizer = normalizers.Sequence([])
@@ -47,11 +61,21 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer, Settings] | None:
     return backend, defaults | settings
 
 
-def read_templates(folder: Path) -> Settings:
+def _vocabulary(files: Mapping[str, Path]) -> Path | None:
+    names = [name for pattern in TOKENIZER_FILES[:2] for name in fnmatch.filter(files, pattern)]
+    return files[names[0]] if names else None
+
+
+def _json(files: Mapping[str, Path], name: str) -> Settings:
+    return read_json(files[name]) if name in files else {}
+
+
+def _templates(files: Mapping[str, Path]) -> Settings:
     """Those that are files of their own, as the setting that they override."""
-    paths = dict.fromkeys(folder.glob(TEMPLATE_FILE), "default")
+    paths = {files[TEMPLATE_FILE]: "default"} if TEMPLATE_FILE in files else {}
+    others = {files[name]: Path(name).stem for name in fnmatch.filter(files, OTHER_TEMPLATES)}
     named = []
-    for path, name in (paths | {path: path.stem for path in folder.glob(OTHER_TEMPLATES)}).items():
+    for path, name in (paths | others).items():
         try:
             named.append({"name": name, "template": path.read_text("utf-8-sig")})
         except ValueError as error:
@@ -104,9 +128,10 @@ def from_scored_pieces(
     return backend
 
 
-def _add_declared_tokens(backend: Tokenizer, settings: Settings, folder: Path) -> None:
+def _add_declared_tokens(
+    backend: Tokenizer, settings: Settings, listed: Settings, folder: Path
+) -> None:
     """A fine-tune may list its new tokens beside the tokenizer instead of inside it."""
-    listed = read_json(folder / "added_tokens.json")
     declared: dict[int, Settings] = {i: {"content": text} for text, i in listed.items()}
     declared |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
     known = backend.get_added_tokens_decoder()

@@ -46,7 +46,11 @@ class RunFolder:
         before = self.record.get("identity", {})
         for name, value in json.loads(json.dumps(identity)).items():
             if before.get(name, value) != value:
-                known = {"data": "other data", "model": "another model"}
+                known = {
+                    "data": "other data",
+                    "model": "another model",
+                    "checksum": "another model",
+                }
                 what = known.get(name, f"{name} = {json.dumps(before[name])}")
                 raise MoekitError(
                     f"{self.path} holds a run with {what}. "

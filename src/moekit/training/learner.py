@@ -143,5 +143,11 @@ class AdapterOnly(Learner):
         origin, values = self._origin, dict(gathered)
         assert origin.source is not None
         factors = {target: Factors(values[a], values[b]) for target, (a, b) in self._names.items()}
-        adapter, base = Adapter(factors, self._scale), origin.checkpoint.fingerprint
-        peft.write_adapter(folder, adapter, origin.config, origin.source, base)
+        adapter, checkpoint = Adapter(factors, self._scale), origin.checkpoint
+        shapes = parameter_shapes(origin.config)
+        saved = {
+            name: read_into(torch.empty(shapes[name]), name, checkpoint.tensor)
+            for name in origin.saved_parameters
+        }
+        checksum = checkpoint.base.checksum
+        peft.write_adapter(folder, adapter, origin.config, origin.source, checksum, saved)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from moekit.checkpoint import peft
 from moekit.checkpoint.adapters import targets
-from moekit.checkpoint.families import read_config
+from moekit.checkpoint.families import read_config, saved_weights
+from moekit.checkpoint.formats import is_small
 from moekit.checkpoint.hub import HubSource
 from moekit.checkpoint.load import quantisation
 from moekit.checkpoint.locate import locate
@@ -20,7 +21,7 @@ from moekit.checkpoint.tensors import Checkpoint, parameter_shapes
 from moekit.errors import MoekitError
 from moekit.files import read_json
 from moekit.text.mistral import MISTRAL_TEMPLATE
-from moekit.text.tokenizer import Tokenizer, end_of_text_ids
+from moekit.text.tokenizer import Tokenizer, stated_eos_ids
 from moekit.training.architectures import new_config
 from moekit.training.data import Corpus
 from moekit.training.encoding import PLAIN_TEMPLATE
@@ -44,7 +45,8 @@ class Origin:
 
         self.text = self._find_tokenizer(corpora)
         self.tokenizer = self._read_tokenizer()
-        self.eos_ids = end_of_text_ids(self.text.folder, self.tokenizer)
+        # A tuned model must learn to write one of these, to stop in other libraries too.
+        self.eos_ids = stated_eos_ids(self.text.folder, self.tokenizer)
         if given is None:
             assert isinstance(s, TrainSettings)
             size = max(self.tokenizer.size, 0 if s.tokenizer else s.vocab_size)
@@ -60,6 +62,9 @@ class Origin:
         self.quantised = quantisation(self.source, given) if self.source else None
         self.config = dataclasses.replace(given, router_bias=given.router_bias or bool(s.bias_rate))
         self.adapter = peft.read_adapter(self.source, given) if self.source else None
+        saved = saved_weights(self.source) if self.source else None
+        self.saved_parameters = saved.parameters if saved else []
+        self._refuse_saved_matrices()
 
     @property
     def trained(self) -> int:
@@ -78,7 +83,12 @@ class Origin:
         if self.is_new:
             return [repr(self.config)]
         adapter = self.adapter and self.adapter.fingerprint
-        return [self.checkpoint.fingerprint, adapter]
+        return [self.checkpoint.base.fingerprint, adapter]
+
+    @property
+    def checksum(self) -> str | None:
+        """A hash of all the weights that it starts from, of which `fingerprint` has a sample."""
+        return None if self.is_new else self.checkpoint.checksum
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -101,6 +111,17 @@ class Origin:
             raise MoekitError(f"{s.weights} weights cannot be trained. Use --lora, or bf16.")
         if s.bias_rate and not s.full:
             raise MoekitError("An adapter has no place for a router's bias. Add --full.")
+
+    def _refuse_saved_matrices(self) -> None:
+        """PEFT's files have no way to hold both a matrix and LoRA factors for it."""
+        shapes = parameter_shapes(self.config)
+        for name in self.saved_parameters:
+            has_lora = name.startswith("layers.") and not is_small(name, shapes[name])
+            if has_lora and not self._settings.full:
+                raise MoekitError(
+                    f"The adapter's modules_to_save replaces {name}, so LoRA cannot go on from it. "
+                    "Add --full, or first merge it with `moekit convert`."
+                )
 
     def _find_tokenizer(self, corpora: Sequence[Corpus]) -> Source:
         s = self._settings

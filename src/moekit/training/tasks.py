@@ -90,6 +90,7 @@ def _carry_out(
     if not footing.fits and "result" not in folder.record:
         raise footing.shortage()
     identity = {**identity, "model": plan.origin.fingerprint, "data": plan.examples.fingerprint}
+    identity["checksum"] = plan.origin.checksum
     agreed = json.dumps([identity, footing.weights, str(footing.dtype)])
     if len(set(plan.ranks.everyones(agreed))) > 1:
         raise MoekitError(

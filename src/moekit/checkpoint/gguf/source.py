@@ -76,6 +76,10 @@ class GgufSource(Source):
         return True
 
     @property
+    def is_fetched(self) -> bool:
+        return all(map(Path.exists, self._paths))
+
+    @property
     def is_quantised(self) -> bool:
         return any(stored.dtype not in FLOATS for stored in self._tensors.values())
 
@@ -91,7 +95,7 @@ class GgufSource(Source):
 
     def _summary(self) -> Settings:
         """Parsing a vocabulary takes seconds, so the result is kept."""
-        if isinstance(self._home, HubSource) and not all(map(Path.exists, self._paths)):
+        if isinstance(self._home, HubSource) and not self.is_fetched:
             starts = [self.folder / path.name for path in self._paths]
             for part, start in zip(self._parts, starts, strict=True):
                 self._home.copy_start(part, HEADER_BYTES, start)

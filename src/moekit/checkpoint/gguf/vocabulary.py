@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from moekit.checkpoint.families import Settings
 from moekit.errors import MoekitError
-from moekit.text.tokenizer import Tokenizer
+from moekit.text.tokenizer import END_TOKENS, Tokenizer
 from moekit.text.tokenizer_files import from_scored_pieces
 
 PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
@@ -16,8 +16,6 @@ ORIGINAL = "tokenizer.huggingface.json"
 NORMAL, UNKNOWN, CONTROL, ADDED, UNUSED, BYTE = range(1, 7)
 NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 ENDINGS = ("eos", "eot", "eom")
-END_TOKENS = ("im_end", "eot_id", "eom_id", "end", "endoftext", "end_of_text")
-"""Between `<|` and `|>`. llama.cpp stops at these too, so files often leave them unsaid."""
 
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
@@ -52,8 +50,8 @@ PROBE = "It's  12345 words,\n\n\tIT'S camelCase/\nx=1;  7 (été) 日本語。 a
 
 def end_ids(metadata: Settings) -> list[int]:
     stated = (metadata.get(f"{PREFIX}{key}_token_id") for key in ENDINGS)
-    spellings = {f"<|{name}|>" for name in END_TOKENS}
-    found = (i for i, token in enumerate(metadata.get(f"{PREFIX}tokens", ())) if token in spellings)
+    tokens = metadata.get(f"{PREFIX}tokens", ())
+    found = (index for index, token in enumerate(tokens) if token in END_TOKENS)
     return [i for i in dict.fromkeys([*stated, *found]) if i is not None]
 
 
@@ -81,6 +79,7 @@ def as_files(metadata: Settings, file: str) -> dict[str, str]:
 def _rebuilt(given: Settings, file: str) -> tokenizers.Tokenizer:
     tokens, splits = given["tokens"], given.get("pre")
     kinds = dict(zip(tokens, given.get("token_type", [NORMAL] * len(tokens)), strict=True))
+    kinds |= dict.fromkeys(kinds.keys() & END_TOKENS, CONTROL)  # whatever the file says
     if given["model"] == "llama":
         scores = zip(tokens, given["scores"], strict=True)
         unknown = next((token for token, kind in kinds.items() if kind == UNKNOWN), None)
@@ -137,7 +136,10 @@ def as_metadata(tokenizer: Tokenizer | None, eos_ids: set[int], size: int) -> Se
     keys |= _rules(backend, fields, tokens) | {"add_bos_token": tokenizer.adds_bos}
     keys |= {"add_space_prefix": tokenizer.adds_space}
     ids = {key: tokenizer.id_of(tokenizer.named(name)) for key, name in NAMED.items()}
-    ids |= zip(ENDINGS, sorted(eos_ids, key=lambda i: (i != tokenizer.eos_id, i)), strict=False)
+    # There are keys for three, so those that a reader finds by their spelling come last.
+    spelled = {*map(tokenizer.id_of, END_TOKENS)}
+    ends = sorted(eos_ids, key=lambda i: (i != tokenizer.eos_id, i in spelled, i))
+    ids |= zip(ENDINGS, ends, strict=False)
     metadata: Settings = {PREFIX + key: value for key, value in keys.items()}
     metadata |= {f"{PREFIX}{key}_token_id": i for key, i in ids.items() if i is not None}
     given = tokenizer.settings.get("chat_template") or []

@@ -1,0 +1,163 @@
+"""An adapter's two files, as PEFT writes them: its `LoraConfig`, and its tensors."""
+
+import re
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moekit import disk_cache
+from moekit.checkpoint.fields import Fields
+from moekit.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from moekit.checkpoint.stored import safetensors_in
+from moekit.errors import MoekitError
+from moekit.files import open_tensors, own_metadata, read_json, require_version, write_tensors
+
+VERSION = 1
+PREFIX = "base_model.model."
+
+VARIANT = re.compile(r"use_\w+|\w+_config|lora_bias|layer_replication|alora_invocation_tokens")
+"""The fields that turn on a variant of LoRA. PEFT names each new one `use_…` or `…_config`."""
+
+PLAIN_LORA = (
+    "use_rslora",
+    "astra_config",
+    "corda_config",
+    "eva_config",
+    "loftq_config",
+    "lora_ga_config",
+    "megatron_config",
+    "runtime_config",
+)
+"""The fields among those that are implemented, or that matter only during training."""
+
+LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""The initialisations that do not change the base model's weights, as PiSSA's does."""
+
+
+class PeftFiles:
+    """Modules are named as in transformers, such as `model.layers.0.self_attn.q_proj`."""
+
+    def __init__(self, source: Source) -> None:
+        self.name, self.label = source.name, source.label
+        self.config_path = source.folder / ADAPTER_CONFIG
+        self.values = read_json(self.config_path)
+        self.fields = Fields(self.values, f"{source.name}/{ADAPTER_CONFIG}")
+        self._refuse_variants()
+        self.weights_path = _weights_of(source)
+        with open_tensors(self.weights_path) as file:
+            self.metadata = own_metadata(file)  # which is empty unless moekit wrote the file
+        require_version(self.metadata.get("format", 1), VERSION, self.weights_path)
+        stored = safetensors_in(self.weights_path)
+        self.tensors = {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
+
+    @property
+    def scale(self) -> float:
+        """The scale of the factors that no pattern singles out."""
+        return self._scale(self.fields.need("lora_alpha", float), self.fields.need("r"))
+
+    def scale_of(self, module: str, rank: int) -> float:
+        """The scale of the factors of a module or a parameter, which must have this rank."""
+        if rank != (stated := self._setting("rank_pattern", "r", module)):
+            raise MoekitError(
+                f"{self.name} has factors of rank {rank} for {module}, but its {ADAPTER_CONFIG} "
+                f"says {stated:g}. Restore the original file."
+            )
+        return self._scale(self._setting("alpha_pattern", "lora_alpha", module), rank)
+
+    def targets_parameter(self, parameter: str) -> bool:
+        return is_among(parameter, self.fields.get("target_parameters", list, []))
+
+    def targets_module(self, module: str) -> bool:
+        """Whether PEFT would put LoRA on this module."""
+        targeted, layers = self.values.get("target_modules"), self.values.get("layers_to_transform")
+        if self._matches(module, "exclude_modules"):
+            return False
+        if targeted in (None, "all-linear"):  # PEFT chooses
+            return True
+        # Older releases took an expert's number for its layer's, so experts may be in any layer.
+        if isinstance(targeted, list) and module not in targeted and ".experts." not in module:
+            chosen = [] if layers is None else layers if isinstance(layers, list) else [layers]
+            if chosen and not any(f".layers.{layer}." in module for layer in chosen):
+                return False
+        return self._matches(module, "target_modules")
+
+    def misfit(self, tensors: list[str], base: str) -> MoekitError:
+        return MoekitError(
+            f"{self.name} has {len(tensors)} tensor(s) that do not fit {base} or its own "
+            f"{ADAPTER_CONFIG}, such as {min(tensors)}. Check the base model."
+        )
+
+    def _scale(self, alpha: float, rank: int) -> float:
+        return float(alpha / rank ** (0.5 if self.fields.get("use_rslora", bool) else 1))
+
+    def _matches(self, module: str, field: str) -> bool:
+        if isinstance(pattern := self.values.get(field), str):
+            return self._fullmatch(pattern, module, field)
+        return is_among(module, self.fields.get(field, list, []))
+
+    def _setting(self, field: str, default: str, module: str) -> float:
+        """The value of the first pattern that matches, or else the value for all modules."""
+        patterns = self.fields.get(field, dict, {})
+        for pattern in patterns:
+            if self._fullmatch(rf"(.*\.)?({pattern})", module, field):
+                return float(Fields(patterns, self.fields.file).need(pattern, float))
+        return float(self.fields.need(default, float))
+
+    def _fullmatch(self, pattern: str, module: str, field: str) -> bool:
+        try:
+            return re.fullmatch(pattern, module) is not None
+        except re.error as error:
+            raise MoekitError(
+                f"{self.fields.file}: {field} is not a regular expression ({error}). Correct it."
+            ) from error
+
+    def _refuse_variants(self) -> None:
+        self.fields.need("peft_type", str)
+        self.fields.require({"peft_type": ("LORA",)})
+        for name, value in self.values.items():
+            if value and VARIANT.fullmatch(name) and name not in PLAIN_LORA:
+                self.fields.refuse(name)
+        for name in ("r", "lora_alpha"):
+            if not self.fields.need(name, float) > 0:
+                self.fields.refuse(name)
+        if str(self.values.get("init_lora_weights")).lower() not in LEAVE_THE_BASE:
+            self.fields.refuse("init_lora_weights")
+
+
+@lru_cache(maxsize=1)
+def peft_files(source: Source) -> PeftFiles:
+    """The files are parsed once for the config, the factors and the checkpoint of one load."""
+    return PeftFiles(source)
+
+
+def is_among(name: str, endings: Any) -> bool:
+    """PEFT's lists give a module or a parameter by the last parts of its name."""
+    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+
+def _weights_of(source: Source) -> Path:
+    """A safetensors file. A pickled adapter is converted once, into the disk cache."""
+    file = next(filter(source.has, ADAPTER_WEIGHTS), None)
+    if file is None:
+        raise MoekitError(f"{source.name} has no {ADAPTER_WEIGHTS[0]}. Download or copy it again.")
+    source.fetch([file])
+    if (path := source.folder / file).suffix == ".safetensors":
+        return path
+    return disk_cache.obtain(
+        disk_cache.label(source.label, "adapter", source.folder),
+        disk_cache.digest(disk_cache.stamps([path])),
+        make=lambda converted: write_tensors(converted, _unpickled(path)),
+        intact=disk_cache.is_verified,
+    )
+
+
+def _unpickled(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return {name: tensor.clone() for name, tensor in tensors.items()}  # some may be tied
+    except Exception as error:  # a damaged pickle may raise anything
+        raise MoekitError(
+            f"{path} is damaged, or holds more than tensors. Use a copy saved as safetensors."
+        ) from error

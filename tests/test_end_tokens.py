@@ -1,0 +1,67 @@
+"""Which tokens end an answer, and whose tokenizer files an adapter's model uses."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from moekit.checkpoint.gguf import vocabulary
+from moekit.checkpoint.source import Source
+from moekit.text.tokenizer import end_of_text_ids
+
+EOS, START, END = 256, 257, 258
+
+
+def write_tokenizer(folder, end, template="", is_special=True, words=()):
+    letters = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<stop>", "<start>", end, *words]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(letters)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    backend.add_special_tokens(["<stop>", "<start>"])
+    (backend.add_special_tokens if is_special else backend.add_tokens)([end])
+    folder.mkdir(exist_ok=True)
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<stop>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return Source(folder.name, folder)
+
+
+def turns(ending):
+    return "{% for m in messages %}<start>{{ m.role }}: {{ m.content }}" + ending + "{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("end", "template", "is_special", "expected"),
+    [
+        ("<|eot_id|>", "", True, {EOS, END}),
+        ("<end_of_turn>", "", False, {EOS, END}),
+        ("</s>", "", True, {EOS, END}),
+        ("<over>", turns(" <over>\n"), True, {EOS, END}),
+        ("<over>", [{"name": "default", "template": turns("<over>")}], True, {EOS, END}),
+        ("<over>", turns("{{ eos_token }}<over>"), True, {EOS}),
+        ("<over>", turns("\n"), True, {EOS}),
+        ("<over>", turns("<over>"), False, {EOS}),
+        ("<over>", "{{ raise_exception('No') }}", True, {EOS}),
+    ],
+)
+def test_folders_and_gguf_end_alike(tmp_path, end, template, is_special, expected):
+    words = [] if end == "</s>" else ["</s>"]  # as ordinary text
+    tokenizer = write_tokenizer(tmp_path, end, template, is_special, words).tokenizer()
+    assert end_of_text_ids(tmp_path, tokenizer) == expected
+    assert expected.isdisjoint(tokenizer.encode(f"A user's {end}"))
+
+    metadata = vocabulary.as_metadata(tokenizer, {EOS}, tokenizer.size)
+    del metadata[vocabulary.ORIGINAL]  # which other writers leave out
+    for name, text in vocabulary.as_files(metadata, "model.gguf").items():
+        (tmp_path / name).write_text(text)
+    assert end_of_text_ids(tmp_path, Source("gguf", tmp_path).tokenizer()) == expected
+
+
+def test_an_adapter_with_settings_but_no_vocabulary(tmp_path):
+    source = write_tokenizer(tmp_path / "base", "<over>")
+    (source.folder / "chat_template.jinja").write_text("the base's")
+    source.adapter = Source("adapter", tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"<|new|>": 259}')
+    settings = {"eos_token": "<|new|>", "chat_template": "its own"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = source.tokenizer()
+    assert (tokenizer.eos_id, tokenizer.settings["chat_template"]) == (259, "its own")
