@@ -1,13 +1,20 @@
 """Downloads, from a stand-in for the hub on the loopback address."""
 
+import copy
 import hashlib
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gguf_files
+import peft
 import pytest
+import transformers
+from checkpoints import edit_json
 from commands import refuse, succeed
 
 COMMIT = "1" * 40
@@ -16,6 +23,7 @@ COMMIT = "1" * 40
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]
+        files = self.server.adapter_files if "-adapter" in path else files
         self.server.requests.append((self.command, path, self.headers["Range"]))
         if not re.search("/owner/(open|gated)", path):
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -28,6 +36,8 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(200, json.dumps({"id": "owner/open", "sha": COMMIT}).encode())
         elif "/gated/" in path:
             self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif path.rpartition("/")[2] not in files:
+            self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         else:
             data = files[path.rpartition("/")[2]]
             first, last = re.findall(r"\d+", self.headers["Range"] or f"0-{len(data)}")
@@ -91,6 +101,52 @@ def test_only_what_is_needed_and_then_offline(hub):
     hub.requests.clear()
     assert succeed(*arguments, **hub.environment).stdout == online.stdout
     assert not hub.requests
+
+
+CACHED_BY_TRANSFORMERS = """
+import sys, httpx2, huggingface_hub, peft, torch, transformers, moekit
+
+model = transformers.AutoModelForCausalLM.from_pretrained("owner/open")
+if sys.argv[1] == "adapter":
+    model = peft.PeftModel.from_pretrained(model, "owner/open-adapter")
+else:
+    transformers.AutoTokenizer.from_pretrained("owner/open")
+expected = model(torch.tensor([[1, 5, 9]])).logits[0]
+
+requests = []
+def no_network(transport, request):
+    requests.append(request)
+    raise httpx2.ConnectError("There is no network")
+httpx2.HTTPTransport.handle_request = no_network
+
+name = "owner/open-adapter" if sys.argv[1] == "adapter" else "owner/open"
+for offline in (False, True):
+    huggingface_hub.constants.HF_HUB_OFFLINE = offline
+    llm = moekit.load(name, "f32")
+    torch.testing.assert_close(llm.logits([1, 5, 9]), expected, atol=1e-4, rtol=0)
+    assert sys.argv[1] == "adapter" or (llm.tokenizer.encode("Hi") and not requests)
+    moekit.load(f"{name}@main", "f32")
+    requests.clear()
+"""
+
+
+@pytest.mark.parametrize("kind", ["sharded", "adapter"])
+def test_what_transformers_has_cached_needs_no_network(hub, talker, tmp_path, kind):
+    """Shards leave a listing in the cache. One file leaves none, and here no tokenizer either."""
+    folder = tmp_path / "repository"
+    if kind == "adapter":
+        talker.oracle.save_pretrained(folder)
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        peft.get_peft_model(copy.deepcopy(talker.oracle), config).save_pretrained(tmp_path / "lora")
+        edit_json(tmp_path / "lora/adapter_config.json", base_model_name_or_path="owner/open")
+        hub.adapter_files = {p.name: p.read_bytes() for p in (tmp_path / "lora").iterdir()}
+        hub.files = {}
+    transformers.AutoTokenizer.from_pretrained(talker.folder).save_pretrained(folder)
+    hub.files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.files |= {"params.json": b"{}", "tokenizer.model.v3": b"x"}
+    command = [sys.executable, "-c", CACHED_BY_TRANSFORMERS, kind]
+    done = subprocess.run(command, env=os.environ | hub.environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(

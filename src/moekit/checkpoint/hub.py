@@ -3,12 +3,13 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
+from fnmatch import fnmatch
 from pathlib import Path
 
 from moekit import console
-from moekit.checkpoint.source import ADAPTER_CONFIG, Source
+from moekit.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from moekit.checkpoint.stored import Stored, from_header
 from moekit.errors import MoekitError
 
@@ -19,6 +20,19 @@ DESCRIPTIONS = [
     "*.safetensors.index.json",
     ADAPTER_CONFIG,
 ]
+SUPERSEDED = {
+    "params.json": "config.json",
+    "consolidated.safetensors.index.json": "model.safetensors*",
+    "tokenizer.model*": "tokenizer.json",
+    "added_tokens.json": "tokenizer.json",
+    "special_tokens_map.json": "tokenizer.json",
+}
+"""Files that transformers may leave on the hub, each with the one that it reads in their place."""
+
+USUAL = ("tokenizer.json", "tokenizer_config.json")
+"""A repository is taken to have these, until its listing has been fetched."""
+
+PROBE_SECONDS = 5
 
 
 class Unreachable(MoekitError):
@@ -26,11 +40,23 @@ class Unreachable(MoekitError):
 
 
 class HubSource(Source):
-    """Files arrive as they are needed. One that is on disk is used without asking the hub."""
+    """Files arrive as they are needed. One that is on disk is used without asking the hub.
+
+    transformers and PEFT fill the same cache, but file by file, and often with no listing.
+    """
 
     def __init__(self, name: str, repo: str, revision: str | None) -> None:
         self.name, self.repo, self.revision = name, repo, revision
-        self.folder = self._download(DESCRIPTIONS)
+        self._listing: dict[str, int] = {}
+        self._unavailable: set[str] = set()
+        is_fixed = revision is None or re.fullmatch(r"[0-9a-f]{40}", revision)
+        is_cached = self._open_cached()
+        is_known = is_cached and (self._listing or self._has_all_weights())
+        if not (is_fixed and is_known) or self._missing(DESCRIPTIONS):  # a branch may have moved
+            if is_cached and self._has_all_weights():
+                self._download_if_reachable(DESCRIPTIONS)
+            else:
+                self.folder = self._download(DESCRIPTIONS)
         self.revision = self.folder.name  # so that every file comes from one commit
         self._listing = self._cached_listing()
 
@@ -38,11 +64,21 @@ class HubSource(Source):
     def identity(self) -> tuple[str, str | None]:
         return self.repo, self.revision
 
+    @property
+    def is_fetched(self) -> bool:
+        return self.has_weights and all((self.folder / f).exists() for f in self.weight_files())
+
     def has(self, file: str) -> bool:
         return file in self._listing or super().has(file)
 
     def fetch(self, files: list[str], announce: bool = False) -> None:
-        self._download(files, announce)
+        if not self._missing(files):
+            return
+        if announce or not self._has_all_weights():
+            self._download(files, announce)
+        else:
+            self._download_if_reachable(files)
+        self._listing = self._cached_listing()
 
     def files(self) -> list[str]:
         return sorted(self._listing or super().files())
@@ -51,7 +87,7 @@ class HubSource(Source):
         """From the files' headers alone, if they have not been fetched."""
         from huggingface_hub import parse_safetensors_file_metadata
 
-        if all((self.folder / file).exists() for file in self.weight_files()):
+        if self.is_fetched:
             return super().tensors()
         tensors: dict[str, Stored] = {}
         for file in self.weight_files():
@@ -74,6 +110,37 @@ class HubSource(Source):
             copy.write(reply.content)
             copy.truncate(self._listing[file])
 
+    def _open_cached(self) -> bool:
+        """Sets the folder and the listing from the cache, if it has a snapshot of the revision."""
+        from huggingface_hub import errors, snapshot_download
+
+        with self._explaining_failures(), suppress(errors.LocalEntryNotFoundError):
+            folder = snapshot_download(
+                self.repo, revision=self.revision, allow_patterns=[], local_files_only=True
+            )
+            self.folder, self._listing = Path(folder), self._cached_listing()
+            return True
+        return False
+
+    def _has_all_weights(self) -> bool:
+        """Whether the disk has the model's weights, or the adapter's."""
+        on_disk = Source(self.name, self.folder)
+        with suppress(MoekitError):
+            return any(map(on_disk.has, ADAPTER_WEIGHTS)) or bool(on_disk.weight_files())
+        return False
+
+    def _missing(self, patterns: list[str]) -> list[str]:
+        """The files that match, and are needed, but are not on the disk."""
+        unneeded = [file for file, other in SUPERSEDED.items() if any(self.folder.glob(other))]
+        return [
+            file
+            for file in self._listing or USUAL
+            if any(fnmatch(file, pattern) for pattern in patterns)
+            and not any(fnmatch(file, pattern) for pattern in unneeded)
+            and not (self.folder / file).exists()
+            and file not in self._unavailable
+        ]
+
     def _cached_listing(self) -> dict[str, int]:
         """Each file's size."""
         from huggingface_hub import errors, get_cached_repo_tree
@@ -84,29 +151,34 @@ class HubSource(Source):
         except errors.CachedRepoTreeNotFoundError:
             return {}
 
+    def _download_if_reachable(self, files: list[str]) -> None:
+        """A model whose weights are cached loads without the hub, as it does in transformers."""
+        from huggingface_hub import repo_info
+
+        # A download would try again for half a minute, so one quick request comes first.
+        with suppress(MoekitError):  # a private repository without its token is "not found"
+            with self._explaining_failures():
+                repo_info(self.repo, revision=self.revision, timeout=PROBE_SECONDS)
+            self.folder = self._download(files)
+            return
+        if missing := self._missing(files):
+            absent = ", ".join(missing)
+            console.note(f"The hub cannot be asked for {absent}, so {self.name} is used as cached.")
+            self._unavailable.update(missing)
+
     def _download(self, files: list[str], announce: bool = False) -> Path:
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
         logging.getLogger(snapshot_download.__module__).addFilter(_is_news)
-
-        def snapshot(offline: bool) -> Path:
-            folder = snapshot_download(
-                self.repo, revision=self.revision, allow_patterns=files, local_files_only=offline
+        if announce:
+            console.note(f"Downloading the weights of {self.name}…")
+        with self._explaining_failures(), nullcontext() if announce else disable_progress_bars():
+            folder = Path(
+                snapshot_download(self.repo, revision=self.revision, allow_patterns=files)
             )
-            Path(folder).mkdir(parents=True, exist_ok=True)  # even if no file matched
-            return Path(folder)
-
-        with self._explaining_failures():
-            is_fixed = self.revision is None or re.fullmatch(r"[0-9a-f]{40}", self.revision)
-            if is_fixed and self._cached_listing():  # a branch that is named may have moved
-                with suppress(errors.LocalEntryNotFoundError):
-                    return snapshot(offline=True)
-            if announce:
-                console.note(f"Downloading the weights of {self.name}…")
-                return snapshot(offline=False)
-            with disable_progress_bars():
-                return snapshot(offline=False)
+            folder.mkdir(parents=True, exist_ok=True)  # even if no file matched
+        return folder
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
