@@ -13,6 +13,7 @@ from tokenizers import AddedToken, normalizers
 
 from moekit.errors import MoekitError
 from moekit.files import read_json
+from moekit.text.long_text import encode_in_pieces
 from moekit.text.template import Template
 from moekit.text.tokenizer_files import read_tokenizer, tokenizer_files
 
@@ -126,6 +127,9 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise MoekitError("The text is not valid Unicode. Save or send it as UTF-8.") from error
+        return encode_in_pieces(self._encode_at_once, text)
+
+    def _encode_at_once(self, text: str) -> list[int]:
         # Unlike `encode`, this lets go of the GIL, so a long prompt does not stall the engine.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
