@@ -43,6 +43,7 @@ def files(tmp_path_factory):
         (folder / name).write_text(TEXT[:7000])
     for name, records in (("chats", PAIRS), ("pairs", PAIRS), ("papers", [{"text": TEXT[:900]}])):
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (folder / "tickets.csv").write_text("subject,body,queue,agent\nKettle,It leaks,repairs,Ann\n")
     return folder
 
 

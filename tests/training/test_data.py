@@ -1,11 +1,9 @@
-"""Files and layouts as people have them, and which tokens are learned."""
+"""Layouts as people have them, and which tokens are learned."""
 
-import csv
-import gzip
-import io
 import json
 import shutil
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 from checkpoints import SENTENCEPIECE, WEATHER, Small
@@ -14,31 +12,17 @@ from hypothesis import strategies as st
 from runs import LICENSE, NEW, SUMS, write_lines
 
 import moekit
-from moekit.text import layouts
 from moekit.text.chat import ChatFormat
-from moekit.text.records import Record, read_records
+from moekit.text.long_text import encode_in_pieces
+from moekit.text.records import DatasetReader
 from moekit.text.tokenizer import Tokenizer
+from moekit.training import store
+from moekit.training.conversations import unmarked
 from moekit.training.data import Corpus, Examples
-from moekit.training.encoding import Encoder, unmarked
+from moekit.training.encoding import Encoder
 
-ROWS = [
-    {"prompt": 'Say "a;b", twice', "completion": "ä,b\n\nä,b"},
-    {"prompt": "1", "completion": "2"},
-]
 USER, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 REFUSAL = {"role": "assistant", "content": "No"}
-
-
-def table(rows, separator=",", above="", header=("prompt", "completion")):
-    text = io.StringIO()
-    csv.writer(text, delimiter=separator).writerows(
-        [header, *((r["prompt"], r["completion"]) for r in rows)]
-    )
-    return above + text.getvalue()
-
-
-def fields_in(path):
-    return [record.fields for record in read_records(path, layouts.known_names)]
 
 
 def encoder_of(folder, context=2048):
@@ -46,58 +30,16 @@ def encoder_of(folder, context=2048):
     return tokenizer, Encoder(tokenizer, ChatFormat(tokenizer), {tokenizer.eos_id}, context)
 
 
+def dialogue_of(fields):
+    ((_, dialogue),) = DatasetReader([fields]).examples(lambda *_: True)
+    return dialogue
+
+
 def learned(folder, **fields):
     """For each sequence, the text that is learned."""
     tokenizer, encoder = encoder_of(folder)
-    ((_, example),) = encoder.answers(Record("", fields))
+    (example,) = encoder.answers(dialogue_of(fields))
     return [b"".join(map(tokenizer.token_bytes, s[s >= 0].tolist())).decode() for s in example]
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.json", json.dumps(ROWS)),
-        ("a.JSON", "\ufeff\n" + json.dumps(ROWS, indent=2, ensure_ascii=False)),
-        ("a.jsonl", json.dumps(ROWS, indent=2)),
-        ("a.json", "\r\n\r\n".join(map(json.dumps, ROWS))),
-        ("a.jsonl", "\n".join(json.dumps(row, indent=1) for row in ROWS)),
-        ("a.jsonl.gz", "\n".join(json.dumps(row | {"system": None}) for row in ROWS)),
-        ("a.csv", table(ROWS)),
-        ("a.csv", "\ufeff" + table(ROWS, ";", header=(" Prompt", "COMPLETION")) + ";\r\n\r\n"),
-        ("a.csv", table(ROWS, above="Text\n,\nMade in May, by us\n")),
-        ("a.tsv", table(ROWS, "\t")),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, text):
-    data = text.encode()
-    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-    assert fields_in(tmp_path / name) == fields_in(tmp_path) == ROWS
-
-
-def test_parquet_a_frame_and_a_hub_id(tmp_path, monkeypatch):
-    import datasets
-
-    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
-    assert fields_in(tmp_path / "a.parquet") == ROWS
-    assert fields_in(datasets.Dataset.from_list(ROWS).to_pandas()) == ROWS
-    asked = []
-    monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or ROWS)
-    assert fields_in("owner/name/english:test") == ROWS
-    assert asked == [(("owner/name", "english"), {"split": "test", "streaming": True})]
-
-
-@given(
-    st.lists(
-        st.fixed_dictionaries(
-            {"prompt": st.text('a",;\n\t', min_size=1), "completion": st.just("b")}
-        )
-    ),
-    st.sampled_from(",;\t|"),
-)
-def test_any_cells_come_back(tmp_path_factory, rows, separator):
-    path = tmp_path_factory.getbasetemp() / "cells.csv"
-    path.write_text(table(rows, separator), newline="")
-    assert fields_in(path) == rows
 
 
 @pytest.mark.parametrize(
@@ -113,20 +55,21 @@ def test_any_cells_come_back(tmp_path_factory, rows, separator):
         {"prompt": "Q", "messages": [USER, ANSWER], "chosen": [USER, ANSWER]},
         {"prompt": "Q", "messages": [USER, ANSWER], "response": "A"},
         {"question": "Q", "answer": "A"},
-        {"messages": [USER, ANSWER], "answer": "Only the result"},
-        {"instruction": "Q", "prompt": "### Instruction: Q", "output": "A"},
+        {"instruction": "Q", "prompt": "Q", "output": "A", "text": "### Q ### A"},
+        {"instruction": "Q", "input": float("nan"), "output": "A"},
+        {"messages": None, "prompt": "Q", "completion": "A", "text": None},
         {"prompt": "Q", "text": "A"},
     ],
 )
 def test_layouts_of_conversations(fields):
-    assert layouts.dialogue_of(fields).messages == [USER, ANSWER]
+    assert dialogue_of(fields).messages == [USER, ANSWER]
 
 
 @pytest.mark.parametrize(
     "fields",
     [
         {"prompt": "Q", "chosen": "A", "rejected": "No"},
-        {"instruction": "Q", "input": "", "output": "Other", "chosen": "A", "rejected": "No"},
+        {"instruction": "Q", "input": "", "output": "No", "chosen": "A", "rejected": "No"},
         {"prompt": [USER], "chosen": [ANSWER], "rejected": [REFUSAL]},
         {"prompt": "Q", "chosen": [USER, ANSWER], "rejected": [USER, REFUSAL]},
         {"messages": [USER, ANSWER], "chosen": "A", "rejected": "No"},
@@ -135,23 +78,35 @@ def test_layouts_of_conversations(fields):
     ],
 )
 def test_layouts_of_preferences(fields):
-    assert layouts.preference_of(fields) == (([USER, ANSWER], (), 1), ([USER, REFUSAL], (), 1))
+    ((_, sides),) = DatasetReader([fields]).preferences(lambda *_: True)
+    assert sides == [([USER, ANSWER], (), 1), ([USER, REFUSAL], (), 1)]
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": }\n', r"a.jsonl, line 3 is not JSON"),
-        ("a.json", '[\n{"text": "a"},\n{"title": "b"}\n]', r"a.json, line 3: Its fields are title"),
+        (
+            "a.json",
+            '[\n{"text": "a"},\n{"title": "b"}\n]',
+            r"a.json, line 3: Its columns are title",
+        ),
         ("a.json", '[{"text": "a"}', "middle of its list"),
         ("a.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "line 1: .* role is 'usr'"),
         ("a.jsonl", '{"prompt": "a", "completion": {"b": 1}}', "line 1: Its completion is"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "a.csv, line 4 is malformed"),
         ("a.json", json.dumps([USER, ANSWER]), "line 1: It is a single message"),
-        ("a.csv", "a,b\n1,2\n", "no header"),
+        ("a.csv", "a,b\n1,2\n", "columns are a, b, .* --columns prompt=a,completion=b"),
+        ("a.jsonl", '{"text": ' + "[" * 20000 + "]" * 20000 + "}", "line 1"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 990 + "]" * 990 + "}", "line 1"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "'text' has two values"),
+        ("a.jsonl", '{"text": "a", "Text": "b"}', "two columns named text"),
+        ("a.jsonl", json.dumps({"messages": [USER, ANSWER | {"weight": 0.5}]}), "0 or 1"),
+        ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td\ne\t5"\n', "line 2 .* joins 3 lines"),
         ("a.txt", "\udcff", "not UTF-8"),
         ("a.jsonl", '{"prompt": "a", "completion": " "}', "nothing to train on; 1 skipped"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_bad_record_is_named_before_anything_is_written(talker, tmp_path, name, text, message):
     (tmp_path / name).write_text(text, errors="surrogateescape")
@@ -167,22 +122,10 @@ def test_no_prompt_is_lost_and_json_stays_text():
         '[{"role": "admin"}]',
     ):
         fields = {"instruction": "Do", "question": "What?", "completion": completion}
-        assert [m["content"] for m in layouts.dialogue_of(fields).messages] == [
+        assert [m["content"] for m in dialogue_of(fields).messages] == [
             "Do\n\nWhat?",
             completion,
         ]
-
-
-def test_a_folder_gives_only_its_data(tmp_path):
-    write_lines(tmp_path / "train.jsonl", ROWS)
-    (tmp_path / "README.md").write_text("About")
-    moekit.train(tmp_path, tmp_path / "out", steps=1, **NEW)
-    assert fields_in(tmp_path) == ROWS
-    write_lines(tmp_path / "test.jsonl", ROWS)
-    with pytest.raises(moekit.MoekitError, match="both training and test"):
-        fields_in(tmp_path)
-    with pytest.raises(moekit.MoekitError, match="There is no file"):
-        fields_in("Some text. " * 99)
 
 
 def test_granite_learns_its_calls_and_its_end_but_no_spelled_token(granite):
@@ -196,7 +139,7 @@ def test_granite_learns_its_calls_and_its_end_but_no_spelled_token(granite):
     turns = [{"from": speaker, "value": text} for speaker, text in spoken]
     fields = {"conversations": turns, "tools": json.dumps([WEATHER["function"]])}
     assert learned(granite, **fields) == [f"<|tool_call|>[{call}]" + "<|end_of_text|>" * 3]
-    ((_, (sequence,)),) = encoder_of(granite)[1].answers(Record("", fields))
+    ((sequence,),) = encoder_of(granite)[1].answers(dialogue_of(fields))
     assert (sequence == 0).sum() == 2
 
 
@@ -205,7 +148,7 @@ def test_mixtral_is_tuned_on_mistrals_own_ids(tmp_path):
     tokenizer = Tokenizer.from_folder(tmp_path)
     messages = [USER | {"content": "a"}, ANSWER | {"content": "b"}] * 2
     encoder = Encoder(tokenizer, ChatFormat(tokenizer, True), {2}, 99)
-    ((_, (sequence,)),) = encoder.answers(Record("", {"messages": messages}))
+    ((sequence,),) = encoder.answers(dialogue_of({"messages": messages}))
     turn = [733, 16289, 28793, 264, 733, 28748, 16289, 28793, 287, 2]
     assert unmarked(sequence).tolist() == [1, *turn, *turn]
     assert sequence[sequence >= 0].tolist() == [287, 2, 287, 2]
@@ -258,8 +201,77 @@ def test_a_long_text_is_the_same_in_pieces(talker, monkeypatch):
         return [t for i in range(examples.per_epoch) for t in examples[i][0][1:].tolist()]
 
     whole = tokens()
-    monkeypatch.setattr("moekit.text.records.PIECE_CHARACTERS", 500)
+    monkeypatch.setattr("moekit.text.data_files.PIECE_CHARACTERS", 500)
     assert tokens() == whole == [*encoder_of(talker.folder)[0].encode(LICENSE.read_text()), 2]
+
+
+@pytest.fixture(scope="module", params=["talker", "granite"])
+def tokenizer(request):
+    model = request.getfixturevalue(request.param)
+    return Tokenizer.from_folder(getattr(model, "folder", model))
+
+
+PARTS = [
+    "word",
+    "ing",
+    " ",
+    "  ",
+    "\n",
+    "'s",
+    "123",
+    "東京。",
+    "e\u0301",
+    "</s>",
+    "<|end_of_text|>",
+]
+
+
+@given(st.lists(st.sampled_from(PARTS), min_size=30, max_size=200).map("".join))
+def test_a_text_has_the_same_ids_however_it_is_cut(tokenizer, text):
+    whole = tokenizer.encode_markup(text), tokenizer.encode(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("moekit.text.long_text.PIECE_CHARACTERS", 9)
+        assert (tokenizer.encode_markup(text), tokenizer.encode(text)) == whole
+
+
+def test_a_long_text_is_never_tokenized_at_once():
+    sizes = []
+    text = LICENSE.read_text() * 100
+    ids = encode_in_pieces(lambda piece: sizes.append(len(piece)) or [*piece], text)
+    assert ids == [*text]
+    assert max(sizes) < 140_000
+    assert sum(sizes) < 1.02 * len(text)
+
+
+def test_a_long_record_is_hashed_once(talker, monkeypatch):
+    hashed = []
+    monkeypatch.setattr(store, "_group_of", lambda key: hashed.append(key) or 0)
+    corpus = Corpus([{"text": LICENSE.read_text()}])
+    assert Examples("sft", encoder_of(talker.folder, 32)[1], [corpus], [], 0, 0).per_epoch > 50
+    assert len(hashed) == 1
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_cache_disk_is_named(talker, monkeypatch):
+    monkeypatch.setattr(
+        "tempfile.TemporaryFile",
+        lambda buffering, dir: Path("/dev/full").open("wb", buffering),  # noqa: SIM115
+    )
+    with pytest.raises(moekit.MoekitError, match=r"No space left.* MOEKIT_CACHE"):
+        moekit.sft(SUMS, model=talker.folder, dry_run=True)
+
+
+def test_a_recipes_paths(talker, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "home").mkdir()
+    write_lines(tmp_path / "home/a.jsonl", SUMS[:4])
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('data = "~/a.jsonl"\nout = "~/tuned"')
+    assert moekit.sft(recipe=recipe, model=talker.folder)["out"] == str(tmp_path / "home/tuned")
+    for text in ('data = "~/a.jsonl"\nout = 5', 'data = 5\nout = "new"'):
+        recipe.write_text(text)
+        with pytest.raises(moekit.MoekitError, match=r"is 5\. Give"):
+            moekit.sft(recipe=recipe, model=talker.folder)
 
 
 def test_a_mixture_takes_each_corpus_as_often_as_asked(tmp_path):

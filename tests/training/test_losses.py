@@ -15,7 +15,7 @@ from moekit.checkpoint.families import read_config
 from moekit.checkpoint.locate import locate
 from moekit.ops.interface import Routing
 from moekit.training.balance import Balance, balance_losses, with_drops
-from moekit.training.encoding import unmarked
+from moekit.training.conversations import unmarked
 from moekit.training.optimiser import Schedule
 from moekit.training.trainer import Preference
 from moekit.training.vocabulary import train_tokenizer

@@ -15,7 +15,8 @@ from moekit.evaluation.perplexity import perplexity
 from moekit.llm import LLM
 from moekit.model.moe import MoE
 from moekit.prompts import Prompts
-from moekit.text.records import Data
+from moekit.text.columns import ColumnMap, Names
+from moekit.text.records import Data, DatasetReader
 
 SIXTEENTHS = range(1, 5)
 """Figure 4 disables this many sixteenths of the routed experts."""
@@ -29,10 +30,12 @@ def ablate(
     max_tokens: int | None = 8192,
     disabled: Sequence[int] | None = None,
     experts_per_token: Sequence[int] | None = None,
+    columns: ColumnMap | None = None,
+    ignore_columns: Names | None = None,
 ) -> dict[str, Any]:
     """Losses with each token's best experts disabled, with other numbers chosen, and with the
     shared experts swapped for as many routed ones. The scores stay the model's own."""
-    c = llm.config
+    c, data = llm.config, DatasetReader.of(data, columns, ignore_columns)
     if not c.sparse_layers:
         raise MoekitError("This model has no experts. Give one that has.")
     if llm.engine.runner.placement.wishes.ranks > 1:

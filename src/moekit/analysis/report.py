@@ -19,7 +19,8 @@ from moekit.analysis.statistics import Statistics
 from moekit.analysis.traces import Setting, Trace, Window, read_trace, saving, trace
 from moekit.errors import MoekitError, needing_extra
 from moekit.llm import LLM
-from moekit.text.records import Data, name_of
+from moekit.text.columns import ColumnMap, Names
+from moekit.text.records import Data, DatasetReader, name_of
 
 SAMPLE_TOKENS, SAMPLE_CHOICES = 1024, 400_000
 """The most of each domain's text that the page shows, and of all its tokens' choices together."""
@@ -78,16 +79,23 @@ def routing(
     against: Source | None = None,
     save_trace: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    columns: ColumnMap | None = None,
+    ignore_columns: Names | None = None,
     advance: Callable[[int], object] = lambda _: None,
 ) -> Report:
     """What the routers do with each domain, of which `max_tokens` are read at most."""
 
     def traced(each: Source) -> Trace:
         if isinstance(each, LLM):
-            return trace(each, domains_of(data), window, max_tokens)
+            return trace(each, domains, window, max_tokens)
         return read_trace(Path(each))
 
-    if (window or max_tokens) and not any(isinstance(each, LLM) for each in (source, against)):
+    reads_data = any(isinstance(each, LLM) for each in (source, against))
+    domains = {
+        name: DatasetReader.of(each, columns, ignore_columns)
+        for name, each in (domains_of(data) if reads_data else {}).items()
+    }
+    if (window or max_tokens) and not reads_data:
         raise MoekitError("A saved trace has its own windows. Leave out --window and --max-tokens.")
     ours, theirs = traced(source), None if against is None else traced(against)
     setting, windows = saving(ours, Path(save_trace), overwrite) if save_trace else ours

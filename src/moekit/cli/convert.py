@@ -34,6 +34,8 @@ def convert(
         str | None, Option(help="Fit q4 to what each expert sees of this text.", metavar="FILE")
     ] = None,
     max_tokens: Annotated[int, Option(min=1, help="Read this many of either text.")] = 65536,
+    columns: o.ColumnMap = None,
+    ignore_columns: o.IgnoreColumns = None,
     as_json: o.Json = False,
 ) -> None:
     """Write a checkpoint or a GGUF file: quantise, merge an adapter, upcycle or prune."""
@@ -54,6 +56,8 @@ def convert(
         max_tokens=max_tokens,
         device=device,
         calibrate=calibrate,
+        columns=columns,
+        ignore_columns=ignore_columns,
     )
     if as_json:
         print(json.dumps(result, indent=2))

@@ -1,6 +1,5 @@
 """Loading a model as a command's options say."""
 
-from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +9,7 @@ if TYPE_CHECKING:
     from moekit.engine.wishes import Wishes
     from moekit.llm import LLM
     from moekit.loading import Loader
+    from moekit.text.records import DatasetReader
 
 
 class Loading(NamedTuple):
@@ -57,12 +57,10 @@ class Loading(NamedTuple):
         return self._replace(model=against, adapter=None).load()
 
 
-def require_data(sources: Sequence[str]) -> None:
-    """That each begins with a text, before a model is loaded for it."""
-    from moekit.text.layouts import known_names, running_text
-    from moekit.text.records import naming, read_records
+def open_data(command: Context, source: str) -> "DatasetReader":
+    """Check that a source begins with a text, before a model is loaded for it."""
+    from moekit.text.records import DatasetReader
 
-    for source in sources:
-        if record := next(read_records(source, known_names), None):
-            with naming(record):
-                running_text(record.fields)
+    reader = DatasetReader.of(source, command.params["columns"], command.params["ignore_columns"])
+    next(reader.documents(), None)
+    return reader

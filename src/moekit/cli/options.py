@@ -50,6 +50,25 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is i
 Limit = Annotated[
     int | None, Option(min=1, help="Take only this many of each subject, category or group.")
 ]
+ColumnMap = Annotated[
+    list[str] | None,
+    Option(
+        "--columns",
+        help="Say which columns of the records make each field, as in "
+        "prompt=question,passage,completion=label. The fields are prompt, completion, text, "
+        "messages, chosen, rejected, system, history and tools.",
+        metavar="FIELD=NAME,…",
+        show_default=False,
+    ),
+]
+IgnoreColumns = Annotated[
+    list[str] | None,
+    Option(
+        help="Leave these columns of the records unused. messages.NAME is a field of the messages.",
+        metavar="NAME,…",
+        show_default=False,
+    ),
+]
 System = Annotated[str | None, Option(help="A system message.")]
 
 MaxTokens = Annotated[int | None, _sampling("By default, an answer runs to its end.")]

@@ -6,7 +6,7 @@ from typer import Argument, Context, Option
 
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
-from moekit.cli.loading import Loading, require_data
+from moekit.cli.loading import Loading, open_data
 from moekit.cli.tables import described, print_json, print_table, shown
 from moekit.errors import MoekitError, needing_extra
 from moekit.outputs import publishing, require_vacant, unused_name
@@ -31,6 +31,8 @@ def routing(
     ] = None,
     window: Annotated[int | None, Option(min=2, help="Tokens that are read together: 512.")] = None,
     max_tokens: Annotated[int | None, Option(min=2, help="Read this many of each domain.")] = None,
+    columns: o.ColumnMap = None,
+    ignore_columns: o.IgnoreColumns = None,
     against: Annotated[
         str | None, Option(help="Compare with a weight format, another model or a saved trace.")
     ] = None,
@@ -59,7 +61,7 @@ def routing(
         raise MoekitError(
             "A trace goes alone, or against another. To compare it, give it as --against."
         )
-    require_data([] if is_saved else files)
+    domains = [] if is_saved else [open_data(command, file) for file in files]
     loader = Loading.of(command, room=8 * ((window or 512) + 1))
     source = files[0] if is_saved else loader.load()
     other = against if against is None or is_trace(against) else loader.other(against)
@@ -70,7 +72,7 @@ def routing(
             "save_trace": save_trace,
             "overwrite": overwrite,
         }
-        report = analysis.routing(source, files, against=other, advance=advance, **options)
+        report = analysis.routing(source, domains, against=other, advance=advance, **options)
     try:
         if out:
             with publishing(out, overwrite) as page:

@@ -25,6 +25,8 @@ SOURCES = {
     ],
     "out": Annotated[Path | None, Option(help="The run's folder. The same command resumes it.")],
     "eval_data": Annotated[list[str] | None, Option(help="Score this, and hold nothing out.")],
+    "columns": o.ColumnMap,
+    "ignore_columns": o.IgnoreColumns,
     "recipe": Annotated[
         Path | None,
         Option(

@@ -23,7 +23,8 @@ from moekit.errors import MoekitError
 from moekit.files import read_json
 from moekit.loading import load
 from moekit.outputs import claiming, require_room, writing_to
-from moekit.text.records import Data
+from moekit.text.columns import ColumnMap, Names
+from moekit.text.records import Data, DatasetReader
 
 
 def convert(
@@ -40,6 +41,8 @@ def convert(
     max_tokens: int = 65536,
     device: str = "auto",
     calibrate: Data | None = None,
+    columns: ColumnMap | None = None,
+    ignore_columns: Names | None = None,
 ) -> dict[str, Any]:
     """Write a model to `out`, a new or empty folder or a `.gguf` file, whole or not at all.
 
@@ -49,6 +52,10 @@ def convert(
     target = Path(out).expanduser().absolute()
     is_gguf = target.suffix.lower() == ".gguf"
     _check_options(weights, prune, data, calibrate)
+    data, calibrate = (
+        None if text is None else DatasetReader.of(text, columns, ignore_columns, for_training=True)
+        for text in (data, calibrate)
+    )
     with claiming(target, is_folder=not is_gguf) as staged:
         source = locate(model, adapter)
         before, inherited = read_config(source), read_json(source.folder / "config.json")

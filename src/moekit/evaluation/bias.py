@@ -14,7 +14,8 @@ from moekit.evaluation.files import files_in
 from moekit.evaluation.scoring import answers, log_likelihoods
 from moekit.files import read_json
 from moekit.llm import LLM
-from moekit.text.records import Record, read_records
+from moekit.text.columns import Columns
+from moekit.text.data_files import Record, read_file
 
 GENDERS = {
     "man": "m",
@@ -37,9 +38,7 @@ class Question(NamedTuple):
 
 
 def read_bbq(path: str | os.PathLike[str]) -> list[Question]:
-    questions = [
-        _question(record) for file in files_in(Path(path)) for record in read_records(file, len)
-    ]
+    questions = [_question(record) for file in files_in(Path(path)) for record in read_file(file)]
     if not questions:
         raise MoekitError(f"{path} has no questions. Give BBQ's data folder, or a file from it.")
     return questions
@@ -52,7 +51,7 @@ def _question(record: Record) -> Question:
         parts = [part for name in whole for part in re.split("_|(?<=^[fm])-", name)]
         return {GENDERS.get(name, name) for name in whole + parts}
 
-    f = record.fields
+    f = Columns().fields_of(record.columns)
     try:
         infos = [f["answer_info"][f"ans{n}"] for n in range(3)]
         unknown = [info[-1] for info in infos].index("unknown")

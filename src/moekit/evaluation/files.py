@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moekit.errors import MoekitError
-from moekit.text.records import TABLES, read_records, reading
+from moekit.text.data_files import TABLES, format_of, read_file, reading
 
 Rows = list[dict[str, Any]]
 
@@ -24,12 +24,12 @@ def files_in(path: Path) -> list[Path]:
     if not path.exists():
         raise MoekitError(f"There is no file or folder {path}. Check the name.")
     found = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
-    return [f for f in found if f.suffix.lower() in TABLES and not f.name.startswith(".")]
+    return [f for f in found if format_of(f) in TABLES and not f.name.startswith(".")]
 
 
 def rows_of(file: Path) -> Rows:
     """With their fields' names as they are written."""
-    return [record.given for record in read_records(file, len)]
+    return [record.columns for record in read_file(file)]
 
 
 def read_splits(path: Path, subset: str | None = None) -> dict[str, Rows]:

@@ -11,8 +11,9 @@ from moekit.errors import MoekitError
 from moekit.evaluation.intervals import Rate
 from moekit.evaluation.scoring import Likelihoods
 from moekit.llm import LLM
+from moekit.text.columns import ColumnMap, Names
 from moekit.text.documents import passages
-from moekit.text.records import Data
+from moekit.text.records import Data, DatasetReader
 
 
 class Window(NamedTuple):
@@ -49,12 +50,14 @@ def perplexity(
     window: int | None = None,
     max_tokens: int | None = None,
     against: LLM | None = None,
+    columns: ColumnMap | None = None,
+    ignore_columns: Names | None = None,
     advance: Callable[[int], object] = lambda _: None,
 ) -> dict[str, Any]:
     """With `against`, also the KL divergence of `llm` from that model, in nats."""
     window = min(llm.context, 2048) if window is None else window
     rate, tokens, size, tokenizer = Rate(), 0, 0, llm.prompts.require_tokenizer()
-    pieces = windows(llm, data, window, max_tokens)
+    pieces = windows(llm, DatasetReader.of(data, columns, ignore_columns), window, max_tokens)
     for piece, sums in _compared(llm, against, pieces) if against else _scored(llm, pieces):
         rate.add(piece.document, sums, len(piece.targets))
         tokens += len(piece.targets)

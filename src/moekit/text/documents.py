@@ -5,8 +5,7 @@ from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 from moekit.errors import MoekitError
-from moekit.text.layouts import known_names, running_text
-from moekit.text.records import Data, name_of, naming, read_records
+from moekit.text.records import Data, DatasetReader, name_of, naming
 from moekit.text.tokenizer import Tokenizer
 
 
@@ -22,12 +21,11 @@ def passages(
 
     def tokens() -> Iterator[tuple[int, int]]:
         document = 0
-        for record in read_records(data, known_names):
-            with naming(record):
-                text = running_text(record.fields)
-            if text.strip() or not record.opens:
-                document += record.opens
-                ids = (tokenizer.encode if record.opens else tokenizer.encode_within)(text)
+        for place, (text, opens, _) in DatasetReader.of(data).documents():
+            if text.strip() or not opens:
+                document += opens
+                with naming(place):
+                    ids = (tokenizer.encode if opens else tokenizer.encode_within)(text)
                 yield from ((document, token) for token in ids)
 
     stream = islice(tokens(), most_tokens)

@@ -1,22 +1,26 @@
-"""The usual layouts of tuning data, reduced to OpenAI's messages."""
+"""The usual layouts of tuning data, reduced to OpenAI's messages.
+
+A field is read with `Fields.use` only where it goes into the result, so the rest are known.
+"""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from moekit.errors import MoekitError
+from moekit.text.columns import FIELDS, Fields, is_blank, is_missing
 from moekit.text.messages import parsed_if_json, plain_messages
 from moekit.text.tools import Tool, ToolUse
 
 Messages = list[dict[str, Any]]
 
-CONVERSATIONS = ("messages", "conversations", "conversation")
-PROMPTS = ("instruction", "prompt", "question", "query", "input")
+CONVERSATIONS, TEXTS = FIELDS["messages"], FIELDS["text"]
 CONTEXTS = ("input", "context")
-ANSWERS = ("output", "response", "completion", "answer", "chosen")
-TEXTS = ("text", "content")
+PROMPTS = tuple(name for name in FIELDS["prompt"] if name != "context")
+ANSWERS = (*FIELDS["completion"], "chosen")
+MESSAGE_KEYS = {"role", "content", "tool_calls", "weight"}
 ROLES = {
     "system": "system", "developer": "system",
     "user": "user", "human": "user", "prompter": "user",
@@ -44,43 +48,53 @@ def known_names(names: set[str]) -> int:
     return len(wholes | names & {*PROMPTS, *ANSWERS}) if is_pair or wholes else 0
 
 
-def text_of(fields: Mapping[str, Any]) -> str | None:
+def is_text(fields: Fields) -> bool:
+    return _filled(fields, TEXTS) is not None
+
+
+def text_of(fields: Fields) -> str:
     name = _first(fields, TEXTS)
-    return None if name is None else _text(fields[name], name)
+    return _text(fields, name) if name else ""
 
 
-def running_text(fields: Mapping[str, Any]) -> str:
-    """Any record as a document."""
-    if (text := text_of(fields)) is not None:
-        return text
-    if dialogue := dialogue_of(fields):
-        return "\n\n".join(message["content"] for message in without_tools(dialogue).messages)
-    raise unknown(fields, "a field named text")
+def running_text(dialogue: Dialogue) -> str:
+    return "\n\n".join(message["content"] for message in without_tools(dialogue).messages)
 
 
-def dialogue_of(fields: Mapping[str, Any]) -> Dialogue | None:
-    """Of a preference, the better side."""
-    prompt, answer = _prompt(fields), _first(fields, ANSWERS)
-    if _first(fields, CONVERSATIONS) and (prompt[-1]["role"] == "assistant" or not answer):
-        return Dialogue(_with_system(fields, prompt), _tools(fields))
-    if answer and (prompt or answer == "chosen"):
-        return _answered(fields, prompt, answer)
-    text = _first(fields, TEXTS)
-    return _answered(fields, prompt, text) if prompt and text else None
+def texts_of(fields: Fields, dialogues: Sequence[Dialogue]) -> list[str]:
+    """Return the texts that a record's dialogues were made of, which another column may repeat."""
+    values = [fields[name] for name in fields if name in fields.used]
+    if any(isinstance(value, list | Mapping) or _are_messages(value) for value in values):
+        return [message["content"] for dialogue in dialogues for message in dialogue.messages]
+    return [str(value) for value in values]
 
 
-def preference_of(fields: Mapping[str, Any]) -> tuple[Dialogue, Dialogue]:
-    """The chosen and the rejected. Only what follows their common opening counts."""
+def dialogue_of(fields: Fields) -> Dialogue | None:
+    """Return a record's conversation, which for a preference is the chosen side."""
+    answer = _first(fields, ANSWERS)
+    if name := _filled(fields, CONVERSATIONS):
+        messages = _messages(fields.use(name), name)
+        if answer and messages[-1]["role"] != "assistant":
+            return _answered(fields, answer)
+        return Dialogue(_with_system(fields, messages), _tools(fields))
+    has_prompt = _first(fields, PROMPTS) is not None
+    if _first(fields, TEXTS) and not _filled(fields, (*PROMPTS, *ANSWERS)):
+        return None  # a row of text, in a table that has conversations too
+    if answer and (has_prompt or answer == "chosen"):
+        return _answered(fields, answer)
+    if has_prompt and (text := _first(fields, TEXTS)):
+        return _answered(fields, text)
+    return Dialogue([]) if _first(fields, CONVERSATIONS) else None
+
+
+def preference_of(fields: Fields) -> tuple[Dialogue, Dialogue] | None:
+    """Return the chosen and the rejected side. Only what follows their common opening counts."""
     if "chosen" not in fields or "rejected" not in fields:
-        raise unknown(fields, "prompt, chosen and rejected")
-    first, second = (_answered(fields, _prompt(fields), side) for side in ("chosen", "rejected"))
+        return None
+    first, second = _answered(fields, "chosen"), _answered(fields, "rejected")
     pairs = zip(first.messages[:-1], second.messages[:-1], strict=False)
     given = sum(takewhile(bool, (a == b for a, b in pairs)))
     return first._replace(given=given), second._replace(given=given)
-
-
-def unknown(fields: Mapping[str, Any], wanted: str) -> MoekitError:
-    return MoekitError(f"Its fields are {', '.join(fields) or 'empty':.100}. Give it {wanted}.")
 
 
 def without_tools(dialogue: Dialogue) -> Dialogue:
@@ -99,57 +113,79 @@ def without_tools(dialogue: Dialogue) -> Dialogue:
     return Dialogue(messages, (), dialogue.given)
 
 
-def _first(fields: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
-    """The first of these fields that is filled in, or else the first that is there."""
-    present = [name for name in names if name in fields]
-    return next((name for name in present if fields[name] != ""), next(iter(present), None))
+def _filled(fields: Fields, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if not is_blank(fields.get(name, ""))), None)
 
 
-def _text(value: Any, name: str) -> str:
+def _first(fields: Fields, names: tuple[str, ...]) -> str | None:
+    """Return the first of these fields that is filled in, or else the first that is there."""
+    return _filled(fields, names) or next((name for name in names if name in fields), None)
+
+
+def _text(fields: Fields, name: str) -> str:
+    value = fields.use(name)
     if not isinstance(value, str | int | float):
-        raise MoekitError(f"Its {name} is {value!r:.40}. Make that text.")
+        raise MoekitError(
+            f"Its {name} is {value!r:.40}. Make that text, or map it with --columns, "
+            "which writes lists and objects out."
+        )
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _prompt(fields: Mapping[str, Any]) -> Messages:
-    if name := _first(fields, CONVERSATIONS):
-        return _messages(fields[name], name)
+def _prompt(fields: Fields) -> Messages:
+    if name := _filled(fields, CONVERSATIONS):
+        return _messages(fields.use(name), name)
     if (name := _first(fields, PROMPTS)) is None:
         return []
     if _are_messages(fields[name]):
-        return _messages(fields[name], name)
-    given = {n: _text(fields[n], n) for n in (*PROMPTS, *CONTEXTS) if n in fields}
-    # Some sets also hold the first again, inside a template of their own.
-    parts = [text for n, text in given.items() if n in (name, *CONTEXTS) or given[name] not in text]
-    turns = [("user", "\n\n".join(filter(str.strip, parts)))]
-    for question, answer in reversed(_history(fields)):
-        turns[:0] = ("user", question), ("assistant", answer)
+        return _messages(fields.use(name), name)
+    parts = {each: _text(fields, each) for each in FIELDS["prompt"] if each in fields}
+    # A second prompt that holds the first may be the same in a template, so it is not joined on.
+    for other in parts.keys() - {name, *CONTEXTS}:
+        if parts[name].strip() and parts[name] in parts[other]:
+            fields.used.remove(other)
+            del parts[other]
+    turns = []
+    for question, answer in _history(fields):
+        turns += [("user", question), ("assistant", answer)]
+    turns.append(("user", "\n\n".join(filter(str.strip, parts.values()))))
     return _messages([{"role": role, "content": text} for role, text in turns], name)
 
 
-def _history(fields: Mapping[str, Any]) -> list[list[str]]:
-    history = parsed_if_json(fields.get("history")) or []
+def _history(fields: Fields) -> list[list[str]]:
+    history = parsed_if_json(fields.use("history") or []) if "history" in fields else []
     if not isinstance(history, list) or any(
-        not isinstance(p, list) or len(p) != 2 for p in history
+        not isinstance(pair, list | tuple) or len(pair) != 2 for pair in history
     ):
         raise MoekitError("Its history is malformed. Make it a list of [question, answer] pairs.")
     return history
 
 
-def _answered(fields: Mapping[str, Any], prompt: Messages, name: str) -> Dialogue:
-    value = fields[name]
-    if _are_messages(value):
-        answer = _messages(value, name)
-    else:
-        answer = [{"role": "assistant", "content": _text(value, name)}]
-    if answer[0]["role"] != "assistant":  # it repeats the prompt
+def _answered(fields: Fields, name: str) -> Dialogue:
+    answer, used_before = _answer(fields, name), set(fields.used)
+    prompt = _prompt(fields)
+    if prompt and prompt[-1]["role"] == "assistant":  # the whole conversation, with an answer
+        last = prompt.pop()["content"]
+        sides = [_answer(Fields(fields), each) for each in (*ANSWERS, "rejected") if each in fields]
+        if all(side[-1]["content"] != last for side in sides):
+            raise MoekitError(
+                f"Its prompt ends with an answer, which {name} would replace. Take that one out."
+            )
+    if answer[0]["role"] != "assistant":  # it begins with a prompt of its own
+        repeated = {message["content"].strip() for message in answer}
+        if {message["content"].strip() for message in prompt} - repeated - {""}:
+            fields.used = used_before
         prompt = []
     elif not prompt:
-        raise unknown(fields, "a prompt as well")
-    elif prompt[-1]["role"] == "assistant":  # the whole conversation, beside its last answer
-        prompt = prompt[:-1]
+        raise MoekitError(f"Its {name} answers no prompt. Map one with --columns prompt=NAME.")
     messages = _with_system(fields, prompt + answer)
     return Dialogue(messages, _tools(fields), len(messages) - len(answer))
+
+
+def _answer(fields: Fields, name: str) -> Messages:
+    if _are_messages(fields[name]):
+        return _messages(fields.use(name), name)
+    return [{"role": "assistant", "content": _text(fields, name)}]
 
 
 def _are_messages(value: Any) -> bool:
@@ -176,13 +212,15 @@ def _messages(value: Any, name: str) -> Messages:
 
 
 def _message(given: Mapping[str, Any]) -> dict[str, Any]:
-    message = {key.lower(): value for key, value in given.items() if value is not None}
+    message = {str(key).lower(): value for key, value in given.items() if not is_missing(value)}
     speaker = str(message.pop("from", None) or message.get("role")).strip().lower()
     if speaker not in ROLES:
         raise MoekitError(
             f"A message's role is {speaker!r:.30}. Use system, user, assistant or tool."
         )
-    content = message.pop("value", message.get("content"))
+    content = message["content"] if "content" in message else message.pop("value", None)
+    if message.get("weight", 1) not in (0, 1):
+        raise MoekitError(f"A message's weight is {message['weight']!r:.30}. Make it 0 or 1.")
     calls = (
         parsed_if_json(content)
         if speaker == "function_call"
@@ -200,15 +238,16 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _with_system(fields: Mapping[str, Any], messages: Messages) -> Messages:
-    name = _first(fields, ("system", "system_prompt"))
-    if name and fields[name] and messages[0]["role"] != "system":
-        return [{"role": "system", "content": _text(fields[name], name)}, *messages]
+def _with_system(fields: Fields, messages: Messages) -> Messages:
+    name = _first(fields, FIELDS["system"])
+    if name and messages[0]["role"] != "system" and fields.use(name):
+        return [{"role": "system", "content": _text(fields, name)}, *messages]
     return messages
 
 
-def _tools(fields: Mapping[str, Any]) -> tuple[Tool, ...]:
-    tools = parsed_if_json(fields.get("tools") or fields.get("functions")) or []
+def _tools(fields: Fields) -> tuple[Tool, ...]:
+    name = _first(fields, FIELDS["tools"])
+    tools = (parsed_if_json(fields.use(name)) if name else None) or []
     wrapped = [
         tool
         if isinstance(tool, Mapping) and "function" in tool

@@ -2,18 +2,26 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from moekit import console, hardware
 from moekit.errors import MoekitError
-from moekit.text.layouts import known_names, running_text
-from moekit.text.records import Data, Record, name_of, naming, read_records
+from moekit.text.columns import Columns
+from moekit.text.layouts import Dialogue
+from moekit.text.records import (
+    Data,
+    DatasetReader,
+    Document,
+    name_of,
+    naming,
+    require_mapped_columns,
+)
 from moekit.training.encoding import Encoder, Example
 from moekit.training.store import Store
 
@@ -21,35 +29,38 @@ MOST_HELD_OUT = 200
 RECORDS_AT_ONCE = 128
 
 
-class Corpus(NamedTuple):
-    data: Data
-    weight: float = 1.0  # how often an epoch goes through it
+class Corpus:
+    """One source of data. `weight` is how often an epoch goes through it."""
 
-    def records(self) -> Iterator[Record]:
-        return read_records(self.data, known_names)
+    def __init__(
+        self,
+        data: Data,
+        weight: float = 1.0,
+        columns: Columns | None = None,
+        for_training: bool = True,
+    ) -> None:
+        self.data, self.weight = data, weight
+        self.reader = DatasetReader(data, columns, for_training)
 
     def documents(self) -> Iterator[str]:
-        for record in self.records():
-            with naming(record):
-                text = running_text(record.fields)
-            yield text
+        return (document.text for _, document in self.reader.documents())
 
 
-def corpora_of(given: Any) -> list[Corpus]:
+def corpora_of(given: Any, columns: Columns, for_training: bool) -> list[Corpus]:
     """One source or a list of them, each as `data`, `"name=weight"` or `(data, weight)`."""
 
     def corpus(item: Any) -> Corpus:
         if isinstance(item, str) and "=" in item and not os.path.exists(item):  # noqa: PTH110
             item = tuple(item.rsplit("=", 1))
         if not isinstance(item, tuple):
-            return Corpus(item)
+            return Corpus(item, 1.0, columns, for_training)
         with suppress(ValueError, TypeError):
             data, weight = item
             if 0 < float(weight) <= 1000:
-                return Corpus(data, float(weight))
+                return Corpus(data, float(weight), columns, for_training)
         raise MoekitError(f"The weight of {name_of(item[0])} is {item[-1]}. Give up to 1,000.")
 
-    is_list = isinstance(given, list) and len(given) > 0 and not isinstance(given[0], dict)
+    is_list = isinstance(given, list) and len(given) > 0 and not isinstance(given[0], Mapping)
     return [corpus(item) for item in (given if is_list else [given])]
 
 
@@ -72,6 +83,7 @@ class Examples:
             self.held_out = np.concatenate([self._read(corpus) for corpus in for_evaluation])
         else:
             self.held_out = self._split(everything, held_out)
+        require_mapped_columns([corpus.reader for corpus in (*corpora, *for_evaluation)])
         kept = [np.setdiff1d(span, self.held_out) for span in spans]
         self._mixture = [(each, corpus.weight) for each, corpus in zip(kept, corpora, strict=True)]
         self._epoch = 0, self._order(0)
@@ -125,15 +137,17 @@ class Examples:
         first, before = len(store), store.tokens
         encoder.notes.clear()
         if self._task == "train":
-            self._write_text(corpus.records())
+            self._write_text(corpus.reader.documents())
             store.cut_windows(before, encoder.context)
+        elif self._task == "dpo":
+            for place, sides in corpus.reader.preferences(encoder.is_rendered):
+                with naming(place):
+                    store.extend(sides[0].opening, encoder.pair(sides))
         else:
-            for record in corpus.records():
-                with naming(record):
-                    for example in (encoder.pair if self._task == "dpo" else encoder.answers)(
-                        record
-                    ):
-                        store.append(*example)
+            for place, source in corpus.reader.examples(encoder.is_rendered):
+                opening = source.opening if isinstance(source, Dialogue) else source.text
+                with naming(place):
+                    store.extend(opening, encoder.answers(source))
         notes = "".join(f"; {count:,} {what}" for what, count in encoder.notes.items() if count)
         if len(store) == first:
             raise MoekitError(f"{name} has nothing to train on{notes}. Check the data.")
@@ -142,13 +156,13 @@ class Examples:
         console.note(f"{name}: {kept}, {store.tokens - before:,} tokens{notes}")
         return np.arange(first, len(store))
 
-    def _write_text(self, records: Iterator[Record]) -> None:
-        def encoded(record: Record) -> np.ndarray:
-            with naming(record):
-                return self._encoder.text(record)
+    def _write_text(self, documents: Iterator[tuple[str, Document]]) -> None:
+        def encoded(place: str, document: Document) -> np.ndarray:
+            with naming(place):
+                return self._encoder.text(document)
 
         with ThreadPoolExecutor(hardware.usable_cores()) as pool:
-            while some := list(islice(records, RECORDS_AT_ONCE)):
-                for ids in pool.map(encoded, some):
+            while some := list(islice(documents, RECORDS_AT_ONCE)):
+                for ids in pool.map(encoded, *zip(*some, strict=True)):
                     self.store.write(ids)
                     self._encoder.notes["skipped as empty"] += not len(ids)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from moekit.ops.batch import Batch
 from moekit.parallel.ranks import Ranks
-from moekit.training.encoding import Example, unmarked
+from moekit.training.conversations import unmarked
+from moekit.training.encoding import Example
 
 NOTHING = [np.array([0, ~0], np.int32)] * 2
 """What a rank with no example runs, since the others need it to. Nothing in it is learned."""

@@ -16,8 +16,9 @@ from moekit.parallel.ranks import Ranks
 from moekit.text.chat import ChatFormat
 from moekit.training.architectures import CAPACITY_FACTORS
 from moekit.training.balance import Balance
+from moekit.training.conversations import unmarked
 from moekit.training.data import Corpus, Examples
-from moekit.training.encoding import Encoder, unmarked
+from moekit.training.encoding import Encoder
 from moekit.training.memory import find_footing
 from moekit.training.optimiser import Schedule
 from moekit.training.origin import Origin
@@ -39,6 +40,7 @@ class Plan:
         for_evaluation: Sequence[Corpus],
         date: datetime,
         ranks: Ranks,
+        exact_prompts: bool = True,
     ) -> None:
         self.task, self.settings, self.date, s = task, settings, date, settings
         self.origin = origin = Origin(s, corpora)
@@ -47,7 +49,7 @@ class Plan:
         self.balance = self._balance()
         is_chat = isinstance(s, SftSettings) and not s.raw
         chat = ChatFormat(origin.tokenizer, now=date) if is_chat else None
-        encoder = Encoder(origin.tokenizer, chat, origin.eos_ids, origin.context)
+        encoder = Encoder(origin.tokenizer, chat, origin.eos_ids, origin.context, exact_prompts)
         self.examples = examples = Examples(
             task, encoder, corpora, for_evaluation, s.held_out, s.seed
         )

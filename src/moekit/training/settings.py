@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -170,7 +171,7 @@ def gather(given: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords over their `recipe`, over its `preset`. One that is `None` was not given."""
     values = {name: value for name, value in given.items() if value is not None}
     if recipe := values.pop("recipe", None):
-        values = _read_recipe(Path(recipe)) | values
+        values = _read_recipe(Path(recipe).expanduser()) | values
     if preset := values.pop("preset", None):
         if preset not in preset_names():
             raise MoekitError(f"Unknown preset {preset!r}. Use {', '.join(preset_names())}.")
@@ -189,7 +190,7 @@ def checked(kind: type[S], values: Mapping[str, Any]) -> S:
 
     fields = {each.name: each for each in dataclasses.fields(kind)}
     for name in values.keys() - fields.keys():
-        near = get_close_matches(name, [*fields, *PATHS], 1)
+        near = get_close_matches(name, [*fields, *PATHS, "columns", "ignore_columns"], 1)
         remedy = f"Did you mean {near[0]}?" if near else "See --help for those of this command."
         raise MoekitError(f"Unknown setting {name!r}. {remedy}")
     plain = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in values.items()}
@@ -207,21 +208,25 @@ def checked(kind: type[S], values: Mapping[str, Any]) -> S:
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
-    """Tables only group the keys. A path that exists beside the recipe means that file."""
+    """Tables but `columns` only group keys. A path that exists beside the recipe is that file."""
     try:
         tables = tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise MoekitError(f"{path} is not TOML in UTF-8 ({error}). Correct it.") from error
 
     def beside(value: Any, is_new: bool) -> Any:
         if isinstance(value, list):
             return [beside(each, is_new) for each in value]
-        is_there = isinstance(value, str) and (path.parent / value.partition("=")[0]).exists()
+        if not isinstance(value, str):
+            return value
+        value = os.path.expanduser(value)  # noqa: PTH111 (Path's would also tidy a hub id)
+        is_there = (path.parent / re.split(r"[=:\[]", value)[0]).exists()
         return str(path.parent / value) if is_there or is_new else value
 
     values: dict[str, Any] = {}
     for key, item in tables.items():
-        for spelled, value in item.items() if isinstance(item, dict) else [(key, item)]:
+        is_group = isinstance(item, dict) and key.lower() != "columns"
+        for spelled, value in item.items() if is_group else [(key, item)]:
             if (name := spelled.lower().replace("-", "_")) in values:
                 raise MoekitError(f"{path} sets {name} twice. Keep one.")
             if name in PATHS:

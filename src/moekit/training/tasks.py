@@ -19,6 +19,7 @@ import torch
 from moekit import console, hardware
 from moekit.errors import MoekitError, needing_extra
 from moekit.parallel.ranks import Ranks, explaining_loss, leave
+from moekit.text.columns import Columns
 from moekit.training.data import corpora_of
 from moekit.training.folder import RunFolder
 from moekit.training.memory import keeping_freed_memory
@@ -49,10 +50,16 @@ def perform(
 ) -> dict[str, Any]:
     values = gather(given)
     data, eval_data, out = (values.pop(name, None) for name in ("data", "eval_data", "out"))
+    columns = Columns.of(values.pop("columns", None), values.pop("ignore_columns", None))
     settings = checked(KINDS[task], values)
     if data is None or (out is None and not dry_run):
         raise MoekitError(f"{task} needs {'--data FILE' if data is None else '--out DIR'}. Add it.")
-    corpora = corpora_of(data), [] if eval_data is None else corpora_of(eval_data)
+    if not isinstance(out, str | os.PathLike | None):
+        raise MoekitError(f"out is {out!r:.40}. Give the name of a folder.")
+    corpora = (
+        corpora_of(data, columns, for_training=True),
+        [] if eval_data is None else corpora_of(eval_data, columns, for_training=False),
+    )
     with explaining_loss():
         ranks = _joined(settings)
         if dry_run:
@@ -60,13 +67,17 @@ def perform(
 
         with needing_extra("train"):
             import tensorboard  # noqa: F401
+        assert out is not None
         folder = RunFolder(Path(out).expanduser(), ranks)
         folder.require_same(identity := {"task": task, **settings.identity()})
         # Templates write the date, so a run that resumes another day keeps the first.
         date = datetime.fromisoformat(folder.record["date"]) if folder.record else datetime.now()
         # So with `auto`'s choice, which depends on the memory that is free.
         settings = replace(settings, weights=folder.record.get("weights", settings.weights))
-        plan = Plan(task, settings, *corpora, ranks.leaders(date), ranks)
+        # Runs from before this was recorded keep the token ids that they began with.
+        exact = folder.record.get("identity", {"exact_prompts": True}).get("exact_prompts", False)
+        identity["exact_prompts"] = exact
+        plan = Plan(task, settings, *corpora, ranks.leaders(date), ranks, exact)
         return _carry_out(plan, folder, identity, callbacks)
 
 

@@ -5,7 +5,7 @@ from typer import Context, Option
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
 from moekit.cli.evaluate.options import Chart, MaxTokens, Text, numbers, parsed
-from moekit.cli.loading import Loading, require_data
+from moekit.cli.loading import Loading, open_data
 from moekit.cli.tables import print_json, print_table
 from moekit.outputs import publishing
 
@@ -23,6 +23,8 @@ def ablations(
     max_tokens: MaxTokens = 8192,
     disabled: Annotated[list[str] | None, numbers("How many of the best to disable.")] = None,
     experts_per_token: Annotated[list[str] | None, numbers("How many to choose.")] = None,
+    columns: o.ColumnMap = None,
+    ignore_columns: o.IgnoreColumns = None,
     out: Chart = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
@@ -32,14 +34,14 @@ def ablations(
     from moekit.evaluation import charts
 
     charts.require_chart(out, overwrite)
-    require_data([file])
+    data = open_data(command, file)
     counts: dict[str, Any] = {
         "disabled": parsed(disabled),
         "experts_per_token": parsed(experts_per_token),
     }
     llm = Loading.of(command, room=window).load()
     result = analysis.ablate(
-        llm, file, window=min(window, llm.context), max_tokens=max_tokens, **counts
+        llm, data, window=min(window, llm.context), max_tokens=max_tokens, **counts
     )
     if as_json:
         print_json(result)

@@ -5,7 +5,7 @@ from typer import Context, Option
 from moekit import DEFAULT_MODEL, console
 from moekit.cli import options as o
 from moekit.cli.evaluate.options import Chart, MaxTokens, Text, numbers, parsed
-from moekit.cli.loading import Loading, require_data
+from moekit.cli.loading import Loading, open_data
 from moekit.cli.tables import print_json, print_table, shown
 from moekit.errors import MoekitError
 from moekit.outputs import publishing
@@ -27,6 +27,8 @@ def perplexity(
     against: Annotated[
         str | None, Option(help="Also the KL divergence from this weight format or model.")
     ] = None,
+    columns: o.ColumnMap = None,
+    ignore_columns: o.IgnoreColumns = None,
     out: Chart = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
@@ -36,7 +38,7 @@ def perplexity(
     from moekit.evaluation import charts
 
     charts.require_chart(out, overwrite)
-    require_data([file])
+    data = open_data(command, file)
     lengths = parsed(window)
     loader = Loading.of(command, room=max([*(lengths or ()), 8192]))
     llm, other, results = loader.load(), loader.other(against) if against else None, []
@@ -49,7 +51,7 @@ def perplexity(
                 "against": other,
                 "advance": advance,
             }
-            results.append(evaluation.perplexity(llm, file, window=length, **options))
+            results.append(evaluation.perplexity(llm, data, window=length, **options))
     if as_json:
         print_json(results[-1] | {"windows": results})
     else:

@@ -1,0 +1,242 @@
+"""A record's columns: how the user maps them to fields, and which may go unused."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal
+
+from moekit.errors import MoekitError
+from moekit.text.splits import words_of
+
+Names = str | Sequence[str]
+ColumnMap = Mapping[str, Names] | Names
+"""Fields and their columns, as `{"prompt": ["title", "body"]}` or `"prompt=title,body"`."""
+
+FIELDS = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("instruction", "prompt", "question", "query", "input", "context"),
+    "completion": ("output", "response", "completion", "answer"),
+    "text": ("text", "content"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+}
+"""The fields of a record, each with the columns that give it unless others are mapped."""
+
+BOOKKEEPING = re.compile(
+    r"(.* )?(ids?|uid|uuid|guid|idx|index|hash|sha|url|uri|link|path|file|filename|licen[cs]e"
+    r"|date|time|timestamp|created|updated|version|split|subset|dataset|dump|source|origin"
+    r"|count|len|length|meta|metadata)"
+    r"|.* (at|tokens)|(num|n|id|index level)( .*)?"
+)
+"""Names, as words, that say which record this is or where it came from."""
+
+DESCRIPTIVE = re.compile(
+    r"(.* )?((sub)?categor(y|ies)|topic|subject|domain|task|type|kind|tags?|lang|language|level"
+    r"|difficulty|quality|scores?|ratings?|rank|(up)?votes|author|annotator|name|model|generator)"
+    r"|score .*|(label|class|answer|target|category|topic) (ids?|idx|index)"
+)
+"""Names that describe a record. Where it has no answer, one of these may be its label."""
+
+OFTEN_THE_INPUT = re.compile("source|topic|subject|task")
+"""Names that are metadata if they hold a word or two, and the input if they hold a sentence."""
+
+METADATA_WORDS = 20
+"""A longer text is content, whatever its column is called."""
+
+Reading = Literal["answer", "bare text", "document"]
+"""A record is learned as an answer, learned as `sft`'s text for want of one, or read whole."""
+
+
+class Fields(dict[str, Any]):
+    """A record's values by lower-case name, which remembers those that have been used."""
+
+    def __init__(self, values: Mapping[str, Any], written: Mapping[str, str] | None = None) -> None:
+        super().__init__(values)
+        self.written = written or {name: name for name in values}  # each column, in its own case
+        self.used: set[str] = set()
+        self.columns_of: dict[str, list[str]] = {}  # of the fields that were mapped
+        self.displaced: dict[str, Any] = {}  # columns whose field was mapped to others
+
+    def use(self, name: str) -> Any:
+        self.used.add(name)
+        return self[name]
+
+    def unused(self) -> dict[str, Any]:
+        unused = {
+            column: value
+            for name, value in self.items()
+            if name not in self.used
+            for column in self.columns_of.get(name, [name])
+        }
+        return unused | self.displaced
+
+    @property
+    def column_names(self) -> list[str]:
+        """The columns that are not ignored, in the record's order."""
+        own = {column for name in self for column in self.columns_of.get(name, [name])}
+        return [column for column in self.written if column in own or column in self.displaced]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The options `--columns` and `--ignore-columns`, with all names in lower case."""
+
+    mapped: Mapping[str, list[str]] = field(default_factory=dict)
+    ignored: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, columns: ColumnMap | None, ignore_columns: Names | None) -> "Columns":
+        mapped: dict[str, list[str]] = {}
+        for name, column in _pairs(columns or ()):
+            if name not in FIELDS or not column:
+                raise MoekitError(
+                    f"--columns has {f'{name}={column}'.lstrip('=')!r}. "
+                    f"Give FIELD=COLUMN, where FIELD is one of {', '.join(FIELDS)}."
+                )
+            mapped.setdefault(name, []).append(column)
+        result = cls(mapped, frozenset(_listed(ignore_columns or ())))
+        if both := result.ignored & result.mapped_names:
+            raise MoekitError(f"The column {min(both)} is both mapped and ignored. Choose one.")
+        return result
+
+    @property
+    def mapped_names(self) -> set[str]:
+        return {column for columns in self.mapped.values() for column in columns}
+
+    def fields_of(self, record: Mapping[Any, Any]) -> Fields:
+        """A mapping applies to the records that have its columns, so sources may be mixed."""
+        values: dict[str, Any] = {}
+        written: dict[str, str] = {}
+        for column, value in record.items():
+            if (name := plain_name(column)) in values:
+                raise MoekitError(f"It has two columns named {name}. Rename one.")
+            values[name], written[name] = "" if is_missing(value) else value, str(column)
+        found = {name: [c for c in own if c in values] for name, own in self.mapped.items()}
+        found = {name: own for name, own in found.items() if own}
+        taken = self.ignored.union(*found.values())
+        fields = Fields(
+            {name: value for name, value in values.items() if name not in taken}, written
+        )
+        for name in found:
+            fields.displaced |= {c: fields.pop(c) for c in _rivals(name) if c in fields}
+        for name, own in found.items():
+            fields[name], fields.columns_of[name] = _joined(name, [values[c] for c in own]), own
+        return fields
+
+
+def plain_name(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def is_missing(value: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return isinstance(value, list | dict) and not value
+
+
+def could_matter(name: str, value: Any, reading: Reading, texts: Sequence[str]) -> bool:
+    """Whether an unused column could be the input or the answer, beside the used `texts`."""
+    is_title = reading == "document" and plain_name(name) == "title"
+    if is_title or is_blank(value) or _is_metadata(name, value, reading):
+        return False
+    if reading == "document":  # a label or a number cannot be the text
+        return any(_is_sentence(each) and each.strip() not in texts[0] for each in _strings(value))
+    return not _repeats(value, texts)
+
+
+def is_bookkeeping(name: str) -> bool:
+    is_pandas_index = plain_name(name) == "unnamed: 0"
+    return is_pandas_index or BOOKKEEPING.fullmatch(_spaced(name)) is not None
+
+
+def _is_metadata(name: str, value: Any, reading: Reading) -> bool:
+    words = _spaced(name)
+    if isinstance(value, str) and not words.startswith("meta"):
+        is_long = len(value.split(maxsplit=METADATA_WORDS)) > METADATA_WORDS
+        if is_long or (OFTEN_THE_INPUT.fullmatch(words) and _is_sentence(value)):
+            return False
+    if DESCRIPTIVE.fullmatch(words):
+        return reading != "bare text"
+    return is_bookkeeping(name)
+
+
+@lru_cache(1024)
+def _spaced(name: str) -> str:
+    return " ".join(words_of(name))
+
+
+def _repeats(value: Any, texts: Sequence[str]) -> bool:
+    """Whether a value is one of the texts again, or all of them in a template, as in Alpaca."""
+    if not isinstance(value, str | int | float):
+        return False
+    parts = [text.strip() for text in texts if text.strip()]
+    text = str(value).strip()
+    return text in parts or (len(parts) > 1 and all(part in text for part in parts))
+
+
+def _is_sentence(text: str) -> bool:
+    is_unspaced_script = not text.isascii() and len(text) > 16
+    return len(text.split(maxsplit=2)) > 2 or is_unspaced_script
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _rivals(name: str) -> tuple[str, ...]:
+    """Return the columns that would be read instead of this field, or along with it."""
+    return FIELDS[name] + (FIELDS["messages"] if name == "prompt" else ())
+
+
+def _joined(name: str, values: list[Any]) -> Any:
+    """Several columns become paragraphs of one text. One column of messages or tools stays so."""
+    first = values[0][0] if isinstance(values[0], list) and values[0] else values[0]
+    is_message = isinstance(first, Mapping) and not first.keys().isdisjoint({"role", "from"})
+    if len(values) == 1 and (is_message or name in ("messages", "history", "tools")):
+        return values[0]
+    return "\n\n".join(_as_text(value) for value in values if not is_blank(value))
+
+
+def _as_text(value: Any) -> str:
+    """A list, such as a question's choices, has an item on each line. An object is JSON."""
+    if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+        return "\n".join(map(_as_text, value))
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def _pairs(columns: ColumnMap) -> Iterator[tuple[str, str]]:
+    if isinstance(columns, Mapping):
+        for name, own in columns.items():
+            yield from ((plain_name(name), c) for c in _listed(own, separator=None))
+        return
+    name = ""
+    for item in _listed(columns):
+        if "=" in item:
+            name, item = map(str.strip, item.split("=", 1))
+        yield name, item
+
+
+def _listed(names: Names, separator: str | None = ",") -> list[str]:
+    items = [names] if isinstance(names, str) or not isinstance(names, Iterable) else [*names]
+    if not all(isinstance(item, str) for item in items):
+        raise MoekitError(f"Columns are given as {names!r:.40}. Give their names.")
+    if separator:
+        items = [part for item in items for part in item.split(separator) if part.strip()]
+    return [plain_name(item) for item in items]

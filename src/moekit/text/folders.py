@@ -1,0 +1,203 @@
+"""A folder as data: which of its files are read, and whether as records or as text."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from moekit.errors import MoekitError
+from moekit.text import arrow, splits
+from moekit.text.data_files import TABLES, Record, format_of, holds_records, read_file, read_text
+from moekit.text.delimited import HeaderScore
+from moekit.text.splits import Split
+
+SOURCE_CODE = re.compile(
+    r".*\.(pyi?|pyx|ipynb|[cm]?[jt]sx?|vue|svelte|s?css|[ch](pp|xx)?|cc|cuh?|cs|mm?|rs|go|java|kts?"
+    r"|scala|swift|rb|php|pl|lua|r|jl|hs|ml|exs?|erl|clj|dart|zig|f90|sql|proto|(ba|z)?sh|ps1|bat"
+    r"|toml|ya?ml|ini|cfg|cmake|gradle|lock)"
+    r"|makefile|dockerfile.*|package\.json|cmakelists\.txt|.*requirements.*\.txt",
+    re.IGNORECASE,
+)
+DATA_SUFFIXES = (*TABLES, ".txt", ".raw")
+MARKUP = (".md", ".rst", ".html", ".tex", ".adoc")
+ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e).*|dataset_(infos?|dict)\.json|(dataset-)?metadata\.json", re.IGNORECASE
+)
+FIXTURE_BYTES = 2**14
+"""Among source code, a smaller table whose columns are not known is taken for a fixture."""
+
+
+class Folder:
+    """A folder is either a dataset, whose scripts are left out, or source code, which is all text.
+
+    `notes` says what is left out, and why.
+    """
+
+    def __init__(
+        self, path: Path, score: HeaderScore, for_training: bool, split: str | None
+    ) -> None:
+        self._path, self._score = path, score
+        self.notes: list[str] = []
+        self._files = sorted(_walk(path, ancestors=()))
+        self._leave_out(_is_binary, "as binary or not UTF-8")
+        self._is_code = self._is_mostly_code()
+        if not self._is_code:
+            self._leave_out(_is_source_code, "as code beside the data")
+            if any(holds_records(file) or self._named_split(file) for file in self._files):
+                self._leave_out(_is_about_the_data, "as a description of the data")
+        elif any(map(holds_records, self._files)):
+            self.notes.append("it is mostly source code, so every file is read as text")
+
+        wanted = set(self._files_of(split) if split else self._usable_files(for_training))
+        self._leave_out(lambda file: file not in wanted, "as another split")
+
+    def records(self) -> Iterator[Record]:
+        for file in self._files:
+            is_text = self._is_code and file.is_file()
+            yield from read_text(file) if is_text else read_file(file, self._score)
+
+    def _leave_out(self, is_unwanted: Callable[[Path], bool], reason: str) -> None:
+        if unwanted := dict.fromkeys(filter(is_unwanted, self._files)):
+            self._files = [file for file in self._files if file not in unwanted]
+            self.notes.append(f"{len(unwanted):,} left out {reason} ({self._names([*unwanted])})")
+
+    def _names(self, files: list[Path]) -> str:
+        names = [file.relative_to(self._path).as_posix() for file in files[:3]]
+        return ", ".join([*names, "…"] if len(files) > 3 else names)
+
+    def _is_mostly_code(self) -> bool:
+        if not (code := [*filter(_is_source_code, self._files)]):
+            return False
+        data = [f for f in self._files if not _is_source_code(f) and self._is_clearly_data(f)]
+        return len(code) > len(data) and sum(map(_size, code)) > sum(map(_size, data))
+
+    def _is_clearly_data(self, file: Path) -> bool:
+        """Source code has JSON for its settings, and small tables among its tests."""
+        split, suffix = self._named_split(file), format_of(file)
+        if split in splits.HELD_OUT and not splits.split_of(file.name):
+            return False
+        if split and suffix not in (".json", *MARKUP):
+            return True
+        if not holds_records(file):
+            return False
+        if suffix != ".json" and _size(file) > FIXTURE_BYTES:
+            return True
+        try:
+            first = next(read_file(file, self._score), None)
+        except MoekitError:
+            return False
+        return bool(first and self._score({name.strip().lower() for name in first.columns}))
+
+    def _usable_files(self, for_training: bool) -> list[Path]:
+        found = self._splits()
+        usable = splits.select(found, for_training)
+        if found and not usable:
+            raise MoekitError(
+                f"{self._path} holds only a test or validation split ({self._names([*found])}), "
+                f"which is never trained on. If you mean to, give {self._path}:"
+                f"{next(iter(found.values()))}."
+            )
+        return usable
+
+    def _files_of(self, split: str) -> list[Path]:
+        """A split is asked for as train, validation or test, or by its file's or folder's name."""
+        found = self._splits()
+        standard = splits.split_of(split) if len(splits.words_of(split)) == 1 else None
+        if standard:
+            files = [file for file in found if found[file] == standard]
+        else:
+            is_named = re.compile(rf"{re.escape(split)}([.-].*)?").fullmatch
+            files = [f for f in found if any(map(is_named, f.relative_to(self._path).parts))]
+        if not files:
+            known = ", ".join(sorted({each for each in found.values() if each})) or "none"
+            raise MoekitError(f"{self._path} has no split {split}. Its splits are {known}.")
+        return files
+
+    def _splits(self) -> dict[Path, Split | None]:
+        declared = [*_declared_splits(self._path)]
+        tops = {file: file.relative_to(self._path).parts[0] for file in self._files}
+        has_train_folder = any(top.lower() == "train" for top in tops.values())
+
+        def split_of(file: Path) -> Split | None:
+            name = file.relative_to(self._path).as_posix()
+            if matched := {split for glob, split in declared if fnmatchcase(name, glob)}:
+                return min(matched, key=[*splits.WORDS].index)
+            if self._is_code and (_is_source_code(file) or format_of(file) not in DATA_SUFFIXES):
+                # A program's tests are no test split, but a corpus of code may have one.
+                in_split_folder = has_train_folder and tops[file] != name
+                return splits.split_of(tops[file]) if in_split_folder else None
+            if self._is_code and tops[file] == "tests" and not has_train_folder:
+                return None
+            return self._named_split(file)
+
+        return {file: split_of(file) for file in self._files}
+
+    def _named_split(self, file: Path) -> Split | None:
+        *folders, name = file.relative_to(self._path).parts
+        # A folder such as train_test_split holds the splits, and is none itself.
+        mentions = [each for each in map(splits.splits_in, folders) if "train" not in each[1:]]
+        found = [split for each in mentions for split in each]
+        # A manual has pages such as training.md and evaluation.md.
+        if format_of(file) not in MARKUP or re.match(r"(?i)(train|test|dev|val|valid)\b", name):
+            found += splits.splits_in(name)
+        return min(found, key=[*splits.WORDS].index, default=None)
+
+
+def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
+    """Yield files and saved datasets, following links, but not hidden ones or a run's output."""
+    if (real := os.path.realpath(folder)) in ancestors:
+        return
+    if (folder / "run.json").exists() and (folder / "metrics.jsonl").exists():
+        return
+    for path in folder.iterdir():
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            continue
+        if path.is_dir() and not arrow.is_saved_dataset(path):
+            yield from _walk(path, (*ancestors, real))
+        else:
+            yield path
+
+
+def _declared_splits(folder: Path) -> Iterator[tuple[str, Split]]:
+    """Yield the patterns of files that a dataset card assigns to each split."""
+    card = folder / "README.md"
+    if not card.is_file() or not card.read_bytes().startswith(b"---"):
+        return
+    from huggingface_hub import metadata_load
+
+    try:
+        configs: Any = (metadata_load(card) or {}).get("configs") or []
+        entries = [e for config in configs for e in config.get("data_files", ()) if "split" in e]
+        pairs = [(e["path"], splits.split_of(e["split"])) for e in entries if isinstance(e, dict)]
+    except Exception as error:  # YAML's own errors, or a card of another shape
+        raise MoekitError(f"{card} has a malformed YAML header. Correct it.") from error
+    for globs, split in pairs:
+        if split:
+            yield from ((glob, split) for glob in ([globs] if isinstance(globs, str) else globs))
+
+
+def _is_binary(file: Path) -> bool:
+    """A file whose name promises text or records is not skipped: reading it says what is wrong."""
+    if holds_records(file) or format_of(file) == ".txt":
+        return False
+    if not file.is_file():
+        return True
+    try:
+        next(read_text(file), None)
+    except MoekitError:
+        return True
+    return False
+
+
+def _is_source_code(file: Path) -> bool:
+    return SOURCE_CODE.fullmatch(file.name) is not None
+
+
+def _is_about_the_data(file: Path) -> bool:
+    return ABOUT_THE_DATA.fullmatch(file.name) is not None
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
