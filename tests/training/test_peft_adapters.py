@@ -150,6 +150,22 @@ def test_added_tokens_in_every_format(chatml, tmp_path, weights):
     assert (done.text, done.finish_reason) == ("", "stop")
 
 
+@pytest.mark.parametrize("saved", [[EMBEDDING, "router", "norm", "v_proj"], ["experts"]], ids=str)
+def test_saved_weights_are_packed_and_paged_as_if_merged(base, tmp_path, saved):
+    """LoRA's B is zero here, so the kernels multiply the very same blocks."""
+    tuned = tuned_by_peft(base("granitemoe"), tmp_path, RESIZED, modules_to_save=saved)
+    for name, parameter in tuned.named_parameters():
+        parameter.data *= "lora_B" not in name
+    tuned.save_pretrained(tmp_path)
+    moekit.convert(tmp_path, merged := tmp_path / "merged")
+    expected = moekit.load(merged, "q4").logits(IDS)
+    assert torch.equal(moekit.load(tmp_path, "q4").logits(IDS), expected)
+    budget = describe(tmp_path, "q4")["weight_bytes"]["q4"]
+    paged = moekit.load(tmp_path, "q4", memory=budget, context=16)
+    assert torch.equal(paged.logits(IDS), expected)
+    assert paged.paging["misses"] > 0
+
+
 def test_added_tokens_on_a_gguf_base(chatml, base, tmp_path):
     folder, ids, expected = chatml
     gguf_files.write(base("granitemoe"), path := tmp_path / "base.gguf")
@@ -159,7 +175,7 @@ def test_added_tokens_on_a_gguf_base(chatml, base, tmp_path):
 
 def test_added_tokens_are_merged_and_tuned_further(chatml, base, tmp_path):
     folder, ids, expected = chatml
-    moekit.convert(folder, tmp_path / "merged")
+    assert moekit.convert(folder, tmp_path / "merged")["conversion_kl"] < 1e-9
     moekit.convert(folder, tmp_path / "merged.gguf")
     moekit.sft(SUMS[:4], tmp_path / "full", model=folder, full=True, lr=1e-9)
     moekit.dpo(SUMS[:4], tmp_path / "dpo", model=folder, lr=1e-9)
@@ -178,12 +194,16 @@ def test_a_changed_adapter_is_packed_again_and_its_base_is_not(base, tmp_path):
     before, first = {*disk_cache.entries()}, moekit.load(tmp_path).logits(IDS)
     edit_json(tmp_path / CONFIG, lora_alpha=80)
     assert error_of(moekit.load(tmp_path).logits(IDS), first) > 0.1
+    (added,) = {*disk_cache.entries()} - before
     assert before < {*disk_cache.entries()}
+    assert added.stat().st_size < 1.5 * VOCABULARY * 96  # the head alone, in 8 bits
 
 
 def test_whole_experts_load_and_are_refused_by_lora(base, tmp_path):
     tuned = tuned_by_peft(base(), tmp_path, modules_to_save=["experts", "k_proj"])
     assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
+    report = moekit.convert(tmp_path, tmp_path / "merged")
+    assert report["adapter_kl"] > 0.01
     with pytest.raises(moekit.MoekitError, match=r"modules_to_save replaces .* Add --full"):
         moekit.sft(SUMS[:4], tmp_path / "out", model=tmp_path)
 

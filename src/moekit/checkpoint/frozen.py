@@ -77,7 +77,7 @@ def _blocks(
         panels = file.mapped(names)
         return {n: Expanding([panels[part] for part in _halves(n)], ops.dtype) for n in names}
     on_gpu = empty_weights(
-        config, {name: file.layout.places[name].kind for name in names}, ops.device
+        config, {name: file.holding(name).layout.places[name].kind for name in names}, ops.device
     )
     upload_blocks(file, on_gpu)
     return dict(on_gpu)

@@ -62,7 +62,7 @@ class Layout:
         self.places: dict[str, Place] = {}
         self.records: list[Records] = []  # for each layer with experts
         self.size, shapes = 0, parameter_shapes(config)
-        for routed, run in groupby(shapes, is_routed):
+        for routed, run in groupby((name for name in shapes if name in kinds), is_routed):
             sizes = {name: bytes_of(shapes[name][-2:], kinds[name]) for name in run}
             if routed:
                 self.size += -self.size % SECTOR
@@ -79,6 +79,11 @@ class Layout:
 class Packed(NamedTuple):
     path: Path
     layout: Layout
+    overlay: "Packed | None" = None  # an adapter's saved weights, which take the place of some
+
+    def holding(self, name: str) -> "Packed":
+        """The file that has this parameter."""
+        return self.overlay if self.overlay and name in self.overlay.layout.places else self
 
     def mapped(self, only: Container[str] | None = None) -> dict[str, Weight]:
         with self.path.open("rb") as file:
@@ -90,14 +95,15 @@ class Packed(NamedTuple):
             name: place.weight(data[place.offset :][: place.span])
             for name, place in self.layout.places.items()
             if only is None or name in only
-        }
+        } | (self.overlay.mapped(only) if self.overlay else {})
 
     def paged(self, residency: Residency) -> dict[str, Weight]:
         """The routed experts are fetched as they are needed. The rest is read, so that it stays."""
         places, records = self.layout.places, self.layout.records
+        overlaid = places | (self.overlay.layout.places if self.overlay else {})
         weights = {
-            name: place.weight(read_range(self.path, place.offset, place.span))
-            for name, place in places.items()
+            name: place.weight(read_range(self.holding(name).path, place.offset, place.span))
+            for name, place in overlaid.items()
             if not is_routed(name)
         }
         store = ExpertStore(self.path, records, residency, _foresight(weights, residency))
@@ -119,7 +125,16 @@ def _foresight(weights: dict[str, Weight], residency: Residency) -> Foresight | 
 
 
 def packed(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> Packed:
-    layout = Layout(config, kinds_of(config, weights, checkpoint.kinds))
+    """An adapter's saved weights get a small file beside the base's, unless they are experts."""
+    kinds, base = kinds_of(config, weights, checkpoint.kinds), checkpoint.unadapted
+    changed = {name: kind for name, kind in kinds.items() if name in checkpoint.changed}
+    if base is None or any(map(is_routed, changed)):
+        return _file(checkpoint, Layout(config, kinds), weights)
+    overlay = _file(checkpoint, Layout(config, changed), weights)
+    return packed(base, base.config, weights)._replace(overlay=overlay)
+
+
+def _file(checkpoint: Checkpoint, layout: Layout, weights: str) -> Packed:
     path = disk_cache.obtain(
         disk_cache.label(checkpoint.label, weights, checkpoint.paths[0].parent),
         _key(checkpoint, layout),

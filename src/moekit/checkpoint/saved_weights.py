@@ -65,18 +65,17 @@ class SavedWeights:
             for name, tensor in files.tensors.items()
             if not is_layer_factor(name)
         }
-        whole = self._take_vocabulary_tensors()
+        self._whole = self._take_vocabulary_tensors()
         self._token_ids = self._trained_tokens()
-        self.config = self._adapted_config(whole)
+        self.config = self._adapted_config()
         self.updates = {
             parameter: Update(self._take_lora(parameter), *self._take_token_rows(parameter))
             for parameter, module in VOCABULARY_MODULES.items()
             if parameter in self._token_ids or self._has_tensor_of(module)
         }
-        self._check_new_tokens(whole)
-        self._whole = whole
+        self._check_new_tokens()
         self._layers = self._take_layer_tensors()
-        self.stored = {OWN + name: tensor for name, tensor in (self._unused | whole).items()}
+        self.stored = {OWN + name: t for name, t in (self._unused | self._whole).items()}
 
     @property
     def parameters(self) -> list[str]:
@@ -96,9 +95,14 @@ class SavedWeights:
             ]
         return {name: parts[name] for name in parameter_shapes(self.config)}
 
+    @property
+    def changed(self) -> set[str]:
+        """`parameters`, and those that are multiplied as one with them."""
+        return {each for name in self.parameters for each in fused_with(name)}
+
     def unchanged_kinds(self, kinds: dict[str, str]) -> dict[str, str]:
         """Only the base model's own blocks can stay in four bits."""
-        changed = {each for name in self.parameters for each in fused_with(name)}
+        changed = self.changed
         return {name: kind for name, kind in kinds.items() if name not in changed}
 
     def _has_tensor_of(self, module: str) -> bool:
@@ -137,14 +141,14 @@ class SavedWeights:
             found.setdefault("head", found["embedding"])
         return found
 
-    def _adapted_config(self, whole: dict[str, Stored]) -> ModelConfig:
+    def _adapted_config(self) -> ModelConfig:
         """A change to the embedding or the head unties them, since it seldom treats both alike."""
-        for parameter, tensor in whole.items():
+        for parameter, tensor in self._whole.items():
             if tensor.shape[1:] != (self._base.width,):
                 raise self.files.misfit([VOCABULARY_MODULES[parameter]], self._base_name)
-        rows = [tensor.shape[0] for tensor in whole.values()] or [self._base.vocab_size]
+        rows = [tensor.shape[0] for tensor in self._whole.values()] or [self._base.vocab_size]
         rows += [max(ids) + 1 for ids in self._token_ids.values()]
-        is_changed = whole or any(map(self._has_tensor_of, VOCABULARY_MODULES.values()))
+        is_changed = self._whole or any(map(self._has_tensor_of, VOCABULARY_MODULES.values()))
         return replace(self._base, vocab_size=max(rows), tied=self._base.tied and not is_changed)
 
     def _take_lora(self, parameter: str) -> tuple[np.ndarray, np.ndarray] | None:
@@ -180,10 +184,11 @@ class SavedWeights:
             raise self.files.misfit([name], self._base_name)
         return ids, rows.values()
 
-    def _check_new_tokens(self, whole: dict[str, Stored]) -> None:
+    def _check_new_tokens(self) -> None:
         """PEFT would fill the rows that an adapter has not saved with random numbers."""
         for parameter, module in VOCABULARY_MODULES.items():
-            known = whole[parameter].shape[0] if parameter in whole else self._base.vocab_size
+            whole = self._whole.get(parameter)
+            known = whole.shape[0] if whole else self._base.vocab_size
             trained = {token for token in self._token_ids.get(parameter, ()) if token >= known}
             if known + len(trained) < self.config.vocab_size:
                 raise MoekitError(
@@ -216,16 +221,13 @@ class AdaptedCheckpoint(Checkpoint):
     """A base model's checkpoint, read with an adapter's saved weights in their places."""
 
     def __init__(self, base: Checkpoint, saved: SavedWeights) -> None:
-        self._base, self._saved = base, saved
+        self.unadapted, self._saved = base, saved
+        self.config, self.changed = saved.config, saved.changed
         self.name, self.label = base.name, f"{base.label}-{saved.files.label}"
         self.stored, self.parts = {**base.stored, **saved.stored}, saved.parts(base.parts)
         self.paths = [saved.files.config_path, saved.files.weights_path, *base.paths]
         self.kinds = saved.unchanged_kinds(base.kinds)
         self.columns, self.is_bf16 = {}, base.is_bf16
-
-    @property
-    def base(self) -> Checkpoint:
-        return self._base
 
     def read(self, band: Band) -> np.ndarray:
         if (update := self._saved.updates.get(band.parameter)) is None:
@@ -243,7 +245,7 @@ class AdaptedCheckpoint(Checkpoint):
 
     @cached_property
     def checksum(self) -> str:
-        digest = hashlib.sha256(self._base.checksum.encode())
+        digest = hashlib.sha256(self.base.checksum.encode())
         for path in (self._saved.files.config_path, self._saved.files.weights_path):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -76,7 +76,8 @@ class Share:
             return whole
         part = copy.copy(whole)
         part.label, part.parts, part.columns = f"{whole.label}-{self._name}", {}, {}
-        part.kinds = whole.kinds
+        part.kinds, part.config = whole.kinds, self.config(whole.config)
+        part.unadapted = whole.unadapted and self.checkpoint(whole.unadapted, c)
         for name, matrices in whole.parts.items():
             rows, columns = self._ranges(c, name)
             if is_routed(name):

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -77,10 +77,13 @@ def bands(name: str, shape: Shape) -> Iterator[Band]:
 class Checkpoint(Catalogue):
     """Fetches the weights, and checks every file and tensor before any value is read."""
 
+    unadapted: "Checkpoint | None" = None  # if an adapter's saved weights take the place of some
+    changed: Container[str] = ()  # the parameters that differ from `unadapted`'s
+
     def __init__(self, source: Source, config: ModelConfig) -> None:
         source.fetch(source.weight_files(), announce=True)
         super().__init__(config, source.tensors(), source.name)
-        self.name, self.label = source.name, source.label
+        self.name, self.label, self.config = source.name, source.label, config
         self.paths = sorted({stored.path for stored in self.stored.values()})
         self.columns: dict[str, range] = {}  # where a rank takes only some
         self.is_bf16 = self.types("embedding") == {"BF16"}
@@ -88,7 +91,7 @@ class Checkpoint(Catalogue):
     @property
     def base(self) -> "Checkpoint":
         """The checkpoint without an adapter's saved weights."""
-        return self
+        return self.unadapted or self
 
     def repeats_embedding(self) -> bool:
         """Whether every row of the head equals the embedding's."""

@@ -77,10 +77,11 @@ def upload_blocks(file: Packed, targets: Weights) -> None:
 
     def upload_matrix(piece: tuple[str, int]) -> None:
         name, matrix = piece
-        target, (offset, size, stride, *_) = targets[name], file.layout.places[name]
+        target, (path, layout, _) = targets[name], file.holding(name)
+        offset, size, stride, *_ = layout.places[name]
         assert isinstance(target, Matrices)
         # Read, rather than map: mapped pages would count against the process's memory.
-        data = np.fromfile(file.path, np.uint8, size, offset=offset + matrix * stride)
+        data = np.fromfile(path, np.uint8, size, offset=offset + matrix * stride)
         upload_panels(data, target, matrix, name.endswith(".up"))
 
     pieces = [(name, m) for name, w in targets.items() for m in range(math.prod(w.shape[:-2]))]

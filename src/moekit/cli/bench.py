@@ -40,7 +40,7 @@ def bench(
 
     wishes = Loading.of(command).wishes
     if random or layers:
-        config = read_config(locate(model))
+        config = read_config(locate(model), fetch=False)
         llm = random_llm(first_layers(config, layers or config.layers), wishes)
     else:
         llm = Loader(model, wishes, adapter).load()

@@ -34,6 +34,9 @@ def changes(
         adapter.attach_frozen(model)
         meant = model(ids, ops)
     del model
+    if unadapted := checkpoint.unadapted:  # which may lack the adapter's new tokens
+        known = ids % unadapted.config.vocab_size
+        base = frozen_model(unadapted, unadapted.config, "disk", ops)(known, ops)
     config = read_config(result)
     converted = frozen_model(Checkpoint(result, config), config, "disk", ops)(ids, ops)
     of_adapter = {"adapter_kl": _divergence(meant, base)} if adapter else {}
@@ -41,5 +44,6 @@ def changes(
 
 
 def _divergence(logits: Tensor, others: Tensor) -> float:
-    p, q = (each.double().log_softmax(-1) for each in (logits, others))
+    shared = min(logits.shape[-1], others.shape[-1])
+    p, q = (each[..., :shared].double().log_softmax(-1) for each in (logits, others))
     return float((p.exp() * (p - q)).sum(-1).mean())
