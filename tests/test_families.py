@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from checkpoints import FAMILIES, Small, edit_json, edit_tensors, error_of, tokens
+from dequantised import largest_error, reference_of
 from safetensors.torch import load_file, save_file
 
 import moekit
@@ -29,14 +30,16 @@ def test_f32_matches_transformers(small, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("weights", "tolerance"), [("bf16", 0.01), ("q8", 0.01), ("q4", 0.03)])
-def test_other_formats_stay_close(small, family, weights, tolerance):
-    """A near tie may route a token elsewhere, so the typical row is what counts."""
-    ids, model = tokens(100), small(family)
-    logits, expected = moekit.load(model.folder, weights).logits(ids), model.logits(ids)
-    assert logits.dtype == torch.float32
-    errors = (logits - expected).abs().mean(-1) / (expected.max() - expected.min())
-    assert 0 < errors.median() < tolerance
+@pytest.mark.parametrize(("weights", "bits"), [("bf16", 8), ("q8", 8), ("q4", 4)])
+def test_other_formats_compute_what_their_weights_stand_for(small, family, weights, bits):
+    folder = small(family).folder
+    llm = moekit.load(folder, weights)
+    reference, exact = reference_of(llm, folder), moekit.load_model(folder, "f32").state_dict()
+    for name, rounded in reference.state_dict().items():
+        assert (rounded - exact[name]).abs().max() <= 2.5 * 2**-bits * exact[name].abs().max()
+    assert llm.logits([1]).dtype == torch.float32
+    # Rounding only the reference's activations to 8 bits, as the kernels do, gives 0.012.
+    assert largest_error(llm, reference, tokens(100)) < (0.01 if weights == "bf16" else 0.025)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

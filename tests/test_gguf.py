@@ -12,6 +12,7 @@ import pytest
 import torch
 from checkpoints import FAMILIES, Small, error_of, tokens
 from commands import refuse, succeed
+from dequantised import largest_error, reference_of
 from packing import unpack
 
 import moekit
@@ -79,7 +80,12 @@ def test_blocks_keep_their_values(small, tmp_path, stored, kind, tolerance):
     ):
         assert panels.kind == kind
         assert np.abs(unpack(panels) - values[name]).max() <= tolerance * np.abs(values[name]).max()
-    assert error_of(llm.logits(IDS)[0], logits(path)[0]) < 0.02
+    reference, decoded = reference_of(llm, path), moekit.load_model(path, "f32").state_dict()
+    for name, held in reference.state_dict().items():  # the embedding is always rounded to 8 bits
+        bound = 5e-3 if name == "embedding" else tolerance
+        assert (held - decoded[name]).abs().max() <= bound * decoded[name].abs().max()
+    # At this width, rounding only the reference's activations to 8 bits gives 0.03.
+    assert largest_error(llm, reference, IDS) < 0.05
 
 
 def test_a_mixed_file_runs_tunes_and_says_what_it_costs(small, tmp_path):

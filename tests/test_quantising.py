@@ -8,6 +8,7 @@ import pytest
 import torch
 from checkpoints import edit_json, tokens
 from commands import succeed
+from dequantised import reference_of
 from packing import unpack
 from safetensors.numpy import load_file
 
@@ -84,7 +85,14 @@ def test_calibration_is_closer_and_the_result_tunes(talker, tmp_path):
     pairs = [{"prompt": "Hi", "completion": "Hello there"}] * 4
     plan = moekit.sft(pairs, model=out, dry_run=True)
     assert plan["computing"].startswith("q4 weights")
-    assert moekit.sft(pairs, tmp_path / "tuned", model=out, steps=1, held_out=0)["loss"] < 20
+    tuned = moekit.sft(pairs, tmp_path / "tuned", model=out, steps=8, lr=1e-2, held_out=0)
+    first = json.loads((tmp_path / "tuned" / "metrics.jsonl").read_text().splitlines()[0])
+    prompt = llm.tokenizer.encode_prompt("<s><user>Hi</s><assistant>")
+    ids = torch.tensor(llm.tokenizer.encode_prompt("<s><user>Hi</s><assistant>Hello there</s>"))
+    logits = reference_of(llm, talker.folder)(ids[None, :-1])[0, len(prompt) - 1 :]
+    expected = torch.nn.functional.cross_entropy(logits, ids[len(prompt) :]).item()
+    assert first["loss"] == pytest.approx(expected, abs=0.02)
+    assert tuned["loss"] < expected / 2
 
 
 def test_an_expert_that_no_token_reaches_is_rounded_plainly(talker, tmp_path):

@@ -13,11 +13,14 @@ from packing import pack, unpack
 from moekit.ops.cpu.buffers import allocate
 from moekit.ops.cpu.compiler import Target, object_code, optimise
 from moekit.ops.cpu.layout import ACTIVATION_BYTES, factor_bytes
+from moekit.ops.cpu.libraries import supported_forms
 from moekit.ops.cpu.tiles import tile_module
 from moekit.ops.cpu.tiles.instruction_sets import INSTRUCTION_SETS
 from moekit.weights import BITS
 
-ARM = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod")
+GRAVITON = "aarch64-unknown-linux-gnu", "generic", "+aes,+crc,+fp-armv8,+lse,+neon,+sha2"
+"""As llvmlite reports it, with no dot product. A generic processor implies none either."""
+ARM = Target.detected(*GRAVITON, {"ASIMD": True, "ASIMDDP": True})
 BLOCKS, STEPS = 3, 10
 HEIGHTS = range(1, 14)
 WRITE_AND_EXIT = """
@@ -148,6 +151,18 @@ def test_compiles_for_its_processor(name, target, instructions):
     assert "fmaf" not in assembly
 
 
+@pytest.mark.parametrize(
+    ("target", "fastest"),
+    [
+        (ARM, "arm-dot"),
+        (Target.detected("arm64-apple-darwin", "apple-m1", "", {"ASIMDDP": True}), "arm-dot"),
+        (Target.detected(*GRAVITON, {"ASIMD": True, "ASIMDDP": False}), "portable"),
+    ],
+)
+def test_arms_dot_product_is_detected(target, fastest):
+    assert supported_forms(target)[0].name == fastest
+
+
 @pytest.mark.skipif(
     not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-ld")),
     reason="needs qemu-user and binutils-aarch64-linux-gnu",
@@ -178,7 +193,7 @@ def test_arm_tiles_under_qemu(tmp_path):
     ]
     modules = {
         "main": binding.parse_assembly("\n".join(lines)),
-        "tiles": tile_module(INSTRUCTION_SETS["arm-dot"]),
+        "tiles": tile_module(supported_forms(ARM)[0]),
     }
     for name, module in modules.items():
         (tmp_path / f"{name}.o").write_bytes(object_code(module, ARM))

@@ -1,8 +1,10 @@
 """LLVM's last steps: from a module to object code, and from object code to addresses."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from llvmlite import binding
+from numpy._core._multiarray_umath import __cpu_features__
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
@@ -14,15 +16,24 @@ class Target(NamedTuple):
     cpu: str
     features: str
 
+    @classmethod
+    def detected(
+        cls, triple: str, cpu: str, by_llvm: str, by_numpy: Mapping[str, bool]
+    ) -> "Target":
+        """llvmlite reports Arm's dot product on neither Linux nor macOS, and NumPy does."""
+        dot_product = ["+dotprod"] if by_numpy.get("ASIMDDP") else []
+        return cls(triple, cpu, ",".join(filter(None, [by_llvm, *dot_product])))
+
     def machine(self) -> binding.TargetMachine:
         target = binding.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=3, reloc="pic", jit=True)
 
 
-HOST = Target(
+HOST = Target.detected(
     binding.get_process_triple(),
     binding.get_host_cpu_name(),
     binding.get_host_cpu_features().flatten(),
+    __cpu_features__,
 )
 
 

@@ -13,14 +13,14 @@ from importlib.metadata import version
 
 from moekit import console, disk_cache
 from moekit.errors import MoekitError
-from moekit.ops.cpu.compiler import HOST, Library, object_code
+from moekit.ops.cpu.compiler import HOST, Library, Target, object_code
 from moekit.ops.cpu.tiles import tile_module
 from moekit.ops.cpu.tiles.instruction_sets import INSTRUCTION_SETS, InstructionSet
 
 
-def supported_forms() -> list[InstructionSet]:
-    """The instruction sets that this processor has, fastest first."""
-    features = set(HOST.features.split(","))
+def supported_forms(target: Target = HOST) -> list[InstructionSet]:
+    """The instruction sets that a processor has, fastest first."""
+    features = set(target.features.split(","))
     forms = INSTRUCTION_SETS.values()
     return [form for form in forms if all(f"+{name}" in features for name in form.features)]
 
