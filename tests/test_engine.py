@@ -1,9 +1,11 @@
 """The engine's loop, over a runner that samples as a GPU does and whose cache holds tokens."""
 
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -128,3 +130,31 @@ def test_a_long_prompt_is_cut_short_only_beside_a_stream(monkeypatch):
         finish(Engine(runner), [talker, reader])
         longest = max(max(counts) for counts in runner.launches[1:])
         assert 25 <= longest <= 32 if streaming else longest == 511
+
+
+def test_a_server_keeps_its_steps_short_deep_in_a_prompt(monkeypatch):
+    """A token at position p costs 1 + p / 500, and no step may cost more than a first full one."""
+    monkeypatch.setattr(Pace, "__init__", lambda self, _: vars(self).update(work=64, doubling=500))
+    monkeypatch.setattr(Pace, "observe", lambda *_: None)
+    engine = Engine(runner := TokenRunner(40, 512))
+    engine.expect_arrivals()
+    finish(engine, [generation([2] * 2000, Sampling(max_tokens=1))])
+    assert [count for (count,) in runner.launches[:3]] == [512, 253, 203]
+
+
+def test_a_request_that_fails_outside_a_step_fails_alone(monkeypatch):
+    engine, options = Engine(TokenRunner(4, 64)), Sampling(max_tokens=5, seed=0)
+    too_long, panicking, sound = (generation([1] * n, options) for n in (1000, 2, 3))
+    monkeypatch.setattr(panicking, "receive", lambda _: sys.exit("a panic"))
+    engine.submit([too_long, panicking, sound])
+    with pytest.raises(ValueError, match="longer than the whole cache"):
+        too_long.result()
+    with pytest.raises(SystemExit):
+        panicking.result()
+    assert sound.result().token_ids == alone([1] * 3, options)
+
+
+def test_min_tokens_holds_when_steps_run_ahead():
+    options = Sampling(min_tokens=9, max_tokens=30, logit_bias={EOS: 100}, seed=0)
+    (answer,) = finish(Engine(TokenRunner(4, 64)), [generation([1], options)])
+    assert answer.index(EOS) == 9

@@ -1,33 +1,37 @@
 """The scheduler and its pages, against a cache that holds each position's whole prefix."""
 
+import math
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moekit.engine.pages import PagePool
 from moekit.engine.scheduler import Scheduler, Sequence
 
-PAGE = 4
+PAGE, END = 4, 2
 
 requests = st.tuples(
-    st.lists(st.integers(0, 1), min_size=1, max_size=14),  # the prompt
+    st.lists(st.sampled_from([0, 1, 1, END]), min_size=1, max_size=14),  # the prompt
     st.integers(0, 10),  # tokens to add
     st.integers(0, 12),  # the step at which it arrives
     st.none() | st.integers(0, 25),  # the step at which it is cancelled
+    st.sampled_from([0, 0, 1, 5]),  # its index among a request's answers
 )
 
 
 class Simulation:
-    def __init__(self, pages, step_tokens):
-        self.scheduler = Scheduler(PagePool(pages, PAGE), step_tokens)
+    def __init__(self, pages, step_tokens, delimiters=None, work=math.inf, **options):
+        self.scheduler = Scheduler(PagePool(pages, PAGE), step_tokens, **options)
+        self.delimiters, self.work = delimiters, work
         self.memory, self.computed = [[None] * PAGE for _ in range(pages)], 0
 
-    def add(self, prompt):
-        sequence = Sequence(list(prompt), len(prompt) - 1)
+    def add(self, prompt, **fields):
+        sequence = Sequence(list(prompt), len(prompt) - 1, delimiters=self.delimiters, **fields)
         self.scheduler.add(sequence)
         return sequence
 
     def step(self, lengths):
-        step = self.scheduler.schedule()
+        step = self.scheduler.schedule(self.work, doubling=8)
         assert 0 < sum(count for _, count in step.work) <= self.scheduler.step_tokens
         for source, target in step.copies:
             self.memory[target] = self.memory[source].copy()
@@ -50,14 +54,22 @@ class Simulation:
 
 
 @settings(max_examples=1500)
-@given(st.lists(requests, min_size=1, max_size=10), st.integers(6, 12), st.integers(1, 20))
-def test_every_sequence_reads_its_own_prefix_and_no_page_leaks(plan, pages, step_tokens):
-    simulation, lengths, cancelled = Simulation(pages, step_tokens), {}, {}
+@given(
+    st.lists(requests, min_size=1, max_size=10),
+    st.integers(6, 12),
+    st.integers(1, 20),
+    st.sampled_from([None, {END}]),
+    st.sampled_from([math.inf, 3]),
+)
+def test_every_sequence_reads_its_own_prefix_and_no_page_leaks(
+    plan, pages, step_tokens, delimiters, work
+):
+    simulation, lengths, cancelled = Simulation(pages, step_tokens, delimiters, work), {}, {}
     scheduler = simulation.scheduler
     for now in range(26):
-        for prompt, added, arrival, cancellation in plan:
+        for prompt, added, arrival, cancellation, index in plan:
             if arrival == now:
-                sequence = simulation.add(prompt)
+                sequence = simulation.add(prompt, index=index, ends_message=added == 1)
                 lengths[sequence], cancelled[sequence] = len(prompt) + added, cancellation
         for sequence in [s for s, when in cancelled.items() if when == now]:
             scheduler.remove(sequence)
@@ -84,3 +96,73 @@ def test_decoding_shares_a_step_with_a_chunk_of_prefill():
     simulation.step({first: 9})
     second = simulation.add([1] * 30)
     assert simulation.scheduler.schedule().work == [(first, 1), (second, 7)]
+
+
+def test_a_short_prompt_starts_at_once_and_a_long_one_still_finishes():
+    """Short prompts arrive faster than the steps can compute them, and another long one waits."""
+    simulation, lengths = Simulation(150, 16), {}
+    long, later = simulation.add([0] * 400), simulation.add([1] * 400)
+    lengths |= {long: 400, later: 400}
+    simulation.step(lengths)
+    for step in range(400 // 4):
+        shorts = [simulation.add([step, index, 1, 1, 1]) for index in range(3)]
+        lengths |= dict.fromkeys(shorts, 5)
+        simulation.step(lengths)
+        assert step > 0 or shorts[0].logits_from == 5
+    assert long.logits_from == 400
+    for step in range(400 // 4 + 1):
+        lengths |= {simulation.add([step, index, 0, 0, 0]): 5 for index in range(3)}
+        simulation.step(lengths)
+    assert later.logits_from == 400
+
+
+def test_a_turn_whose_history_is_cached_counts_as_short():
+    simulation = Simulation(300, 16)
+    history = simulation.add([1] * 500)
+    simulation.finish({history: 500})
+    long, turn = simulation.add([0] * 400), simulation.add([1] * 500 + [0, 0])
+    simulation.step({long: 400, turn: 502})
+    assert turn.logits_from == 502
+
+
+def test_a_newcomer_starts_at_once_beside_a_request_for_many_answers():
+    for pages, most_running in ((100, 4), (12, 256)):  # short of places, and short of pages
+        simulation = Simulation(pages, 64, most_running=most_running)
+        lengths = {simulation.add([index] * 3, index=index): 40 for index in range(8)}
+        for _ in range(8):
+            simulation.step(lengths)
+        lengths[newcomer := simulation.add([9] * 5)] = 6
+        simulation.step(lengths)
+        assert len(newcomer.tokens) == 6
+        simulation.finish(lengths)
+
+
+def test_a_paused_sequence_keeps_its_pages_while_others_go_on():
+    simulation = Simulation(100, 8)
+    first, second = simulation.add([0] * 3), simulation.add([1] * 3)
+    simulation.step({first: 9, second: 9})
+    first.paused = True
+    assert (simulation.scheduler.schedule().work, first.cached) == ([(second, 1)], 3)
+
+
+guesses = st.lists(
+    st.tuples(st.lists(st.integers(0, END), min_size=1, max_size=6), st.booleans()), max_size=6
+)
+
+
+@settings(max_examples=300)
+@given(guesses, guesses, st.sampled_from([[9, END, 0], [9], [9, 0, 0, 0]]), st.booleans())
+def test_nothing_shows_a_secret_unless_its_whole_message_or_page_is_guessed(
+    before, after, rest, ends_message
+):
+    """No guess has the 9 that follows the secret. Some are planted before the secret is sent."""
+
+    def observations(secret):
+        simulation, seen = Simulation(40, 8, {END}), []
+        for prompt, ends in [*before, (secret + rest, ends_message), *after]:
+            sequence = simulation.add(prompt, ends_message=ends)
+            simulation.finish({sequence: len(prompt)})
+            seen.append((sequence.reused, simulation.computed, simulation.scheduler.pool.cached))
+        return seen
+
+    assert observations([0, 0]) == observations([0, 1]) == observations([1, 0])

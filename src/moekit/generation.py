@@ -95,6 +95,12 @@ class Generation(Awaited):
     def is_ready(self) -> bool:
         return self._constraint is None or self._constraint.is_ready()
 
+    def close(self, error: BaseException | None) -> None:
+        if self._constraint:
+            self._constraint.close()
+            self._constraint = None  # which is large, and may wait long for a reply's other answers
+        super().close(error)
+
     def draw(self, skipped: int) -> Draw | None:
         depends_on_history = skipped and self.order.options.has_penalties
         if self._constraint or self._scores_prompt or depends_on_history or skipped >= self._left:

@@ -180,6 +180,61 @@ def test_models_health_and_metrics(server, reasoner):
     assert growth == [2 * (3 + 11), 12, 1]
 
 
+YES = {"enum": ["yes"]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"structured_outputs": {"choice": ["yes"]}}, "yes"),
+        ({"structured_outputs": {"regex": "y[e]s", "disable_any_whitespace": False}}, "yes"),
+        ({"structured_outputs": {"grammar": 'root ::= "yes"'}}, "yes"),
+        ({"structured_outputs": {"json": YES}}, '"yes"'),
+        ({"structured_outputs": {"json": json.dumps(YES)}}, '"yes"'),
+        ({"guided_choice": ["yes"]}, "yes"),
+        ({"guided_regex": "yes"}, "yes"),
+        ({"guided_grammar": 'root ::= "yes"'}, "yes"),
+        ({"guided_json": YES}, '"yes"'),
+        ({"grammar": 'root ::= "yes"'}, "yes"),
+        ({"json_schema": YES, "grammar": ""}, '"yes"'),
+        ({"response_format": {"type": "json_object", "schema": YES}}, '"yes"'),
+    ],
+)
+def test_other_servers_structured_outputs(server, fields, expected):
+    chat = server.chat(extra_body=fields | {"enable_thinking": False}).choices[0].message.content
+    assert chat == server.complete(extra_body=fields).choices[0].text == expected
+
+
+def test_fields_that_shape_the_prompt_and_the_length(server, llm):
+    begun = [*HELLO, {"role": "assistant", "content": "My pick is"}]
+    for fields in ({"continue_final_message": True}, {"min_tokens": 12}):
+        options = SEEDED | {"logit_bias": {2: 9}}
+        reply, expected = (
+            server.chat(begun, extra_body=fields, **options),
+            llm.chat(begun, **fields, **options),
+        )
+        assert reply.choices[0].message.content == expected.text
+        assert reply.usage.total_tokens == expected.prompt_tokens + len(expected.token_ids)
+
+
+def test_llama_cpps_minus_one_means_no_limit_and_no_seed(server):
+    options = {"max_tokens": -1, "seed": -1, "extra_body": {"ignore_eos": True}}
+    first, second = (server.complete([5] * 2000, **options) for _ in range(2))
+    assert first.usage.completion_tokens == 49
+    assert first.choices[0].text != second.choices[0].text
+
+
+def test_fields_that_change_nothing_are_accepted(server):
+    fields = {"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "bad_words": [], "n_keep": 0}
+    fields |= {"best_of": 1, "use_beam_search": False, "priority": 1, "request_id": "a", "lora": []}
+    fields |= {"add_generation_prompt": True, "timings_per_token": True, "my_trace": "a"}
+    fields |= {"prediction": {"type": "content", "content": "a"}, "id_slot": -1, "session_id": "a"}
+    fields |= {"prompt_cache_retention": "24h", "prompt_cache_options": {}, "promptCacheKey": "a"}
+    fields |= {"usage": {"include": True}, "keep_alive": 5, "return_progress": True}
+    plain, padded = (server.chat(extra_body=each, **SEEDED).choices for each in ({}, fields))
+    assert plain == padded
+
+
 DEEP_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
 
 
@@ -213,6 +268,28 @@ DEEP_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
         ({"web_search_options": {}}, "not supported"),
         ({"max_new_tokens": 5}, "Did you mean max_tokens"),
         ({"functions": [{"name": "f"}]}, "not supported"),
+        ({"maxTokens": 5}, "Did you mean max_tokens"),
+        ({"stop_sequences": ["a"]}, "Did you mean stop"),
+        ({"system": "Be brief."}, "Did you mean a system message"),
+        ({"template_options": {"a": 1}}, "Did you mean chat_template_kwargs"),
+        ({"bad_words": ["a"]}, "bad_words is not supported"),
+        ({"mirostat": 2}, "mirostat is not supported"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs is not supported"),
+        ({f"extra{n}": n for n in range(100)} | {"typical_p": 0.5}, "over 100 unknown fields"),
+        ({"best_of": 2}, "best_of is not supported"),
+        ({"echo": True}, "echo needs a plain prompt"),
+        ({"prompt": "a"}, "is a field of /v1/completions"),
+        ({"add_special_tokens": True}, "cannot be changed"),
+        ({"documents": [{"text": "a"}]}, "does not read documents"),
+        ({"reasoning_effort": "high"}, "does not read reasoning_effort"),
+        ({"structured_outputs": {"structural_tag": "a"}}, "structural_tag is not supported"),
+        ({"structured_outputs": {"regexp": "a"}}, "regexp is not supported"),
+        ({"response_format": {"type": "text", "schema": {}}}, "a schema too many"),
+        ({"guided_regex": "a", "grammar": 'root ::= "b"'}, "more than one structured output"),
+        ({"grammar": "#" * 2**18}, "limit is 262,144"),
+        ({"cache_salt": ""}, "at least 1 character"),
+        ({"logprobs": True, "top_logprobs": 20, "n": 128, "max_tokens": 500}, "over 1,048,576"),
+        ({"metadata": [0] * 2**20}, "commas and brackets"),
     ],
 )
 def test_bad_requests(server, body, message):

@@ -83,9 +83,9 @@ def _symbol(kind: str, text: str) -> Symbol:
     match kind:
         case "literal":
             return Symbol(json.dumps("".join(map(_unescaped, CHARACTER.findall(text)))))
-        case "set":
+        case "set" if text != "^":
             return Symbol(f"/[{''.join(_set_members(text))}]/")
-        case "any":
+        case "any" | "set":
             return Symbol("/(?s:.)/")
         case "operator":
             return Symbol("".join(text.split()))

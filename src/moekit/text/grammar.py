@@ -2,9 +2,7 @@
 
 import json
 import re
-import threading
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -23,12 +21,6 @@ ANSWER_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,64}"}
 CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 MARKERS = (THINK, END_THINK, *HERMES.openers, str(HERMES.closer))
 INSIDE_MARKER = re.compile("|".join(f"(?<=<)(?={marker[1:]})" for marker in MARKERS))
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-
-STACK_BYTES = 2**29
-"""llguidance recurses along a schema's references, and a full stack would end the process."""
-
-STARTING = threading.Lock()
 
 
 StructuredOutput = tuple[str, Any]
@@ -101,19 +93,7 @@ class Grammars:
             opened = f"{self._marker(THINK)} {rest} | {answer}"
             rules["start"] = rest if thinking == "already" else opened
         grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        return self._compile(grammar)
-
-    def _compile(self, grammar: str) -> CompiledGrammar:
-        def compiled() -> CompiledGrammar:
-            matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=LIMITS)
-            return CompiledGrammar(matcher)
-
-        with ThreadPoolExecutor(1) as deep:
-            with STARTING:
-                usual = threading.stack_size(STACK_BYTES)
-                result = deep.submit(compiled)
-                threading.stack_size(usual)
-            return result.result()
+        return CompiledGrammar(self._vocabulary, grammar)
 
     def _call_rules(self, use: ToolUse, calls: CallFormat) -> dict[str, str]:
         rules, each = {}, []
@@ -149,7 +129,9 @@ def _value_rules(output: StructuredOutput) -> dict[str, str]:
             return {"value": _json_rule(schema, ANSWER_LAYOUT)}
         case "regex", str(regex):
             check_regex(regex)
-            return {"value": f"/{llguidance.regex_to_lark(regex)}/" if regex else '""'}
+            return {
+                "value": f"/{llguidance.regex_to_lark(regex, use_ascii='d')}/" if regex else '""'
+            }
         case "choice", [_, *_] as choices if all(isinstance(each, str) for each in choices):
             return {"value": "CHOICE", "CHOICE": " | ".join(map(json.dumps, choices))}
         case "grammar", str(grammar):
@@ -160,6 +142,11 @@ def _value_rules(output: StructuredOutput) -> dict[str, str]:
 
 
 def _arguments_rule(function: Tool) -> str:
+    for key in function.keys() & ("input_schema", "inputSchema", "params", "arguments", "schema"):
+        if function[key] and "parameters" not in function:
+            raise MoekitError(
+                f"The tool {function['name']} has a schema under {key}. Name that key parameters."
+            )
     schema = function.get("parameters") or {"additionalProperties": False}
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
         raise MoekitError(

@@ -1,0 +1,100 @@
+"""What one client can learn of another's prompt, and who is let in."""
+
+import pytest
+from commands import refuse
+from serving import Server
+
+from moekit.errors import MoekitError
+from moekit.server.access import Access
+from moekit.server.admission import Admission
+from moekit.server.errors import ApiError
+
+KEYS = "first-key", "second-key"
+EOS = 2
+
+
+@pytest.fixture(scope="module")
+def server(talker):
+    with Server(talker.folder, "--api-key", KEYS[1], key=KEYS[0]) as server:
+        yield server
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def cached(reply):
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.mark.parametrize("opening", ["My PIN is ", "Many words. " * 30 + "My PIN is "])
+def test_a_guess_cannot_be_extended_a_token_at_a_time(server, opening):
+    """The work of a request, and so its time, is its prompt's length less `cached_tokens`."""
+    for ask in (lambda text, **o: server.chat(user(text), **o), server.complete):
+        ask(opening + "738291", max_tokens=1)
+        for ending in ("", "#"):
+            for known in ("", "7382"):
+                guesses = [opening + known + digit + ending for digit in "0123456789"]
+                assert len({cached(ask(guess, max_tokens=1)) for guess in guesses}) == 1
+
+
+def test_a_conversation_reuses_its_history_to_the_end_of_the_last_answer(server):
+    messages, word = user("Tell me a story."), {"structured_outputs": {"choice": ["the end"]}}
+    for _ in range(12):
+        reply = server.chat(messages, extra_body=word, temperature=0)
+        messages += [{"role": "assistant", "content": reply.choices[0].message.content}]
+        messages += user("Go on.")
+        assert cached(server.chat(messages, max_tokens=1)) > reply.usage.prompt_tokens - 8
+    ids = [1, *range(100, 110)]
+    server.complete(ids, logit_bias={str(EOS): 100})
+    assert cached(server.complete([*ids, EOS, 7], max_tokens=1)) == len(ids)
+
+
+def test_each_key_and_each_salt_has_its_own_cache(server):
+    def hit(key, **fields):
+        headers = {"Authorization": f"Bearer {key}"}
+        return cached(
+            server.complete([5] * 200, max_tokens=1, extra_body=fields, extra_headers=headers)
+        )
+
+    tenants = [(key, salt) for key in KEYS for salt in (None, "a", "b")]
+    assert [hit(key, cache_salt=salt) for key, salt in tenants] == [0] * 6
+    assert [hit(key, cache_salt=salt) for key, salt in tenants] == [192] * 6
+    assert hit(KEYS[0], cache_prompt=False) == 0
+
+
+def test_the_metrics_do_not_show_routing_by_default(server):
+    server.complete()
+    assert "moekit_steps_total" in (metrics := server.http.get("/metrics").text)
+    assert "expert" not in metrics
+
+
+@pytest.mark.parametrize("variable", ["", " "])
+def test_an_empty_key_is_refused(variable, monkeypatch):
+    monkeypatch.setenv("MOEKIT_API_KEY", variable)
+    assert "An API key is empty" in refuse("serve", "--port", 0)
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
+def test_an_address_that_others_can_reach_needs_a_key(address):
+    (key,), (other,) = (Access.of(address, [], False, []).api_keys for _ in range(2))
+    assert key != other
+    assert len(key) > 30
+    assert Access.of(address, ["mine"], False, []).api_keys == ["mine"]
+    assert Access.of(address, [], True, []).api_keys == []
+    assert Access.of("127.0.0.1", [], False, []).api_keys == []
+    for keys, runs_open in ((["mine", ""], False), (["mine"], True)):
+        with pytest.raises(MoekitError):
+            Access.of(address, keys, runs_open, [])
+
+
+@pytest.mark.parametrize(("count", "has_several_keys"), [(16, False), (1, True)])
+def test_neither_bulk_requests_nor_one_key_can_fill_the_queue(count, has_several_keys):
+    admission, held = Admission(64, has_several_keys), []
+    for _ in range(48 // count):
+        held.append(admission.answers(count, 0))
+        held[-1].__enter__()
+    with pytest.raises(ApiError, match="no room"), admission.answers(count, 0):
+        pass
+    with admission.answers(8, int(has_several_keys)):
+        pass

@@ -1,0 +1,183 @@
+"""Regular expressions, choices and GBNF grammars, with Python's `re` as the oracle."""
+
+import json
+import re
+import threading
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import moekit
+from moekit.text import constraint
+from moekit.text.tools import ToolUse
+
+HELLO = [{"role": "user", "content": "Hello"}]
+THINK, END_THINK, EOS = 32000, 32001, 2
+QUIET = {"reasoning_effort": "none"}
+
+
+@pytest.fixture(scope="module")
+def llm(reasoner):
+    return moekit.load(reasoner.folder)
+
+
+def compiled(llm, **output):
+    return llm.prompts.grammars.compile(*output.items(), ToolUse(), None, "never", False)
+
+
+def accepts(grammar, text):
+    matcher, ids = grammar.deep_copy(), [3 + byte for byte in text.encode()]
+    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("option", "pattern"),
+    [
+        ({"regex": r"^\d{3}/[a-c]{2}$"}, r"[0-9]{3}/[a-c]{2}"),
+        ({"regex": " [xy]\n"}, " [xy]\n"),
+        ({"choice": ["yes", "yes, é 🦜", 'a "b"']}, 'yes|yes, é 🦜|a "b"'),
+        ({"grammar": 'root ::= digit{2} "\\u00e9"\ndigit ::= [0-9] # one'}, "[0-9]{2}é"),
+    ],
+)
+def test_the_whole_text_matches(llm, option, pattern, seed):
+    """This tokenizer drops a space from the start of a message, which must not count."""
+    for done in (
+        llm.generate("A", seed=seed, **option),
+        llm.chat(HELLO, seed=seed, **option, **QUIET),
+        llm.chat(HELLO, seed=seed, logit_bias={THINK: -100}, **option),
+    ):
+        assert re.fullmatch(pattern, done.text)
+        assert done.finish_reason == "stop"
+
+
+def test_a_choice_follows_the_thoughts(llm):
+    biases = {THINK: 100, END_THINK: 7}
+    done = llm.chat(HELLO, choice=["left", "right"], seed=2, logit_bias=biases, temperature=1)
+    assert (done.text in ("left", "right"), bool(done.reasoning)) == (True, True)
+
+
+def test_a_stop_string_ends_a_grammars_text(llm):
+    assert llm.generate("A", grammar='root ::= "one, two"', stop=",").text == "one"
+
+
+ATOMS = st.sampled_from(
+    [
+        ('"a"', "a"),
+        ('"ab"', "ab"),
+        ('""', ""),
+        ('"\\n"', "\n"),
+        ('"\\x2d"', "-"),
+        ("[a-b]", "[ab]"),
+        ("[-a]", "[-a]"),
+        ("[b-]", "[-b]"),
+        ("[^a\\n]", "[^a\n]"),
+        ("[^]", "."),
+        (".", "."),
+    ]
+)
+
+
+def compound(parts):
+    repeats = st.sampled_from(["*", "+", "?", "{2}", "{1,2}", "{2,}"])
+    return st.one_of(
+        st.builds(lambda a, b: (f"{a[0]} {b[0]}", a[1] + b[1]), parts, parts),
+        st.builds(lambda a, b: (f"({a[0]} |\n {b[0]})", f"({a[1]}|{b[1]})"), parts, parts),
+        st.builds(lambda a, n: (f"({a[0]}){n}", f"({a[1]}){n}"), parts, repeats),
+    )
+
+
+@settings(max_examples=40)
+@given(first=st.recursive(ATOMS, compound, max_leaves=5), second=ATOMS)
+def test_gbnf_without_recursion_matches_what_its_regex_does(llm, first, second):
+    source = f"root ::= first-part {second[0]}\r\nfirst-part ::= {first[0]}"
+    grammar = compiled(llm, grammar=source).new_matcher()
+    for text in ("".join(each) for n in range(4) for each in product("ab-\n", repeat=n)):
+        assert accepts(grammar, text) == bool(re.fullmatch(first[1] + second[1], text, re.S))
+
+
+def test_recursive_gbnf(llm):
+    grammar = compiled(
+        llm, grammar='root ::= ("(" root ")" | word)?\nword ::= [a-z]+'
+    ).new_matcher()
+    texts = {"": True, "((ab))": True, "()": True, "((ab)": False, "(a)b": False}
+    assert {text: accepts(grammar, text) for text in texts} == texts
+
+
+def test_a_slow_mask_holds_up_only_its_own_answer(llm, monkeypatch):
+    expected = llm.generate("A", regex="[a-z]{30}", seed=0).text
+    started, released, next_mask = (
+        threading.Event(),
+        threading.Event(),
+        constraint.Constraint._next_mask,
+    )
+
+    def held(self):
+        started.set()
+        assert released.wait(60)
+        return next_mask(self)
+
+    monkeypatch.setattr(constraint.Constraint, "_next_mask", held)
+    stream = llm.stream("A", regex="[a-z]{30}", seed=0)
+    assert started.wait(60)
+    assert len(llm.generate("B", max_tokens=20, ignore_eos=True).token_ids) == 20
+    released.set()
+    assert stream.result().text == expected
+
+
+def test_a_long_bounded_string_outlasts_the_lexers_limit_on_states(llm):
+    schema, word = {"type": "string", "maxLength": 20000}, llm.tokenizer.id_of("▁word")
+    follower, logits = compiled(llm, json_schema=schema).start(), np.zeros(32008, np.float32)
+    for token in [llm.tokenizer.id_of('"'), *[word] * 4000]:
+        assert follower.allowed(logits)[token] == 0
+        assert not follower.accept(token)
+    assert follower.allowed(logits)[word] == -np.inf
+
+
+def test_schemas_may_carry_annotations_and_any_property_names(llm):
+    inner = {"const": {"enmu": 1}, "x-order": 1, "description": "", "examples": [{"typo": 1}]}
+    schema = {"properties": {"schema": inner}, "required": ["schema"]}
+    schema |= {"type": "object", "additionalProperties": False}
+    assert json.loads(llm.generate("A", json_schema=schema).text) == {"schema": {"enmu": 1}}
+
+
+def tool(parameters, **more):
+    return {"tools": [{"type": "function", "function": {"name": "f", **parameters, **more}}]}
+
+
+COSTLY = {"type": "string", "pattern": "a?b?" * 2100}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"json_schema": {"name": "x", "schema": {"enum": [1]}}}, "inside a wrapper"),
+        ({"json_schema": {"type": "string", "enmu": ["yes"]}}, "Did you mean enum"),
+        ({"json_schema": {"anyOf": [{"items": {"max_length": 1}}]}}, "Did you mean maxLength"),
+        ({"json_schema": {"$defs": {"a": {"city": {"type": "string"}}}}}, "'city' is not a keyw"),
+        (tool({"parameters": {"requird": ["a"]}}, strict=True), "Did you mean required"),
+        (tool({"input_schema": {"type": "object"}}), "under input_schema"),
+        ({"json_schema": COSTLY}, "limit is 8,192"),
+        ({"json_schema": {"default": COSTLY, "$ref": "#/default"}}, "limit is 8,192"),
+        ({"regex": COSTLY["pattern"]}, "limit is 8,192"),
+        ({"json_schema": {"required": [*map(str, range(5001))]}}, "limit is 5,000"),
+        ({"json_schema": {"patternProperties": {f"{n}": {} for n in range(65)}}}, "limit is 64"),
+        ({"grammar": "root ::= " + '"a"? "b"? ' * 3000}, "cannot be enforced"),
+        ({"regex": "(?=a)"}, "look-around"),
+        ({"regex": 5}, "Give a string"),
+        ({"choice": "yes"}, "list of one or more strings"),
+        ({"choice": []}, "list of one or more strings"),
+        ({"grammar": 'start ::= "a"'}, "does not define the rule root"),
+        ({"grammar": 'root ::= "a"\nroot ::= "b"'}, "twice"),
+        ({"grammar": 'root ::= "a"\n  | "b'}, "line 2"),
+        ({"grammar": 'root ::= "\\q"'}, "not an escape"),
+        ({"regex": "a", "choice": ["a"]}, "regex and choice cannot be combined"),
+        (tool({}) | {"regex": "a"}, "combined with tools"),
+    ],
+)
+def test_refusals(llm, options, message):
+    with pytest.raises(moekit.MoekitError, match=message):
+        llm.chat(HELLO, max_tokens=3, **options)
