@@ -2,14 +2,18 @@ PYTHON ?= python3
 PROMPT ?= Why does a sparse mixture-of-experts language model run faster than a dense one?
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test lint unpinned
+.PHONY: run test test-slow lint unpinned
 
 run: .venv/base
 	@$(BIN)/moekit generate "$(PROMPT)"
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/dev
+	$(PYTEST) -m slow
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ import moekit
 from moekit import hardware
 
 CLIENTS, PROMPT, ANSWER, LONG_PROMPT = 16, 512, 128, 2048
+HUGE_PROMPT = 40_000
 RANDOM = np.random.default_rng()
 
 
@@ -85,6 +86,18 @@ class Http:
     def stall(self) -> float:
         stream, _ = self._together((fresh(8), 200), (fresh(LONG_PROMPT), 1, 0.5))
         return max(later - earlier for earlier, later in pairwise(stream[1:]))
+
+    def waits_behind_huge_prompt(self) -> tuple[list[float], float]:
+        """Short requests' times to a first token while a huge prompt is read, and its own time."""
+
+        async def run() -> tuple[list[float], float]:
+            huge, waits = asyncio.create_task(arrivals(self._url, fresh(HUGE_PROMPT), 1)), []
+            while not huge.done():
+                times = await arrivals(self._url, fresh(32), 1, delay=RANDOM.uniform(2, 4))
+                waits += [] if huge.done() else [times[1] - times[0]]
+            return waits, huge.result()[1] - huge.result()[0]
+
+        return asyncio.run(run())
 
     def _together(self, *requests: tuple) -> list[list[float]]:
         async def run() -> list[list[float]]:
@@ -164,6 +177,11 @@ def main() -> None:
             "",
             f"{peer_stall:.1f}",
         )
+        waits, whole = interfaces[0].waits_behind_huge_prompt()
+        title = f"A short request's first token behind {HUGE_PROMPT:,} in: median and most seconds"
+        row(title, f"**{median(waits):.2f}, {max(waits):.2f}**", "", "")
+        share = seconds(interfaces[1], 1, HUGE_PROMPT, 1) / whole
+        row("That prompt's own first token: seconds", f"**{whole:.0f}**", f"{share:.0%}", "")
 
 
 if __name__ == "__main__":

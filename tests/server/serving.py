@@ -1,8 +1,10 @@
 """A real server process."""
 
 import re
+import socket
 import subprocess
 import time
+from urllib.parse import urlsplit
 
 import httpx2
 import openai
@@ -50,6 +52,15 @@ class Server:
 
     def complete(self, prompt="Hello", **options):
         return self.client.completions.create(model="any", prompt=prompt, **options)
+
+    def raw(self, head, body=b""):
+        """A connection on which a request has been sent, and nothing read."""
+        address = urlsplit(self.url)
+        connection = socket.create_connection((address.hostname, address.port), timeout=60)
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n{head}\r\n\r\n".encode() + body
+        )
+        return connection
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

@@ -1,13 +1,17 @@
 """Access, limits, disconnects, shutdown and failure."""
 
+import copy
+import re
 import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import httpx2
 import openai
+import peft
 import pytest
 from commands import refuse
 from serving import Server
@@ -20,18 +24,26 @@ GATED = """
 import pathlib, sys, time
 from moekit.cli import main
 from moekit.engine.runner import CpuRunner
+from moekit.server.choices import Choice
+from moekit.server.protocol import TextBody
 
 gate, launch = pathlib.Path(sys.argv.pop(1)), CpuRunner.launch
 
 def gated(*arguments, **options):
-    while (order := gate.read_text()) not in ("run", "fail", "crawl"):
+    while (order := gate.read_text()) not in ("run", "fail", "crawl", "run with a bug"):
         time.sleep(0.01)
     if order == "fail":
         raise RuntimeError("a secret prompt")
     time.sleep(order == "crawl" and 0.1)
     return launch(*arguments, **options)
 
-CpuRunner.launch = gated
+def piece(self, update, piece=Choice.piece):
+    return {}["a secret prompt"] if gate.read_text() == "run with a bug" else piece(self, update)
+
+def parse(data, parse=TextBody.parse):
+    return {}["a secret prompt"] if b"bug" in data else parse(data)
+
+CpuRunner.launch, Choice.piece, TextBody.parse = gated, piece, parse
 main()
 """
 """The server, with an engine that a file can hold, slow down or break."""
@@ -62,15 +74,6 @@ def gate(running):
     return running[1]
 
 
-def raw(server, head, body=b""):
-    address = urlsplit(server.url)
-    connection = socket.create_connection((address.hostname, address.port), timeout=60)
-    connection.sendall(
-        f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n{head}\r\n\r\n".encode() + body
-    )
-    return connection
-
-
 def test_other_origins_cannot_drive_it(server):
     def status(**headers):
         return server.http.post("/v1/completions", json=BODY, headers=headers).status_code
@@ -93,10 +96,30 @@ def test_other_origins_cannot_drive_it(server):
 
 
 def test_a_large_body_is_refused_unread(server):
-    with raw(server, "Content-Length: 9000000") as connection:
+    with server.raw("Content-Length: 9000000") as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
-    with raw(server, "Transfer-Encoding: chunked", b"800001\r\n" + b" " * 0x800001) as connection:
+    with server.raw("Transfer-Encoding: chunked", b"800001\r\n" + b" " * 0x800001) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_endless_headers_are_cut_off(server):
+    address = urlsplit(server.url)
+    with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nPadding: " + b"a" * 70000)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
+def test_large_bodies_share_a_budget_which_small_ones_do_not_need(server):
+    def status(size):
+        return server.http.post("/v1/completions", json=BODY | {"user": "a" * size}).status_code
+
+    with ExitStack() as uploads:
+        for _ in range(15):  # which leaves less than 14 MiB of the 128
+            uploads.enter_context(server.raw(f"Content-Length: {2**23}", b" " * 8_000_000))
+        assert status(8_000_000) == 200
+        uploads.enter_context(server.raw(f"Content-Length: {2**23}", b" " * 8_000_000))
+        assert (status(8_000_000), status(1)) == (429, 200)
+    assert any(status(8_000_000) == 200 for _ in range(20))
 
 
 def test_a_full_queue_refuses_at_once(server, gate):
@@ -114,7 +137,7 @@ def test_a_disconnect_frees_its_pages(server, gate, stream):
     """At this pace the answer would take minutes."""
     gate.write_text("crawl")
     body = f'{{"prompt": "a", "max_tokens": 2000, "ignore_eos": true, "stream": {stream}}}'
-    with raw(server, f"Content-Length: {len(body)}", body.encode()):
+    with server.raw(f"Content-Length: {len(body)}", body.encode()):
         server.wait_for(1, "moekit_cache_pages", state="used")
     server.wait_for(0, "moekit_cache_pages", state="used")
     assert server.metric("moekit_requests_total", status="499") > 0
@@ -158,13 +181,39 @@ def test_the_key_the_log_and_sigterm(talker, tmp_path):
         with pytest.raises(openai.InternalServerError):
             server.complete("a secret prompt")
 
+        (tmp_path / "gate").write_text("run with a bug")
+        with pytest.raises(openai.InternalServerError, match="KeyError"):
+            server.complete("a bug")
+        with pytest.raises(openai.APIError, match="KeyError"):
+            list(server.complete(stream=True))
+        server.complete(extra_body={"my_trace": "secret"})
+
         (tmp_path / "gate").write_text("crawl")
-        stalled = raw(server, f"Authorization: Bearer {KEY}\r\nContent-Length: 100", b"{")
+        stalled = server.raw(f"Authorization: Bearer {KEY}\r\nContent-Length: 100", b"{")
         with server.complete("a secret prompt", stream=True, max_tokens=12, seed=0) as stream:
             server.process.send_signal(signal.SIGTERM)
             assert list(stream)[-1].choices[0].finish_reason == "length"
         with stalled:
             assert stalled.recv(12) == b"HTTP/1.1 408"
         assert server.process.wait(60) == 0
-    assert "secret" not in server.log.replace('RuntimeError("a secret', "")
+    # A traceback shows lines of source, but no exception's message.
+    assert "secret" not in re.sub(r"(?m)^    .*", "", server.log)
+    assert server.log.count("KeyError") == 2
+    assert "Ignoring the unknown field 'my_trace'" in server.log
     assert KEY not in server.log
+
+
+def test_a_tuned_models_name_and_sigterm_with_a_stuck_engine(talker, tmp_path):
+    adapter = tmp_path / "tuned"
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(copy.deepcopy(talker.oracle), config).save_pretrained(adapter)
+    with gated(
+        talker.folder, tmp_path / "gate", "--adapter", adapter, "--shutdown-timeout", 0.5
+    ) as server:
+        assert server.complete().model == str(adapter)
+        (tmp_path / "gate").write_text("hold")
+        with server.complete(stream=True) as stream:
+            server.process.send_signal(signal.SIGTERM)
+            with pytest.raises((httpx2.TransportError, openai.APIConnectionError)):
+                list(stream)
+        assert server.process.wait(60) == 0

@@ -51,7 +51,7 @@ class Admission:
 
     @contextmanager
     def memory(self, size: int) -> Iterator[None]:
-        """Holds room for a body or for grammars. Small ones never wait for the large."""
+        """Holds room for a part of a body, or for grammars. A small one needs none."""
         size = size if size > SMALL_BYTES else 0
         if size > LARGE_BYTES:
             raise ApiError(400, "The grammar is too large for so many answers. Lower n.", "n")

@@ -136,18 +136,18 @@ def _within_details(orders: list[Order], n: int) -> list[Order]:
 
 async def _read(request: Request, admission: Admission, held: ExitStack) -> bytes:
     too_large = ApiError(413, f"The body is over the limit of {BODY_BYTES:,} bytes. Shorten it.")
-    stated = int(request.headers.get("content-length", 0))
-    if stated > BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) > BODY_BYTES:
         raise too_large
-    data, loop = bytearray(), asyncio.get_running_loop()
+    data, admitted, loop = bytearray(), 0, asyncio.get_running_loop()
     end = loop.time() + BODY_SECONDS
     try:
         async with asyncio.timeout(STALL_SECONDS) as deadline:
             async for piece in request.stream():
                 deadline.reschedule(min(loop.time() + STALL_SECONDS, end))
-                if len(data) <= SMALL_BYTES < len(data) + len(piece):
-                    held.enter_context(admission.memory(stated or BODY_BYTES))
                 data += piece
+                if len(data) - admitted > SMALL_BYTES:
+                    held.enter_context(admission.memory(len(data) - admitted))
+                    admitted = len(data)
                 if len(data) > BODY_BYTES:
                     raise too_large
     except TimeoutError:
