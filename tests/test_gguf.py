@@ -10,7 +10,7 @@ import gguf_files
 import numpy as np
 import pytest
 import torch
-from checkpoints import FAMILIES, Small, error_of, tokens
+from checkpoints import FAMILIES, Small, edit_json, error_of, tokens
 from commands import refuse, succeed
 from dequantised import largest_error, reference_of
 from packing import unpack
@@ -21,6 +21,7 @@ from moekit.checkpoint.gguf import vocabulary
 from moekit.checkpoint.locate import locate
 from moekit.describe import describe
 from moekit.text.tokenizer import Tokenizer, end_of_text_ids
+from moekit.training.vocabulary import train_tokenizer
 
 IDS = tokens(70)
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 4}
@@ -154,10 +155,70 @@ def test_settings_that_gguf_states_in_its_own_way(small, tmp_path):
     scaled = Small(tmp_path / "scaled", "llama", rope_parameters=LLAMA3)
     moekit.convert(scaled.folder, tmp_path / "scaled.gguf")
     assert error_of(logits(tmp_path / "scaled.gguf"), scaled.logits(IDS)) < 1e-5
-    moekit.convert(small("mistral").folder, tmp_path / "window.gguf")
-    assert moekit.load(tmp_path / "window.gguf", "f32").context == 16
     with pytest.raises(MoekitError, match="whose clip_qkv is"):
         moekit.convert(small("olmoe").folder, tmp_path / "clipped.gguf")
+
+
+def test_a_context_that_is_cut_to_the_window_is_said(small, tmp_path, capsys):
+    moekit.convert(small("mistral").folder, path := tmp_path / "window.gguf")
+    assert "cut from 2,048 tokens to the window's 16" in capsys.readouterr().err
+    llm = moekit.load(path, "f32")
+    assert llm.context == 16
+    assert error_of(llm.logits(IDS[:16]), small("mistral").logits(IDS[:16])) < 1e-5
+
+
+def test_an_export_that_loses_nothing_says_nothing(talker, tmp_path, capsys):
+    moekit.convert(talker.folder, tmp_path / "model.gguf")
+    assert capsys.readouterr().err == "Writing the weights…\n"
+
+
+def test_added_tokens_beyond_the_embedding_are_left_out(talker, tmp_path, capsys):
+    folder, path = talker.copy(tmp_path), tmp_path / "model.gguf"
+    added = {"32000": {"content": "<pad>", "special": True}}
+    settings = {"pad_token": "<pad>", "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    moekit.convert(folder, path)
+    assert "left out: '<pad>'" in capsys.readouterr().err
+    messages, options = (
+        [{"role": "user", "content": "Is <pad> text?"}],
+        {"max_tokens": 5, "seed": 0},
+    )
+    ours, theirs = (moekit.load(each, "f32").chat(messages, **options) for each in (path, folder))
+    assert ours == theirs
+
+
+def test_the_metadata_has_no_token_without_a_row(reasoner):
+    tokenizer = Tokenizer.from_folder(reasoner.folder)
+    tokenizer.settings["pad_token"] = "</tool_call>"
+    metadata = vocabulary.as_metadata(tokenizer, {2, 32003}, 32002)
+    assert metadata["tokenizer.ggml.tokens"][32000:] == ["<think>", "</think>"]
+    assert {value for key, value in metadata.items() if key.endswith("_token_id")} <= {0, 1, 2}
+    with pytest.raises(MoekitError, match="more tokens than the model"):
+        vocabulary.as_metadata(tokenizer, {2}, 31000)
+
+
+def test_whatever_else_an_export_loses_is_said(small, tmp_path, capsys):
+    folder, path = small(vocab_size=300).copy(tmp_path), tmp_path / "model.gguf"
+    train_tokenizer([[TEXT]], 300, folder)
+    edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
+    edit_json(folder / "generation_config.json", eos_token_id=[70, 71, 72], num_beams=4, top_k=3)
+    moekit.convert(folder, path, weights="q8")
+    said = capsys.readouterr().err
+    for loss in (
+        "will not stop at",
+        "defaults: num_beams.",
+        "differently",
+        "2 tensors stay in f32",
+    ):
+        assert loss in said
+    ours, theirs = moekit.load(path, "f32"), moekit.load(folder, "f32")
+    assert ours.eos_ids == theirs.eos_ids > {70, 71, 72}
+    assert ours.tokenizer.encode(TEXT) == theirs.tokenizer.encode(TEXT)
+
+
+def test_experts_per_token_is_not_ignored(small, tmp_path):
+    with pytest.raises(MoekitError, match="for --upcycle"):
+        moekit.convert(small().folder, tmp_path / "model.gguf", experts_per_token=4)
 
 
 def add_integers(writer):

@@ -22,7 +22,10 @@ def convert(
         int | None,
         Option(min=2, help="Turn each dense FFN into this many experts.", metavar="EXPERTS"),
     ] = None,
-    experts_per_token: Annotated[int, Option(min=1, help="With --upcycle.")] = 2,
+    experts_per_token: Annotated[
+        int | None,
+        Option(min=1, help="With --upcycle: how many experts a token takes, by default 2."),
+    ] = None,
     seed: Annotated[int, Option(min=0, help="For the new routers.")] = 0,
     prune: Annotated[
         int | None, Option(min=1, help="Keep this many experts in each layer.", metavar="EXPERTS")

@@ -34,7 +34,7 @@ def convert(
     adapter: Name | None = None,
     weights: str = "auto",
     upcycle: int | None = None,
-    experts_per_token: int = 2,
+    experts_per_token: int | None = None,
     seed: int = 0,
     prune: int | None = None,
     data: Data | None = None,
@@ -52,6 +52,8 @@ def convert(
     target = Path(out).expanduser().absolute()
     is_gguf = target.suffix.lower() == ".gguf"
     _check_options(weights, prune, data, calibrate)
+    if experts_per_token is not None and not (upcycle and experts_per_token > 0):
+        raise MoekitError("--experts-per-token is for --upcycle, and is 1 or more. Leave it out.")
     data, calibrate = (
         None if text is None else DatasetReader.of(text, columns, ignore_columns, for_training=True)
         for text in (data, calibrate)
@@ -59,7 +61,7 @@ def convert(
     with claiming(target, is_folder=not is_gguf) as staged:
         source = locate(model, adapter)
         before, inherited = read_config(source), read_json(source.folder / "config.json")
-        after = upcycled(before, upcycle, experts_per_token) if upcycle else before
+        after = upcycled(before, upcycle, experts_per_token or 2) if upcycle else before
         after = after if prune is None else _pruned(before, prune)
         metadata = gguf.describe(after, source) if is_gguf else None
         windows = None if calibrate is None else read_windows(calibrate, source, after, max_tokens)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moekit import console
 from moekit.checkpoint.encoder import Encoder
 from moekit.checkpoint.families import Settings, from_config
 from moekit.checkpoint.gguf import settings, vocabulary
@@ -25,6 +26,12 @@ from moekit.weights import BITS, BLOCK, Shape
 from moekit.weights.blocks import TYPES
 
 TO_FOLDER = "Give a folder as --out."
+NOT_DEFAULTS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "do_sample"),
+    *("use_cache", "transformers_version", "_from_model_config"),
+)
+"""Fields of `generation_config.json` that a file states in other ways, or that change no answer."""
+
 FILE_TYPES = {"f32": "ALL_F32", "bf16": "MOSTLY_BF16", "q8": "MOSTLY_Q8_0", "q4": "MOSTLY_Q4_0"}
 
 
@@ -39,8 +46,8 @@ class Piece(NamedTuple):
 
 
 def describe(config: ModelConfig, source: Source) -> Settings:
-    """A file's metadata. A model that llama.cpp would run differently is refused."""
-    # It has no windows for these families, but within a window's length none is needed.
+    """A file's metadata. A model whose logits would differ is refused, and any loss is noted."""
+    # llama.cpp has no windows for these families, but within a window's length none is needed.
     context = min(config.context, *(window or config.context for window in config.windows))
     meant = dataclasses.replace(config, context=context, windows=(None,), tied=_is_tied(config))
     metadata = settings.as_metadata(meant)
@@ -62,16 +69,31 @@ def describe(config: ModelConfig, source: Source) -> Settings:
             metadata[f"general.sampling.{key}"] = int(value) if name == "top_k" else float(value)
     if sampling.get("do_sample") is False:
         metadata["general.sampling.temp"] = 0.0
-    return metadata | vocabulary.as_metadata(tokenizer, eos_ids, config.vocab_size)
+    metadata |= vocabulary.as_metadata(tokenizer, eos_ids, config.vocab_size)
+
+    if context < config.context:
+        console.note(
+            f"GGUF has no sliding window for this model, so its context is cut from "
+            f"{config.context:,} tokens to the window's {context:,}. A folder keeps all of it."
+        )
+    accounted = {*settings.SAMPLING, *NOT_DEFAULTS}
+    if unstated := [name for name, value in sampling.items() if value and name not in accounted]:
+        console.note(f"GGUF has no place for these generation defaults: {', '.join(unstated)}.")
+    for loss in vocabulary.losses(tokenizer, metadata) if tokenizer else ():
+        console.note(loss)
+    return metadata
 
 
 def write_gguf(path: Path, metadata: Settings, encoder: Encoder) -> None:
     import gguf
 
     pieces, keys = list(_pieces(encoder.config)), dict(metadata)
-    for piece in pieces:
-        if encoder.kinds[piece.parameter] in BITS and piece.shape[-1] % BLOCK:
-            encoder.kinds[piece.parameter] = "f32"  # GGUF has no padding
+    rounded = (piece for piece in pieces if encoder.kinds[piece.parameter] in BITS)
+    if ragged := {piece.parameter for piece in rounded if piece.shape[-1] % BLOCK}:
+        encoder.kinds |= dict.fromkeys(ragged, "f32")  # GGUF has no padding
+        console.note(
+            f"{len(ragged)} tensors stay in f32, as their rows are not whole blocks of {BLOCK}."
+        )
     divisors = torch.tensor(keys.pop(settings.ROPE_DIVISORS, [])).numpy()
     with encoder.working() as make:
         writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))

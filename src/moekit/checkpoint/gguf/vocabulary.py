@@ -1,6 +1,8 @@
 """A GGUF file's tokenizer as the files of a folder, and the other way round."""
 
 import json
+from collections.abc import Iterable, Iterator
+from textwrap import shorten
 from typing import Any
 
 import tokenizers
@@ -16,6 +18,8 @@ ORIGINAL = "tokenizer.huggingface.json"
 NORMAL, UNKNOWN, CONTROL, ADDED, UNUSED, BYTE = range(1, 7)
 NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 ENDINGS = ("eos", "eot", "eom")
+ALL_ENDINGS = f"{PREFIX}eos_token_ids"
+"""A list of any length, which Ollama reads and llama.cpp does not."""
 
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
@@ -52,7 +56,8 @@ def end_ids(metadata: Settings) -> list[int]:
     stated = (metadata.get(f"{PREFIX}{key}_token_id") for key in ENDINGS)
     tokens = metadata.get(f"{PREFIX}tokens", ())
     found = (index for index, token in enumerate(tokens) if token in END_TOKENS)
-    return [i for i in dict.fromkeys([*stated, *found]) if i is not None]
+    ids = dict.fromkeys([*stated, *metadata.get(ALL_ENDINGS, ()), *found])
+    return [index for index in ids if index is not None]
 
 
 def as_files(metadata: Settings, file: str) -> dict[str, str]:
@@ -115,12 +120,14 @@ def _splitter(name: str) -> Any:
 
 def as_metadata(tokenizer: Tokenizer | None, eos_ids: set[int], size: int) -> Settings:
     """For a model of `size` tokens. The tokenizer's own definition goes in too, for moekit."""
+    eos_ids = {index for index in eos_ids if index < size}
+    endings: Settings = {ALL_ENDINGS: sorted(eos_ids)} if eos_ids else {}
     if tokenizer is None:
-        return {f"{PREFIX}model": "no_vocab"}
-    if tokenizer.size > size:
-        raise MoekitError("The tokenizer has more tokens than the model. Use the model's own.")
+        return {f"{PREFIX}model": "no_vocab"} | endings
     backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
     fields, added = json.loads(tokenizer.definition)["model"], backend.get_added_tokens_decoder()
+    if not all(index in added for index in range(size, tokenizer.size)):
+        raise MoekitError("The tokenizer has more tokens than the model. Use the model's own.")
     tokens = [backend.id_to_token(index) or f"[PAD{index}]" for index in range(size)]
 
     def kind(index: int) -> int:
@@ -141,11 +148,36 @@ def as_metadata(tokenizer: Tokenizer | None, eos_ids: set[int], size: int) -> Se
     ends = sorted(eos_ids, key=lambda i: (i != tokenizer.eos_id, i in spelled, i))
     ids |= zip(ENDINGS, ends, strict=False)
     metadata: Settings = {PREFIX + key: value for key, value in keys.items()}
-    metadata |= {f"{PREFIX}{key}_token_id": i for key, i in ids.items() if i is not None}
+    metadata |= {
+        f"{PREFIX}{key}_token_id": i for key, i in ids.items() if i is not None and i < size
+    }
     given = tokenizer.settings.get("chat_template") or []
     for each in [{"name": "default", "template": given}] if isinstance(given, str) else given:
         metadata[f"{TEMPLATE}.{each['name']}".removesuffix(".default")] = each["template"]
-    return metadata | {ORIGINAL: tokenizer.definition}
+    return metadata | endings | {ORIGINAL: tokenizer.definition}
+
+
+def losses(tokenizer: Tokenizer, metadata: Settings) -> Iterator[str]:
+    """Sentences on what llama.cpp will not learn of a tokenizer from its metadata."""
+
+    def spelled(ids: Iterable[int]) -> str:
+        return shorten(", ".join(repr(tokenizer.decode([i])) for i in ids), 100, placeholder=" …")
+
+    given = {key.removeprefix(PREFIX): value for key, value in metadata.items()}
+    tokens = given["tokens"]
+    if beyond := range(len(tokens), tokenizer.size):
+        yield f"Added tokens that have no row in the embedding are left out: {spelled(beyond)}."
+    heeded = end_ids(metadata | {ALL_ENDINGS: ()})
+    if unheeded := [index for index in end_ids(metadata) if index not in heeded]:
+        yield f"llama.cpp reads three end tokens, so it will not stop at {spelled(unheeded)}."
+    kinds = zip(tokens, given["token_type"], strict=True)
+    added = " ".join(token for token, kind in kinds if kind in (CONTROL, ADDED))
+    text = f"{PROBE}\N{LATIN SMALL LIGATURE FI} {added} a"
+    if _rebuilt(given, "The file").encode(text).ids != tokenizer.encode_markup(text):
+        yield (
+            "GGUF cannot state how this tokenizer normalises text or treats spaces, so llama.cpp "
+            "will tokenize some texts differently. moekit will not."
+        )
 
 
 def _rules(backend: tokenizers.Tokenizer, fields: Settings, tokens: list[str]) -> Settings:
