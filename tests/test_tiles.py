@@ -167,6 +167,7 @@ def test_arms_dot_product_is_detected(target, fastest):
     not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-ld")),
     reason="needs qemu-user and binutils-aarch64-linux-gnu",
 )
+@pytest.mark.slow
 def test_arm_tiles_under_qemu(tmp_path):
     script = Script()
 

@@ -14,6 +14,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu_compile.py"
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_mixtral_in_every_format(architecture):
     environment = {name: v for name, v in os.environ.items() if name != "TRITON_INTERPRET"}
