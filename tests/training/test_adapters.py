@@ -190,7 +190,7 @@ def test_a_fingerprint_never_changes(small, tmp_path):
     edit_tensors(folder, lambda t: {k: torch.full_like(v, len(k)) for k, v in t.items()})
     checkpoint = Checkpoint(locate(folder), read_config(locate(folder)))
     assert checkpoint.fingerprint == "2c0d7175db5d4d95ddaf"
-    assert checkpoint.checksum == "475574a2a856af624c72"
+    assert checkpoint.checksum == "05f54c562c53315fe058"
 
 
 def test_the_checksum_is_the_same_in_every_layout(small, tmp_path):

@@ -173,6 +173,14 @@ def test_added_tokens_on_a_gguf_base(chatml, base, tmp_path):
     assert describe(path, adapter=folder)["vocab_size"] == RESIZED
 
 
+def test_a_saved_head_replaces_one_in_four_bits(base, tmp_path):
+    tuned_by_peft(base(), tmp_path / "adapter", modules_to_save=[HEAD])
+    gguf_files.write(base(), path := tmp_path / "base.gguf", {"output.weight": "Q4_0"})
+    exact, packed = (moekit.load(path, w, adapter=tmp_path / "adapter") for w in ("f32", "q8"))
+    assert (moekit.load(path).model.head.bits, packed.model.head.bits) == (4, 8)
+    assert (packed.logits(IDS) - exact.logits(IDS)).abs().median() < 0.03
+
+
 def test_added_tokens_are_merged_and_tuned_further(chatml, base, tmp_path):
     folder, ids, expected = chatml
     assert moekit.convert(folder, tmp_path / "merged")["conversion_kl"] < 1e-9

@@ -29,8 +29,9 @@ SUPERSEDED = {
 }
 """Files that transformers may leave on the hub, each with the one that it reads in their place."""
 
-USUAL = ("tokenizer.json", "tokenizer_config.json")
-"""A repository is taken to have these, until its listing has been fetched."""
+TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
+USUAL = ("config.json", "generation_config.json", *TOKENIZER)
+"""A model's repository is taken to have these, until its listing has been fetched."""
 
 PROBE_SECONDS = 5
 
@@ -45,15 +46,18 @@ class HubSource(Source):
     transformers and PEFT fill the same cache, but file by file, and often with no listing.
     """
 
-    def __init__(self, name: str, repo: str, revision: str | None) -> None:
+    def __init__(
+        self, name: str, repo: str, revision: str | None, needs_listing: bool = False
+    ) -> None:
         self.name, self.repo, self.revision = name, repo, revision
         self._listing: dict[str, int] = {}
         self._unavailable: set[str] = set()
         is_fixed = revision is None or re.fullmatch(r"[0-9a-f]{40}", revision)
         is_cached = self._open_cached()
-        is_known = is_cached and (self._listing or self._has_all_weights())
+        is_usable = is_cached and self._has_all_weights()
+        is_known = self._listing or (is_usable and not needs_listing)
         if not (is_fixed and is_known) or self._missing(DESCRIPTIONS):  # a branch may have moved
-            if is_cached and self._has_all_weights():
+            if is_usable:
                 self._download_if_reachable(DESCRIPTIONS)
             else:
                 self.folder = self._download(DESCRIPTIONS)
@@ -132,9 +136,10 @@ class HubSource(Source):
     def _missing(self, patterns: list[str]) -> list[str]:
         """The files that match, and are needed, but are not on the disk."""
         unneeded = [file for file, other in SUPERSEDED.items() if any(self.folder.glob(other))]
+        expected = TOKENIZER if self.has(ADAPTER_CONFIG) else USUAL
         return [
             file
-            for file in self._listing or USUAL
+            for file in self._listing or expected
             if any(fnmatch(file, pattern) for pattern in patterns)
             and not any(fnmatch(file, pattern) for pattern in unneeded)
             and not (self.folder / file).exists()

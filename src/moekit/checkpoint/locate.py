@@ -56,7 +56,8 @@ def _find(model: Name) -> Source:
     if name and path.is_dir():
         source = Source(name, path.resolve())
     elif isinstance(model, str) and (hub_id := HUB_ID.fullmatch(name)) and not _is_file(hub_id):
-        source, tag = HubSource(name, hub_id["repo"], hub_id["revision"]), hub_id["tag"]
+        tag = hub_id["tag"]
+        source = HubSource(name, hub_id["repo"], hub_id["revision"], needs_listing=bool(tag))
     else:
         raise MoekitError(
             f"There is no file or folder {name!r}. Give one, or a hub id like owner/model."
