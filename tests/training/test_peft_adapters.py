@@ -194,6 +194,13 @@ def test_added_tokens_are_merged_and_tuned_further(chatml, base, tmp_path):
         assert RESIZED - 1 in llm.eos_ids
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert error_of(their_logits(merged, ids), expected) < 1e-4
+    assert RESIZED - 1 in merged.generation_config.eos_token_id
+
+
+def test_an_answer_is_learned_up_to_an_end_of_turn_that_no_config_states(chatml):
+    turns = [{"role": role, "content": role[0]} for role in ["user", "assistant"] * 2]
+    (sequence,) = moekit.sft([{"messages": turns}], None, model=chatml[0], dry_run=True)["example"]
+    assert [run["text"] for run in sequence if run["learned"]] == ["a<|im_end|>"] * 2
 
 
 def test_a_changed_adapter_is_packed_again_and_its_base_is_not(base, tmp_path):

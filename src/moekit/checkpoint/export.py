@@ -1,6 +1,7 @@
 """Writing a checkpoint as transformers does, with a shard in memory at a time."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,10 +17,12 @@ from moekit.checkpoint.source import Source
 from moekit.checkpoint.tensors import parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.files import replacing, write_json, write_tensors
+from moekit.files import read_json, replacing, write_json, write_tensors
 from moekit.text.mistral import MISTRAL_TEMPLATE
+from moekit.text.tokenizer import end_of_text_ids, stated_eos_ids
 from moekit.text.tokenizer_files import TEMPLATE_FILE
 
+GENERATION = "generation_config.json"
 SHARD_BYTES = 2 * 10**9
 CLASSES = {"mixtral": "Mixtral", "deepseek": "Deepseek", "llama": "Llama", "mistral": "Mistral"}
 SPELLINGS = {
@@ -117,8 +120,14 @@ def write_checkpoint(folder: Path, fields: Settings, encoder: Encoder) -> None:
 def copy_text_files(source: Source, folder: Path) -> None:
     """The tokenizer, the chat template and the defaults for sampling."""
     files = {name: path.read_bytes() for name, path in source.text_files().items()}
-    files |= {path.name: path.read_bytes() for path in source.folder.glob("generation_config.json")}
-    if source.is_mistrals and (tokenizer := source.tokenizer()):
+    files |= {path.name: path.read_bytes() for path in source.folder.glob(GENERATION)}
+    tokenizer = source.tokenizer()
+    # transformers stops only at the tokens that this file lists.
+    ends = end_of_text_ids(source.folder, tokenizer)
+    if ends != stated_eos_ids(source.folder, None if source.adapter else tokenizer):
+        generation = read_json(source.folder / GENERATION) | {"eos_token_id": sorted(ends)}
+        files[GENERATION] = json.dumps(generation, indent=2).encode()
+    if source.is_mistrals and tokenizer:
         files[TEMPLATE_FILE] = (
             tokenizer.settings.get("chat_template") or MISTRAL_TEMPLATE
         ).encode()

@@ -21,7 +21,7 @@ from moekit.checkpoint.tensors import Checkpoint, parameter_shapes
 from moekit.errors import MoekitError
 from moekit.files import read_json
 from moekit.text.mistral import MISTRAL_TEMPLATE
-from moekit.text.tokenizer import Tokenizer, stated_eos_ids
+from moekit.text.tokenizer import Tokenizer, end_of_text_ids, stated_eos_ids
 from moekit.training.architectures import new_config
 from moekit.training.data import Corpus
 from moekit.training.encoding import PLAIN_TEMPLATE
@@ -45,8 +45,8 @@ class Origin:
 
         self.text = self._find_tokenizer(corpora)
         self.tokenizer = self._read_tokenizer()
-        # A tuned model must learn to write one of these, to stop in other libraries too.
-        self.eos_ids = stated_eos_ids(self.text.folder, self.tokenizer)
+        self.eos_ids = end_of_text_ids(self.text.folder, self.tokenizer)
+        self.stated_eos_ids = stated_eos_ids(self.text.folder, self.tokenizer)
         if given is None:
             assert isinstance(s, TrainSettings)
             size = max(self.tokenizer.size, 0 if s.tokenizer else s.vocab_size)

@@ -49,7 +49,9 @@ class Plan:
         self.balance = self._balance()
         is_chat = isinstance(s, SftSettings) and not s.raw
         chat = ChatFormat(origin.tokenizer, now=date) if is_chat else None
-        encoder = Encoder(origin.tokenizer, chat, origin.eos_ids, origin.context, exact_prompts)
+        # Runs from before `exact_prompts` also ended an answer only at an EOS that a config states.
+        ends = origin.eos_ids if exact_prompts else origin.stated_eos_ids
+        encoder = Encoder(origin.tokenizer, chat, ends, origin.context, exact_prompts)
         self.examples = examples = Examples(
             task, encoder, corpora, for_evaluation, s.held_out, s.seed
         )
