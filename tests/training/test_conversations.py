@@ -14,7 +14,6 @@ from moekit.text.chat import ChatFormat
 from moekit.text.layouts import Dialogue
 from moekit.text.tokenizer import Tokenizer
 from moekit.training.conversations import ConversationEncoder, unmarked
-from moekit.training.encoding import Encoder
 
 
 def template(content="m.content", label="m.role", prompt="assistant:\\n"):
@@ -143,7 +142,10 @@ def test_a_run_from_before_exact_prompts_resumes(talker, tmp_path, monkeypatch):
     data = [{"prompt": "walk", "completion": "ing"}, *SUMS[:3]]
     options = {"model": talker.folder, "raw": True, "batch_size": 2}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("moekit.training.plan.Encoder", lambda *given: Encoder(*given[:4], False))
+        patch.setattr(
+            "moekit.training.plan.ConversationEncoder",
+            lambda *given: ConversationEncoder(*given[:4], False),
+        )
         moekit.sft(data, tmp_path, callbacks=[stop], **options)
     with pytest.raises(moekit.MoekitError, match="other data"):
         moekit.sft(data, tmp_path, **options)

@@ -17,7 +17,7 @@ from moekit.text.long_text import encode_in_pieces
 from moekit.text.records import DatasetReader
 from moekit.text.tokenizer import Tokenizer
 from moekit.training import store
-from moekit.training.conversations import unmarked
+from moekit.training.conversations import ConversationEncoder, unmarked
 from moekit.training.data import Corpus, Examples
 from moekit.training.encoding import Encoder
 
@@ -27,7 +27,8 @@ REFUSAL = {"role": "assistant", "content": "No"}
 
 def encoder_of(folder, context=2048):
     tokenizer = Tokenizer.from_folder(folder)
-    return tokenizer, Encoder(tokenizer, ChatFormat(tokenizer), {tokenizer.eos_id}, context)
+    chat = ChatFormat(tokenizer)
+    return tokenizer, Encoder(ConversationEncoder(tokenizer, chat, {tokenizer.eos_id}, context))
 
 
 def dialogue_of(fields):
@@ -103,6 +104,7 @@ def test_layouts_of_preferences(fields):
         ("a.jsonl", '{"text": "a", "Text": "b"}', "two columns named text"),
         ("a.jsonl", json.dumps({"messages": [USER, ANSWER | {"weight": 0.5}]}), "0 or 1"),
         ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td\ne\t5"\n', "line 2 .* joins 3 lines"),
+        ("a.csv", f'prompt,completion\nQ,"{[ANSWER]}"', "as Python prints them"),
         ("a.txt", "\udcff", "not UTF-8"),
         ("a.jsonl", '{"prompt": "a", "completion": " "}', "nothing to train on; 1 skipped"),
     ],
@@ -147,7 +149,7 @@ def test_mixtral_is_tuned_on_mistrals_own_ids(tmp_path):
     shutil.copy(SENTENCEPIECE / "tokenizer.model.v1", tmp_path / "tokenizer.model")
     tokenizer = Tokenizer.from_folder(tmp_path)
     messages = [USER | {"content": "a"}, ANSWER | {"content": "b"}] * 2
-    encoder = Encoder(tokenizer, ChatFormat(tokenizer, True), {2}, 99)
+    encoder = Encoder(ConversationEncoder(tokenizer, ChatFormat(tokenizer, True), {2}, 99))
     ((sequence,),) = encoder.answers(dialogue_of({"messages": messages}))
     turn = [733, 16289, 28793, 264, 733, 28748, 16289, 28793, 287, 2]
     assert unmarked(sequence).tolist() == [1, *turn, *turn]
@@ -234,9 +236,9 @@ def test_a_text_has_the_same_ids_however_it_is_cut(tokenizer, text):
         assert (tokenizer.encode_markup(text), tokenizer.encode(text)) == whole
 
 
-def test_a_long_text_is_never_tokenized_at_once():
-    sizes = []
-    text = LICENSE.read_text() * 100
+@pytest.mark.parametrize("unit", ["Some words. ", "x", "7"])
+def test_a_long_text_is_never_tokenized_at_once(unit):
+    sizes, text = [], unit * (500_000 // len(unit))
     ids = encode_in_pieces(lambda piece: sizes.append(len(piece)) or [*piece], text)
     assert ids == [*text]
     assert max(sizes) < 140_000

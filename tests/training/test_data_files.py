@@ -31,7 +31,7 @@ def table(rows, separator=",", above="", header=("prompt", "completion")):
 
 
 def fields_in(data, for_training=True):
-    records = DatasetReader(data, for_training=for_training).records()
+    records = DatasetReader(data, for_training=for_training).source.records()
     return [{plain_name(k): v for k, v in r.columns.items() if v is not None} for r in records]
 
 
@@ -61,6 +61,7 @@ def texts_in(data, for_training=True):
         ("a.csv", "\ufeff" + table(ROWS, ";", header=(" Prompt", "COMPLETION")) + ";\r\n\r\n"),
         ("a.csv", table(ROWS, above="Text\n,\nMade in May, by us\n")),
         ("a.tsv", table(ROWS, "\t")),
+        ("a.csv", """prompt, completion\n"Say ""a;b"", twice", "ä,b\n\nä,b"\n1, 2"""),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, text):
@@ -160,7 +161,9 @@ def test_hub_ids(monkeypatch, name, subset, options, rows):
         ("chats.jsonl", "chatsEval.jsonl held-out.jsonl testset.jsonl val2017.jsonl"),
         ("train_test_split/train.jsonl", "train_test_split/test.jsonl"),
         ("train/a.py", "test/b.py"),
+        ("python/train/a.py", "python/valid/b.py"),
         ("train.md", "test.md"),
+        ("main.py", "test_output.txt"),
         ("latest.txt medieval.txt", ""),
         ("development.md evaluation.md training.md", ""),
         ("README.md a.py package.json test_a.py tests/b.py tests/expected.txt train.py", ""),
@@ -200,6 +203,24 @@ def test_splits_that_a_card_or_a_column_declares(tmp_path):
     (tmp_path / "README.md").write_text(f"---\nconfigs: {[{'data_files': files}]}\n---\n")
     assert texts_in(tmp_path) == ["a.jsonl"]
     assert texts_in([{"text": name, "split": name} for name in ("train", "Test")]) == ["train"]
+
+
+def test_eval_data_inside_the_folder_is_not_trained_on(talker, tmp_path):
+    folder_of(tmp_path, "a.jsonl b.jsonl")
+    plan = moekit.sft(tmp_path, eval_data=tmp_path / "b.jsonl", model=talker.folder, dry_run=True)
+    assert (plan["examples"], plan["held_out"]) == (1, 1)
+
+
+def test_a_table_with_its_own_columns_is_not_taken_for_code(tmp_path):
+    (folder_of(tmp_path, "a.py b.py") / "a.json").write_text(json.dumps([{"body": "A"}] * 2000))
+    with pytest.raises(moekit.MoekitError, match="Its columns are body"):
+        texts_in(tmp_path)
+
+
+def test_a_blank_piece_of_a_text_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("moekit.text.data_files.PIECE_CHARACTERS", 2)
+    (tmp_path / "a.txt").write_text(text := "a" + "\n" * 20 + "b")
+    assert "".join(texts_in(tmp_path / "a.txt")) == text
 
 
 def test_binary_files_are_counted_and_links_are_followed(tmp_path, capsys):

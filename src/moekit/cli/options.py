@@ -55,8 +55,8 @@ ColumnMap = Annotated[
     Option(
         "--columns",
         help="Say which columns of the records make each field, as in "
-        "prompt=question,passage,completion=label. The fields are prompt, completion, text, "
-        "messages, chosen, rejected, system, history and tools.",
+        "--columns prompt=title,body --columns completion=label. The fields are prompt, "
+        "completion, text, messages, chosen, rejected, system, history and tools.",
         metavar="FIELD=NAME,…",
         show_default=False,
     ),

@@ -117,6 +117,8 @@ class Columns:
             if (name := plain_name(column)) in values:
                 raise MoekitError(f"It has two columns named {name}. Rename one.")
             values[name], written[name] = "" if is_missing(value) else value, str(column)
+        if not self.mapped and not self.ignored:
+            return Fields(values, written)
         found = {name: [c for c in own if c in values] for name, own in self.mapped.items()}
         found = {name: own for name, own in found.items() if own}
         taken = self.ignored.union(*found.values())
@@ -145,14 +147,11 @@ def is_blank(value: Any) -> bool:
     return isinstance(value, list | dict) and not value
 
 
-def could_matter(name: str, value: Any, reading: Reading, texts: Sequence[str]) -> bool:
-    """Whether an unused column could be the input or the answer, beside the used `texts`."""
-    is_title = reading == "document" and plain_name(name) == "title"
-    if is_title or is_blank(value) or _is_metadata(name, value, reading):
-        return False
+def adds_content(value: Any, reading: Reading, texts: Sequence[str]) -> bool:
+    """Whether an unused value holds something that the used `texts` do not."""
     if reading == "document":  # a label or a number cannot be the text
         return any(_is_sentence(each) and each.strip() not in texts[0] for each in _strings(value))
-    return not _repeats(value, texts)
+    return not is_blank(value) and not _repeats(value, texts)
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -160,13 +159,21 @@ def is_bookkeeping(name: str) -> bool:
     return is_pandas_index or BOOKKEEPING.fullmatch(_spaced(name)) is not None
 
 
-def _is_metadata(name: str, value: Any, reading: Reading) -> bool:
+def is_metadata(name: str, value: Any, reading: Reading) -> bool:
+    """Whether a column's name and value show that it is neither the input nor the answer."""
     words = _spaced(name)
+    if reading == "document" and words == "title":
+        return True
     if isinstance(value, str) and not words.startswith("meta"):
         is_long = len(value.split(maxsplit=METADATA_WORDS)) > METADATA_WORDS
         if is_long or (OFTEN_THE_INPUT.fullmatch(words) and _is_sentence(value)):
             return False
-    if DESCRIPTIVE.fullmatch(words):
+    return _is_metadata_name(name, reading)
+
+
+@lru_cache(1024)
+def _is_metadata_name(name: str, reading: Reading) -> bool:
+    if DESCRIPTIVE.fullmatch(_spaced(name)):
         return reading != "bare text"
     return is_bookkeeping(name)
 

@@ -25,6 +25,7 @@ class Header(NamedTuple):
     last_line: int
     width: int  # the cells that are not blank
     score: int
+    is_spaced: bool  # whether a space follows each delimiter
 
 
 def read_delimited(
@@ -46,7 +47,9 @@ def read_delimited(
     lines = _copied(chain(opening[header.last_line :], file), into=row_lines)
     line = header.last_line + 1
     try:
-        for cells in csv.reader(lines, delimiter=header.delimiter, strict=True):
+        for cells in csv.reader(
+            lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+        ):
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise csv.Error(f"more cells than the header's {len(names)}")
             if is_tsv and _are_rows(row_lines, len(names)):
@@ -79,6 +82,7 @@ def _find_header(opening: list[str], score: HeaderScore) -> Header | None:
     shapes = Counter((row.delimiter, len(row.names)) for row in rows if row.width > 1)
     delimiter = max(shapes, key=lambda shape: (shapes[shape], shape[1]), default=",")[0]
     own = [row for row in rows if row.delimiter == delimiter]
+    # pandas leaves the header's first cell blank above its index, which counts as filled.
     return max(own, key=lambda row: row.width + (not row.names[0] and row.width > 1), default=None)
 
 
@@ -88,7 +92,9 @@ def _opening_rows(opening: list[str], delimiter: str, score: HeaderScore) -> Ite
         for cells in reader:
             names = [cell.strip() for cell in cells]
             if filled := [name.lower() for name in names if name]:
-                yield Header(delimiter, names, line, reader.line_num, len(filled), score({*filled}))
+                is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+                lines = line, reader.line_num
+                yield Header(delimiter, names, *lines, len(filled), score({*filled}), is_spaced)
             line = reader.line_num + 1
 
 

@@ -2,13 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from moekit.errors import MoekitError
 from moekit.text import arrow, splits
+from moekit.text.columns import plain_name
 from moekit.text.data_files import TABLES, Record, format_of, holds_records, read_file, read_text
 from moekit.text.delimited import HeaderScore
 from moekit.text.splits import Split
@@ -47,11 +49,18 @@ class Folder:
             self._leave_out(_is_source_code, "as code beside the data")
             if any(holds_records(file) or self._named_split(file) for file in self._files):
                 self._leave_out(_is_about_the_data, "as a description of the data")
-        elif any(map(holds_records, self._files)):
-            self.notes.append("it is mostly source code, so every file is read as text")
-
         wanted = set(self._files_of(split) if split else self._usable_files(for_training))
         self._leave_out(lambda file: file not in wanted, "as another split")
+        if self._is_code and any(map(holds_records, self._files)):
+            self.notes.append("it is mostly source code, so every file is read as text")
+
+    def keep_out(self, paths: Collection[Path]) -> None:
+        """Leave out the files that are at or under any of these resolved paths."""
+        inside = [path for path in paths if not self._path.resolve().is_relative_to(path)]
+        if inside:
+            self._leave_out(
+                lambda file: any(map(file.resolve().is_relative_to, inside)), "as --eval-data"
+            )
 
     def records(self) -> Iterator[Record]:
         for file in self._files:
@@ -75,20 +84,19 @@ class Folder:
 
     def _is_clearly_data(self, file: Path) -> bool:
         """Source code has JSON for its settings, and small tables among its tests."""
-        split, suffix = self._named_split(file), format_of(file)
-        if split in splits.HELD_OUT and not splits.split_of(file.name):
-            return False
-        if split and suffix not in (".json", *MARKUP):
+        split, is_json = self._named_split(file), format_of(file) == ".json"
+        if split == "train" and not is_json and format_of(file) not in MARKUP:
             return True
-        if not holds_records(file):
+        is_among_tests = split in splits.HELD_OUT and not splits.split_of(file.name)
+        if is_among_tests or not holds_records(file):
             return False
-        if suffix != ".json" and _size(file) > FIXTURE_BYTES:
-            return True
+        is_large = _size(file) > FIXTURE_BYTES
         try:
-            first = next(read_file(file, self._score), None)
+            records = [*islice(read_file(file, self._score), 2)]
         except MoekitError:
-            return False
-        return bool(first and self._score({name.strip().lower() for name in first.columns}))
+            return is_large and not is_json
+        names = {plain_name(name) for record in records for name in record.columns}
+        return self._score(names) > 0 or (is_large and len(records) > 1)
 
     def _usable_files(self, for_training: bool) -> list[Path]:
         found = self._splits()
@@ -117,20 +125,26 @@ class Folder:
 
     def _splits(self) -> dict[Path, Split | None]:
         declared = [*_declared_splits(self._path)]
-        tops = {file: file.relative_to(self._path).parts[0] for file in self._files}
-        has_train_folder = any(top.lower() == "train" for top in tops.values())
+        train_folders = {
+            folder
+            for file in self._files
+            for folder in file.parents
+            if folder.name.lower() == "train"
+        }
+        split_roots = {
+            folder.parent for folder in train_folders - {self._path, *self._path.parents}
+        }
 
         def split_of(file: Path) -> Split | None:
-            name = file.relative_to(self._path).as_posix()
-            if matched := {split for glob, split in declared if fnmatchcase(name, glob)}:
+            name = file.relative_to(self._path)
+            if matched := {split for glob, split in declared if fnmatchcase(name.as_posix(), glob)}:
                 return min(matched, key=[*splits.WORDS].index)
-            if self._is_code and (_is_source_code(file) or format_of(file) not in DATA_SUFFIXES):
-                # A program's tests are no test split, but a corpus of code may have one.
-                in_split_folder = has_train_folder and tops[file] != name
-                return splits.split_of(tops[file]) if in_split_folder else None
-            if self._is_code and tops[file] == "tests" and not has_train_folder:
-                return None
-            return self._named_split(file)
+            could_be_data = format_of(file) in DATA_SUFFIXES and not _is_source_code(file)
+            if not self._is_code or (could_be_data and "tests" not in name.parts):
+                return self._named_split(file)
+            # A program's tests are no test split, unless their folder is beside one named train.
+            folders = (folder.name for folder in file.parents if folder.parent in split_roots)
+            return next(filter(None, map(splits.split_of, folders)), None)
 
         return {file: split_of(file) for file in self._files}
 
@@ -163,7 +177,7 @@ def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
 def _declared_splits(folder: Path) -> Iterator[tuple[str, Split]]:
     """Yield the patterns of files that a dataset card assigns to each split."""
     card = folder / "README.md"
-    if not card.is_file() or not card.read_bytes().startswith(b"---"):
+    if not card.is_file() or b"\nconfigs:" not in card.read_bytes():
         return
     from huggingface_hub import metadata_load
 

@@ -29,6 +29,10 @@ ROLES = {
     "tool": "tool", "observation": "tool", "function": "tool", "function_response": "tool",
 }  # fmt: skip
 SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
+PYTHON_MESSAGES = re.compile(
+    r"\[\{('content': .*)?'(role|from)': '(system|user|human|assistant|gpt)'"
+)
+"""What `DataFrame.to_csv` makes of a list of messages."""
 
 
 class Dialogue(NamedTuple):
@@ -64,7 +68,7 @@ def running_text(dialogue: Dialogue) -> str:
 def texts_of(fields: Fields, dialogues: Sequence[Dialogue]) -> list[str]:
     """Return the texts that a record's dialogues were made of, which another column may repeat."""
     values = [fields[name] for name in fields if name in fields.used]
-    if any(isinstance(value, list | Mapping) or _are_messages(value) for value in values):
+    if dialogues and any(isinstance(v, list | Mapping) or _are_messages(v) for v in values):
         return [message["content"] for dialogue in dialogues for message in dialogue.messages]
     return [str(value) for value in values]
 
@@ -114,16 +118,24 @@ def without_tools(dialogue: Dialogue) -> Dialogue:
 
 
 def _filled(fields: Fields, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if not is_blank(fields.get(name, ""))), None)
+    for name in names:
+        if name in fields and not is_blank(fields[name]):
+            return name
+    return None
 
 
 def _first(fields: Fields, names: tuple[str, ...]) -> str | None:
     """Return the first of these fields that is filled in, or else the first that is there."""
-    return _filled(fields, names) or next((name for name in names if name in fields), None)
+    present = [name for name in names if name in fields]
+    return (_filled(fields, names) or present[0]) if present else None
 
 
 def _text(fields: Fields, name: str) -> str:
     value = fields.use(name)
+    if isinstance(value, str) and PYTHON_MESSAGES.match(value):
+        raise MoekitError(
+            f"Its {name} holds messages as Python prints them. Save the data as JSON Lines."
+        )
     if not isinstance(value, str | int | float):
         raise MoekitError(
             f"Its {name} is {value!r:.40}. Make that text, or map it with --columns, "

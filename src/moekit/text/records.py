@@ -1,17 +1,13 @@
 """Reading a dataset so that every column is used, named as unused, or refused."""
 
 import os
-import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple, Union
 
-from moekit import console
 from moekit.errors import MoekitError
-from moekit.text import arrow, layouts, splits
+from moekit.text import layouts, splits
 from moekit.text.columns import (
     FIELDS,
     ColumnMap,
@@ -19,12 +15,14 @@ from moekit.text.columns import (
     Fields,
     Names,
     Reading,
-    could_matter,
+    adds_content,
+    is_blank,
     is_bookkeeping,
+    is_metadata,
 )
-from moekit.text.data_files import TABLES, Record, format_of, numbered, read_file
-from moekit.text.folders import Folder
+from moekit.text.data_files import Record
 from moekit.text.layouts import Dialogue
+from moekit.text.sources import DataSource
 
 Data = Union[str, os.PathLike[str], Iterable[Mapping[str, Any] | str], "DatasetReader"]
 """A file, a folder, a dataset's hub id, or the records themselves."""
@@ -32,7 +30,10 @@ Data = Union[str, os.PathLike[str], Iterable[Mapping[str, Any] | str], "DatasetR
 IsRendered = Callable[[Dialogue, int, str], bool]
 """Says whether the chat template writes this key of the message at this index."""
 
-WITH_SPLIT = re.compile(r"(?P<source>.+?)(:(?P<split>\w[\w.+%:\[\]-]*)|(?P<rows>\[[\d%:-]+\]))")
+NO_MAPPING = Columns()
+
+TEXT, EXCHANGE, PAIR = ("text",), ("prompt", "completion"), ("prompt", "chosen", "rejected")
+"""The fields that a refusal suggests mapping."""
 
 
 class Document(NamedTuple):
@@ -42,9 +43,7 @@ class Document(NamedTuple):
 
 
 def name_of(data: Data) -> str:
-    if isinstance(data, DatasetReader):
-        return name_of(data.data)
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else "the dataset"
+    return DatasetReader.of(data).source.name
 
 
 @contextmanager
@@ -59,19 +58,16 @@ def naming(place: str) -> Iterator[None]:
 
 
 class DatasetReader:
-    """Yields documents, conversations or preference pairs, each after its place in the data.
-
-    It may be read several times, and gives each note once.
-    """
+    """Yields documents, conversations or preference pairs, each after its place in the data."""
 
     def __init__(
         self, data: Data, columns: Columns | None = None, for_training: bool = False
     ) -> None:
-        self.data, self._columns, self._for_training = data, columns or Columns(), for_training
+        self._columns = columns or NO_MAPPING
+        self.source = DataSource(data, self._score, for_training)
         self.unseen = self._columns.mapped_names  # the mapped columns that no record has had
-        self._notes: set[str] = set()
         self._unused: set[str] = set()
-        self._rendered: dict[tuple[str, str], bool] = {}
+        self._rendered: dict[tuple[str, str, bool], bool] = {}
 
     @classmethod
     def of(
@@ -90,15 +86,13 @@ class DatasetReader:
         """Read any record as running text."""
         for record, fields in self._fields():
             with naming(record.place):
-                if layouts.is_text(fields):
-                    text = layouts.text_of(fields)
-                    self._account(fields, "document", [text])
-                elif dialogue := self._dialogue(fields, "text"):
-                    self._account(fields, "answer", layouts.texts_of(fields, [dialogue]))
+                if not layouts.is_text(fields) and (dialogue := self._dialogue(fields, TEXT)):
+                    self._account(fields, "answer", [dialogue])
                     self._account_messages(dialogue, lambda *_: False, "document")
                     text = layouts.running_text(dialogue)
                 else:
-                    text = ""
+                    text = layouts.text_of(fields)
+                    self._account(fields, "document")
             yield record.place, Document(text, record.opens, record.closes)
 
     def examples(self, is_rendered: IsRendered) -> Iterator[tuple[str, Dialogue | Document]]:
@@ -106,15 +100,15 @@ class DatasetReader:
         for record, fields in self._fields():
             example: Dialogue | Document
             with naming(record.place):
-                if dialogue := self._dialogue(fields, "completion"):
+                if dialogue := self._dialogue(fields, EXCHANGE):
                     example = dialogue
                     has_answer = fields.used.isdisjoint(FIELDS["text"])
                     reading: Reading = "answer" if has_answer else "bare text"
-                    self._account(fields, reading, layouts.texts_of(fields, [dialogue]))
+                    self._account(fields, reading, [dialogue])
                     self._account_messages(dialogue, is_rendered, "answer")
                 else:
                     example = Document(layouts.text_of(fields), record.opens, record.closes)
-                    self._account(fields, "bare text", [example.text])
+                    self._account(fields, "bare text")
             yield record.place, example
 
     def preferences(self, is_rendered: IsRendered) -> Iterator[tuple[str, Sequence[Dialogue]]]:
@@ -122,87 +116,40 @@ class DatasetReader:
         for record, fields in self._fields():
             with naming(record.place):
                 if not (pair := layouts.preference_of(fields)):
-                    raise _unknown_layout(fields, "prompt", "chosen", "rejected")
+                    raise _unknown_layout(fields, PAIR)
                 sides = [self._without_ignored(side) for side in pair]
-                self._account(fields, "answer", layouts.texts_of(fields, sides))
+                self._account(fields, "answer", sides)
                 for side in sides:
                     self._account_messages(side, is_rendered, "answer")
             yield record.place, sides
-
-    def records(self) -> Iterator[Record]:
-        """Read the records as they are stored."""
-        data = self.data
-        if isinstance(data, Mapping):
-            for split in self._splits_of(data):
-                yield from numbered(f"the dataset's {split}", arrow.read_rows(data[split]))
-        elif isinstance(data, str | os.PathLike):
-            yield from self._read_named(os.fspath(data))
-        else:
-            yield from numbered("the dataset", arrow.read_rows(data))
-
-    def _splits_of(self, data: Mapping[Any, Any]) -> list[str]:
-        found = {name: splits.split_of(str(name)) for name in data}
-        named = {name: split for name, split in found.items() if split}
-        if not (chosen := splits.select(named, self._for_training)):
-            raise MoekitError("The data is a mapping with no train split. Give its records.")
-        if others := [str(name) for name in data if name not in chosen]:
-            self._note(f"left out as another split: {', '.join(others)}")
-        return chosen
-
-    def _read_named(self, name: str) -> Iterator[Record]:
-        source, split, rows = name, None, ""
-        # Unlike Path's, this does not raise for a name that is too long.
-        exists = os.path.exists
-        if not exists(Path(name).expanduser()) and (found := WITH_SPLIT.fullmatch(name)):
-            source, split, rows = found["source"], found["split"], found["rows"] or ""
-        path, hub_id = Path(source).expanduser(), arrow.HUB_ID.fullmatch(source)
-        if exists(path):
-            yield from self._read_path(path, split, rows)
-        elif hub_id and format_of(path) not in (*TABLES, ".txt", ".md"):
-            yield from numbered(name, arrow.read_hub(hub_id, split or f"train{rows}"))
-        else:
-            raise MoekitError(
-                f"There is no file {name:.200}. Give a file, a folder, a hub id or a list of dicts."
-            )
-
-    def _read_path(self, path: Path, split: str | None, rows: str) -> Iterator[Record]:
-        name, wanted = arrow.split_slice(split or f"train{rows}")
-        if "[" in name:
-            raise MoekitError(f"Cannot take {name} of {path}. Slice by rows, as in train[:100].")
-        if path.is_dir() and not arrow.is_saved_dataset(path):
-            folder = Folder(path, self._score, self._for_training, name if split else None)
-            for note in folder.notes:
-                self._note(note)
-            records = folder.records()
-        elif name == "train":  # as the datasets package calls a lone file
-            records = read_file(path, self._score)
-        else:
-            raise MoekitError(f"{path} has no splits. Leave out :{name}.")
-        return islice(records, wanted.start, wanted.stop)
 
     def _score(self, names: set[str]) -> int:
         return layouts.known_names(names) + len(names & self._columns.mapped_names)
 
     def _fields(self) -> Iterator[tuple[Record, Fields]]:
         has_columns, held_out_rows = False, 0
-        for record in self.records():
+        for record in self.source.records():
+            is_plain_text = record.columns.keys() == {"text"}  # which has nothing to map
             with naming(record.place):
-                fields = self._columns.fields_of(record.columns)
-            self.unseen.difference_update(*fields.columns_of.values())
-            has_columns = has_columns or record.columns.keys() != {"text"}
-            if self._for_training and splits.split_of(str(fields.get("split"))) in splits.HELD_OUT:
+                fields = (NO_MAPPING if is_plain_text else self._columns).fields_of(record.columns)
+            self.unseen.difference_update(fields.written)
+            has_columns = has_columns or not is_plain_text
+            split = splits.split_of(str(fields["split"])) if "split" in fields else None
+            if self.source.for_training and split in splits.HELD_OUT:
                 held_out_rows += 1
             else:
                 yield record, fields
         if held_out_rows:
-            self._note(
+            self.source.note(
                 f"{held_out_rows:,} left out, whose split column says test or validation. "
                 "--ignore-columns split keeps them"
             )
         if has_columns and self.unseen:
-            self._note(f"it has no column {', '.join(sorted(self.unseen))}, which --columns names")
+            self.source.note(
+                f"it has no column {', '.join(sorted(self.unseen))}, which --columns names"
+            )
 
-    def _dialogue(self, fields: Fields, wanted: str) -> Dialogue | None:
+    def _dialogue(self, fields: Fields, wanted: Sequence[str]) -> Dialogue | None:
         """Return None for a record of text, and refuse a record that is neither."""
         if dialogue := layouts.dialogue_of(fields):
             return self._without_ignored(dialogue)
@@ -211,7 +158,7 @@ class DatasetReader:
                 "It is a single message. Put each conversation's in a messages field."
             )
         if fields.keys().isdisjoint(FIELDS["text"]):
-            raise _unknown_layout(fields, *(["text"] if wanted == "text" else ["prompt", wanted]))
+            raise _unknown_layout(fields, wanted)
         return None
 
     def _without_ignored(self, dialogue: Dialogue) -> Dialogue:
@@ -227,25 +174,18 @@ class DatasetReader:
         ]
         return dialogue._replace(messages=messages)
 
-    def _account(self, fields: Fields, reading: Reading, texts: Sequence[str]) -> None:
+    def _account(
+        self, fields: Fields, reading: Reading, dialogues: Sequence[Dialogue] = ()
+    ) -> None:
         """Refuse the unused columns that could matter, and name the others."""
         unused = fields.unused()
         # Tuning on one answer leaves a preference's other answers out by design.
         spare = ("chosen", "rejected") if "chosen" in fields and reading == "answer" else ()
-        suspects = [
-            name
-            for name, value in unused.items()
-            if name not in spare and could_matter(fields.written[name], value, reading, texts)
-        ]
-        if suspects:
-            what = "part of the text" if reading == "document" else "the input or the answer"
-            roles = ["prompt", "chosen", "rejected"] if "rejected" in fields.used else []
-            example = _mapping(fields, ["text"] if reading == "document" else roles)
-            raise MoekitError(
-                f"Its columns are {_listed(fields.column_names)}, of which {_listed(suspects)} "
-                f"would go unused, but could be {what}. Map the columns, as in {example}, "
-                f"or add --ignore-columns {shlex.quote(','.join(suspects))}."
-            )
+        metadata = {n for n in unused if is_metadata(fields.written[n], unused[n], reading)}
+        others = [name for name in unused if name not in metadata and name not in spare]
+        texts = layouts.texts_of(fields, dialogues) if others else []
+        if suspects := [name for name in others if adds_content(unused[name], reading, texts)]:
+            raise _unused_content(fields, suspects, metadata, reading)
         self._name_unused(unused)
 
     def _account_messages(
@@ -254,12 +194,14 @@ class DatasetReader:
         """Any further key of a message is used only if the chat template writes it."""
         for index, message in enumerate(dialogue.messages):
             for key in sorted(message.keys() - layouts.MESSAGE_KEYS):
-                if (kind := (message["role"], key)) not in self._rendered and message[key] != "":
+                kind, value = (message["role"], key, bool(dialogue.tools)), message[key]
+                if kind not in self._rendered and not is_blank(value):
                     self._rendered[kind] = is_rendered(dialogue, index, key)
                 if self._rendered.get(kind, True):
                     continue
                 name = f"messages.{key}"
-                if could_matter(key, message[key], reading, [message["content"]]):
+                is_content = adds_content(value, reading, [message["content"]])
+                if is_content and not is_metadata(key, value, reading):
                     raise MoekitError(
                         f"A message has the field {key}, which would go unused, but could be the "
                         "input or the answer. Move it into the message's content, or add "
@@ -270,12 +212,7 @@ class DatasetReader:
     def _name_unused(self, names: Iterable[str]) -> None:
         if new := [name for name in names if name not in self._unused]:
             self._unused.update(new)
-            self._note(f"unused columns: {', '.join(new)}")
-
-    def _note(self, text: str) -> None:
-        if text not in self._notes:
-            self._notes.add(text)
-            console.note(f"{name_of(self.data)}: {text}.")
+            self.source.note(f"unused columns: {', '.join(new)}")
 
 
 def require_mapped_columns(readers: Sequence[DatasetReader]) -> None:
@@ -284,24 +221,38 @@ def require_mapped_columns(readers: Sequence[DatasetReader]) -> None:
         raise MoekitError(f"--columns names {min(missing)}, which no record has. Check the name.")
 
 
-def _unknown_layout(fields: Fields, *wanted: str) -> MoekitError:
+def _unused_content(
+    fields: Fields, suspects: list[str], metadata: set[str], reading: Reading
+) -> MoekitError:
+    is_document, is_pair = reading == "document", "rejected" in fields.used
+    role = "part of the text" if is_document else "the input or the answer"
+    wanted = TEXT if is_document else PAIR if is_pair else EXCHANGE
+    example = _example([name for name in fields.column_names if name not in metadata], wanted)
     return MoekitError(
-        f"Its columns are {_listed(fields.column_names) or 'none'}, and {' and '.join(wanted)} "
-        f"cannot be told from them. Map them, as in {_mapping(fields, wanted)}, and leave out any "
-        "others with --ignore-columns."
+        f"Its columns are {_listed(fields.column_names)}, of which {_listed(suspects)} would go "
+        f"unused, but could be {role}. Map the columns, as in {example}, or add --ignore-columns "
+        f"{shlex.quote(','.join(suspects)):.400}."
     )
 
 
-def _mapping(fields: Fields, wanted: Sequence[str]) -> str:
-    """Write an example of `--columns` with the record's own names, with the answers last."""
-    first, *answers = wanted or ("prompt", "completion")
+def _unknown_layout(fields: Fields, wanted: Sequence[str]) -> MoekitError:
     names = [name for name in fields.column_names if not is_bookkeeping(fields.written[name])]
-    names.sort(key=lambda name: (name == "rejected", name in layouts.ANSWERS))
-    if len(names) <= len(answers) or len(names) > 8:
-        names = ["NAME"] * (len(answers) + 1)
+    return MoekitError(
+        f"Its columns are {_listed(fields.column_names) or 'none'}, which is no known layout for "
+        f"this command. Map them, as in {_example(names, wanted)}, and leave out any others with "
+        "--ignore-columns."
+    )
+
+
+def _example(columns: list[str], wanted: Sequence[str]) -> str:
+    """Write `--columns` with the record's own names, taking the last ones for the answers."""
+    answers = wanted[1:]
+    names = sorted(columns, key=lambda name: (name == "rejected", name in layouts.ANSWERS))
+    if not len(answers) < len(names) <= 8:
+        names = ["NAME"] * len(wanted)
     inputs = len(names) - len(answers)
-    pairs = zip([first, *answers], [",".join(names[:inputs]), *names[inputs:]], strict=True)
-    return "--columns " + shlex.quote(",".join(f"{name}={columns}" for name, columns in pairs))
+    pairs = zip(wanted, [",".join(names[:inputs]), *names[inputs:]], strict=True)
+    return "--columns " + shlex.quote(",".join(f"{field}={own}" for field, own in pairs))
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -45,7 +45,9 @@ class ConversationEncoder:
         context: int,
         exact_prompts: bool = True,
     ) -> None:
-        self._tokenizer, self._chat, self._ends, self._context = tokenizer, chat, eos_ids, context
+        if not eos_ids:
+            raise MoekitError("The tokenizer has no end-of-text token. Set its eos_token.")
+        self.tokenizer, self.chat, self._ends, self.context = tokenizer, chat, eos_ids, context
         self._exact_prompts = exact_prompts
         self.eos = min(eos_ids) if tokenizer.eos_id is None else tokenizer.eos_id
         self.bos = [tokenizer.bos_id or 0] if tokenizer.adds_bos else []
@@ -105,7 +107,7 @@ class ConversationEncoder:
         while first < len(answers):
             parts = [self.turn(dialogue, answers[first])]
             length, last = len(parts[0]), first
-            while uses_excerpts and last + 1 < len(answers) and length <= self._context:
+            while uses_excerpts and last + 1 < len(answers) and length <= self.context:
                 previous, index = answers[last], answers[last + 1]
                 part = self._continuation(dialogue, questions[previous], previous, index)
                 if part is None:
@@ -115,7 +117,7 @@ class ConversationEncoder:
             stretch = np.concatenate(parts)
             if last > first and not _is_same_turn(stretch, self.turn(dialogue, answers[last])):
                 uses_excerpts, stretch, last = False, parts[0], first
-            is_past_context, first = _answer_start(stretch) > self._context, last + 1
+            is_past_context, first = _answer_start(stretch) > self.context, last + 1
             yield stretch
             if is_past_context:
                 if answers[last] == questions[answers[last]] + 1:
@@ -144,10 +146,10 @@ class ConversationEncoder:
         return after[len(before) :] if is_appended else None
 
     def _encode(self, dialogue: Dialogue, messages: Messages, answered: bool) -> list[int]:
-        if self._chat:
+        if self.chat:
             ending = Ending.CLOSED_MESSAGE if answered else Ending.GENERATION_PROMPT
-            return self._chat.encode(messages, dialogue.tools, ending=ending)
-        return self.bos + self._tokenizer.encode("".join(m["content"] for m in messages))
+            return self.chat.encode(messages, dialogue.tools, ending=ending)
+        return self.bos + self.tokenizer.encode("".join(m["content"] for m in messages))
 
     def _rewritten_answer(
         self, dialogue: Dialogue, messages: Messages, prompt: list[int], whole: list[int]
@@ -162,24 +164,24 @@ class ConversationEncoder:
         ours, theirs = self._bytes(whole[shared:]), self._bytes(other[shared:])
         answer = self._after(whole[shared:], _common_length(ours, theirs))
         # Serving would take the whole answer for reasoning, if the prompt's <think> stayed open.
-        is_thinking = self._chat is not None and self._chat.thinking_after(prompt) == "already"
+        is_thinking = self.chat is not None and self.chat.thinking_after(prompt) == "already"
         if is_thinking and END_THINK.encode() not in self._bytes(answer):
-            answer = self._tokenizer.encode_within(END_THINK) + answer
+            answer = self.tokenizer.encode_within(END_THINK) + answer
         return answer
 
     def _after(self, ids: list[int], skipped_bytes: int) -> list[int]:
         """Drop leading bytes. If that cuts a token, the rest of its word is tokenized anew."""
-        pieces, start = [self._tokenizer.token_bytes(token) for token in ids], 0
+        pieces, start = [self.tokenizer.token_bytes(token) for token in ids], 0
         while skipped_bytes and skipped_bytes >= len(pieces[start]):
             start, skipped_bytes = start + 1, skipped_bytes - len(pieces[start])
         if not skipped_bytes:
             return ids[start:]
         stop = start + 1 + sum(1 for _ in takewhile(IN_A_WORD.match, pieces[start + 1 :]))
         word = b"".join(pieces[start:stop])[skipped_bytes:].decode(errors="replace")
-        return self._tokenizer.encode_within(word) + ids[stop:]
+        return self.tokenizer.encode_within(word) + ids[stop:]
 
     def _bytes(self, ids: list[int]) -> bytes:
-        return b"".join(map(self._tokenizer.token_bytes, ids))
+        return b"".join(map(self.tokenizer.token_bytes, ids))
 
 
 def _answer_indices(dialogue: Dialogue) -> list[int]:

@@ -1,16 +1,13 @@
 """Documents, conversations and preference pairs as examples that fit the context."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from moekit.errors import MoekitError
 from moekit.text import layouts
-from moekit.text.chat import ChatFormat
 from moekit.text.layouts import Dialogue
 from moekit.text.records import Document
-from moekit.text.tokenizer import Tokenizer
 from moekit.training.conversations import ConversationEncoder
 
 Example = list[np.ndarray]
@@ -28,18 +25,9 @@ PLAIN_TEMPLATE = (
 class Encoder:
     """`notes` counts the records that were skipped or changed, by what happened to them."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        chat: ChatFormat | None,
-        eos_ids: Collection[int],
-        context: int,
-        exact_prompts: bool = True,
-    ) -> None:
-        if not eos_ids:
-            raise MoekitError("The tokenizer has no end-of-text token. Set its eos_token.")
-        self._tokenizer, self._chat, self.context = tokenizer, chat, context
-        self._conversations = ConversationEncoder(tokenizer, chat, eos_ids, context, exact_prompts)
+    def __init__(self, conversations: ConversationEncoder) -> None:
+        self._conversations, self.context = conversations, conversations.context
+        self._tokenizer, self._chat = conversations.tokenizer, conversations.chat
         self.notes: Counter[str] = Counter()
 
     def text(self, document: Document) -> np.ndarray:
@@ -50,12 +38,14 @@ class Encoder:
         ids = self._tokenizer.encode(text) if opens else self._tokenizer.encode_within(text)
         before = self._conversations.bos if opens else []
         after = [self._conversations.eos] if closes else []
-        return np.concatenate([np.array(part, np.int32) for part in (before, ids, after)])
+        return np.array([*before, *ids, *after], np.int32)
 
     def answers(self, source: Dialogue | Document) -> list[Example]:
         """A conversation is one example, unless it is skipped. A text is one for each window."""
         if isinstance(source, Dialogue):
             example = self._fitted(self._sequences(source)) if self._has_prompt(source) else []
+            if example and source.messages[-1]["role"] != "assistant":
+                self.notes["with messages after the last answer, which are not learned"] += 1
             return [example] if example else []
         ids = self.text(source)
         self.notes["skipped as empty"] += not len(ids)

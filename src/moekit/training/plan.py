@@ -16,7 +16,7 @@ from moekit.parallel.ranks import Ranks
 from moekit.text.chat import ChatFormat
 from moekit.training.architectures import CAPACITY_FACTORS
 from moekit.training.balance import Balance
-from moekit.training.conversations import unmarked
+from moekit.training.conversations import ConversationEncoder, unmarked
 from moekit.training.data import Corpus, Examples
 from moekit.training.encoding import Encoder
 from moekit.training.memory import find_footing
@@ -51,7 +51,9 @@ class Plan:
         chat = ChatFormat(origin.tokenizer, now=date) if is_chat else None
         # Runs from before `exact_prompts` also ended an answer only at an EOS that a config states.
         ends = origin.eos_ids if exact_prompts else origin.stated_eos_ids
-        encoder = Encoder(origin.tokenizer, chat, ends, origin.context, exact_prompts)
+        encoder = Encoder(
+            ConversationEncoder(origin.tokenizer, chat, ends, origin.context, exact_prompts)
+        )
         self.examples = examples = Examples(
             task, encoder, corpora, for_evaluation, s.held_out, s.seed
         )

@@ -56,14 +56,14 @@ def perform(
         raise MoekitError(f"{task} needs {'--data FILE' if data is None else '--out DIR'}. Add it.")
     if not isinstance(out, str | os.PathLike | None):
         raise MoekitError(f"out is {out!r:.40}. Give the name of a folder.")
-    corpora = (
-        corpora_of(data, columns, for_training=True),
-        [] if eval_data is None else corpora_of(eval_data, columns, for_training=False),
-    )
+    training = corpora_of(data, columns, for_training=True)
+    scoring = [] if eval_data is None else corpora_of(eval_data, columns, for_training=False)
+    for corpus in training:
+        corpus.reader.source.keep_out(each.data for each in scoring)
     with explaining_loss():
         ranks = _joined(settings)
         if dry_run:
-            return Plan(task, settings, *corpora, datetime.now(), ranks).facts()
+            return Plan(task, settings, training, scoring, datetime.now(), ranks).facts()
 
         with needing_extra("train"):
             import tensorboard  # noqa: F401
@@ -77,7 +77,7 @@ def perform(
         # Runs from before this was recorded keep the token ids that they began with.
         exact = folder.record.get("identity", {"exact_prompts": True}).get("exact_prompts", False)
         identity["exact_prompts"] = exact
-        plan = Plan(task, settings, *corpora, ranks.leaders(date), ranks, exact)
+        plan = Plan(task, settings, training, scoring, ranks.leaders(date), ranks, exact)
         return _carry_out(plan, folder, identity, callbacks)
 
 
