@@ -216,6 +216,13 @@ def test_whatever_else_an_export_loses_is_said(small, tmp_path, capsys):
     assert ours.tokenizer.encode(TEXT) == theirs.tokenizer.encode(TEXT)
 
 
+def test_a_tokenizer_without_merges_is_refused_before_the_work(small, tmp_path):
+    folder = small(vocab_size=300).copy(tmp_path)
+    train_tokenizer([["a"]], 300, folder)
+    with pytest.raises(MoekitError, match="cannot describe this model's tokenizer"):
+        moekit.convert(folder, tmp_path / "model.gguf")
+
+
 def test_experts_per_token_is_not_ignored(small, tmp_path):
     with pytest.raises(MoekitError, match="for --upcycle"):
         moekit.convert(small().folder, tmp_path / "model.gguf", experts_per_token=4)

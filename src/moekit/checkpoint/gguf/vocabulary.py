@@ -190,7 +190,7 @@ def _rules(backend: tokenizers.Tokenizer, fields: Settings, tokens: list[str]) -
     def pieces(splitter: Any) -> list[str]:
         return [piece for piece, _ in splitter.pre_tokenize_str(PROBE)]
 
-    for name in SPLITS if fields["type"] == "BPE" and backend.pre_tokenizer else ():
+    for name in SPLITS if fields.get("merges") and backend.pre_tokenizer else ():
         if pieces(_splitter(name)) == pieces(backend.pre_tokenizer):
             return {"model": "gpt2", "pre": name, "merges": [*map(" ".join, fields["merges"])]}
     raise MoekitError("GGUF cannot describe this model's tokenizer. Give a folder as --out.")
