@@ -253,13 +253,13 @@ def write_old_adapter(model, folder, factors, **config):
 
 @pytest.mark.parametrize("version", [None, "0.18.1", "0.18.2.dev0@abc", "0.19.0"])
 @pytest.mark.parametrize(
-    "modules", [("experts.base_layer", "experts"), ("input_linear", "output_linear")]
+    "modules", [("experts.base_layer", "experts"), ("input_linear", "output_linear"), ("experts",)]
 )
 def test_stacks_from_before_peft_turned_them(base, tmp_path, version, modules):
     """Those releases add `einsum("ore,eri->eio", B, A)` to a stack of `[e, i, o]`."""
     model, factors = pretrained(base("granitemoe")), {}
     for module, stack in zip(
-        modules, model.model.layers[1].block_sparse_moe.experts.parameters(), strict=True
+        modules, model.model.layers[1].block_sparse_moe.experts.parameters(), strict=False
     ):
         experts, first, second = stack.shape
         a, b = torch.randn(experts, 2, first) / 9, torch.randn(second, 2, experts) / 9
@@ -272,9 +272,48 @@ def test_stacks_from_before_peft_turned_them(base, tmp_path, version, modules):
 def test_a_square_stack_of_an_unknown_release_is_refused(base, tmp_path):
     tuned = tuned_by_peft(base(), tmp_path, target_parameters=["experts.gate_up_proj"])
     assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
-    for version in (None, "0.19.1.dev0", "main"):
+    for version in (None, "0.18.1", "0.19.0", "0.19.1.dev0", "main"):
         edit_json(tmp_path / CONFIG, peft_version=version)
         assert "Set its peft_version" in refusal(tmp_path)
+
+
+def test_an_old_adapter_that_a_later_peft_has_saved_again(base, tmp_path):
+    """PEFT stacks the experts' factors in its own layout, and keeps the old `peft_version`."""
+    sizes = {"w1": (96, 48), "w3": (96, 48), "w2": (48, 96)}
+    factors = {
+        f"block_sparse_moe.experts.{expert}.{name}": (torch.randn(2, i) / 9, torch.randn(o, 2) / 9)
+        for expert in range(8)
+        for name, (i, o) in sizes.items()
+    }
+    write_old_adapter(base(), tmp_path, factors, target_modules=[*sizes], peft_version="0.18.0")
+    tuned = peft.PeftModel.from_pretrained(pretrained(base()), tmp_path)
+    tuned.save_pretrained(again := tmp_path / "again")
+    assert peft.LoraConfig.from_pretrained(again).peft_version == "0.18.0"
+    assert error_of(their_logits(tuned), base().logits(IDS)) > 0.01
+    assert error_of(our_logits(again), their_logits(tuned)) < 1e-5
+
+
+UNSLOTH = {"auto_mapping": {"unsloth_fixed": True}}
+STACK, BY_RANK = ["experts.down_proj"], {"lora_B_layout": "rank_major"}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "notes", "loads"),
+    [
+        (None, UNSLOTH, True),
+        (STACK, UNSLOTH | BY_RANK, True),
+        (STACK, {"auto_mapping": {"unsloth_fused_expert_lora": BY_RANK}}, True),
+        (STACK, UNSLOTH, False),
+        (STACK, {"lora_B_layout": "grouped_by_expert"}, False),
+    ],
+)
+def test_unsloths_stacks_load_only_in_the_order_of_peft(base, tmp_path, parameters, notes, loads):
+    tuned = tuned_by_peft(base(), tmp_path, target_parameters=parameters)
+    edit_json(tmp_path / CONFIG, **notes)
+    if loads:
+        assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
+    else:
+        assert "lora_B_layout" in refusal(tmp_path)
 
 
 def test_only_some_experts(base, tmp_path):

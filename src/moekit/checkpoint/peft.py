@@ -8,18 +8,16 @@ transformers 5 have a pair for each expert instead.
 import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
 from moekit.checkpoint.adapters import Adapter, Target, targets, trainable
 from moekit.checkpoint.families import base_config, saved_weights
 from moekit.checkpoint.names import NAMES, split_layer
-from moekit.checkpoint.peft_files import PREFIX, VERSION, PeftFiles, peft_files
+from moekit.checkpoint.peft_files import LAYOUT_RELEASE, PREFIX, VERSION, PeftFiles, peft_files
 from moekit.checkpoint.saved_weights import AdaptedCheckpoint, is_layer_factor
 from moekit.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from moekit.checkpoint.tensors import Checkpoint
@@ -28,9 +26,6 @@ from moekit.errors import MoekitError
 from moekit.files import write_json, write_tensors
 from moekit.ops.interface import Factors
 from moekit.weights import Shape
-
-LAYOUT_RELEASE = "0.19.1"
-"""The first release of PEFT whose factors of stacked experts are laid out as ours are."""
 
 SYNONYMS = {
     r"^model\.|\.base_layer": "",
@@ -51,7 +46,7 @@ def read_adapter(source: Source, config: ModelConfig) -> Adapter | None:
     files = peft_files(source.adapter)
     if not files.tensors:
         raise MoekitError(f"{files.name} holds no tensors. Save it again.")
-    reader = _Reader(files)
+    reader = _Reader(files, config)
     found = {target: reader.take(target) for target in targets(config)}
     if reader.unused:
         raise files.misfit([*reader.unused], source.name)
@@ -152,7 +147,7 @@ def _their_name(config: ModelConfig, name: str) -> str:
 
 
 class _Reader:
-    def __init__(self, files: PeftFiles) -> None:
+    def __init__(self, files: PeftFiles, config: ModelConfig) -> None:
         self._files, self.scale = files, files.scale
         self.unused = {name: t for name, t in files.tensors.items() if is_layer_factor(name)}
         self._modules: dict[str, list[str]] = {}
@@ -161,6 +156,9 @@ class _Reader:
             for pattern, replacement in SYNONYMS.items():
                 plain = re.sub(pattern, replacement, plain)
             self._modules.setdefault(plain, []).append(module)
+        if any(plain.endswith(".experts") for plain in self._modules):
+            files.require_peft_order()
+        self._is_swapped = self._swapped_by_shapes(config)
 
     def take(self, target: Target) -> Factors | None:
         stack, _, role = target.name.rpartition(".")
@@ -168,32 +166,28 @@ class _Reader:
             return self._pair(target.name, target.shape)
         return self._stacked(stack, role, target) or self._each_expert(stack, role, target)
 
-    def _stacked(self, stack: str, role: str, target: Target) -> Factors | None:
-        """The factors' shapes show their layout, unless the matrices are square."""
-        experts, rows, width = target.shape
-        if rows != width and (usual := self._pair(stack, target.shape, role)):
-            return usual
-        if (found := self._pair(stack, (experts, width, rows), role)) is None:
-            return None
-        return Factors(found.b.mT, found.a.mT) if rows != width or self._is_swapped() else found
+    def _swapped_by_shapes(self, config: ModelConfig) -> bool | None:
+        """Whether `in` and `out` are swapped, if a stack that is not square has factors."""
+        shapes = {name: tensor.shape for name, tensor in self.unused.items()}
+        for target in targets(config):
+            stack, (rows, width) = target.name.rpartition(".")[0], target.shape[-2:]
+            if not stack.endswith(".experts") or rows == width:
+                continue
+            for module in self._modules.get(stack, ()):
+                a, b = (shapes.get(f"{module}.lora_{which}.weight", ()) for which in "AB")
+                if (sides := b[:1] + a[1:]) in ((rows, width), (width, rows)):
+                    return sides == (width, rows)
+        return None
 
-    def _is_swapped(self) -> bool:
-        """Whether the release of PEFT that wrote the adapter swapped a stack's `in` and `out`."""
-        files = self._files
-        if files.metadata:
-            return False
-        version = files.fields.get("peft_version", str)
-        # PEFT has recorded its version since 0.18, which also brought `ensure_weight_tying`.
-        if version is None and "ensure_weight_tying" not in files.values:
-            return True
-        with suppress(InvalidVersion):
-            release = Version((version or "").partition("@")[0])
-            if not (release.is_prerelease and release.base_version == LAYOUT_RELEASE):
-                return release < Version(LAYOUT_RELEASE)
-        raise MoekitError(
-            f"{files.fields.file} does not show whether PEFT {LAYOUT_RELEASE} or later wrote it, "
-            "which decides the layout of the experts' factors. Set its peft_version to the release."
-        )
+    def _stacked(self, stack: str, role: str, target: Target) -> Factors | None:
+        """A square stack's factors fit either way. With no other stack, only the config tells."""
+        experts, rows, width = target.shape
+        shape = (experts, width, rows) if self._is_swapped else target.shape
+        if (found := self._pair(stack, shape, role)) is None:
+            return None
+        if self._is_swapped or (self._is_swapped is None and self._files.predates_layout_release()):
+            return Factors(found.b.mT, found.a.mT)
+        return found
 
     def _each_expert(self, stack: str, role: str, target: Target) -> Factors | None:
         """A gate's and an up projection's factors are joined into one pair of twice the rank."""

@@ -1,11 +1,13 @@
 """An adapter's two files, as PEFT writes them: its `LoraConfig`, and its tensors."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import InvalidVersion, Version
 
 from moekit import disk_cache
 from moekit.checkpoint.fields import Fields
@@ -16,6 +18,14 @@ from moekit.files import open_tensors, own_metadata, read_json, require_version,
 
 VERSION = 1
 PREFIX = "base_model.model."
+
+LAYOUT_RELEASE = "0.19.1"
+"""The first release of PEFT whose factors of stacked experts are laid out as ours are."""
+
+ADDED_IN = {"ensure_weight_tying": "0.18.0", "use_bdlora": "0.19.0", "velora_config": "0.20.0"}
+"""Fields that date a config. PEFT writes all that it has, but never updates `peft_version`."""
+
+UNSLOTH_RECORD, UNSLOTH_LAYOUT = "unsloth_fused_expert_lora", "lora_B_layout"
 
 VARIANT = re.compile(r"use_\w+|\w+_config|lora_bias|layer_replication|alora_invocation_tokens")
 """The fields that turn on a variant of LoRA. PEFT names each new one `use_…` or `…_config`."""
@@ -82,6 +92,36 @@ class PeftFiles:
             if chosen and not any(f".layers.{layer}." in module for layer in chosen):
                 return False
         return self._matches(module, "target_modules")
+
+    def predates_layout_release(self) -> bool:
+        """Whether the release of PEFT that wrote the adapter swapped a stack's `in` and `out`."""
+        if self.metadata:
+            return False
+        stated = self.fields.get("peft_version", str, "0")  # which 0.18 was the first to record
+        releases = [release for field, release in ADDED_IN.items() if field in self.values]
+        earliest = max(map(Version, ["0", *releases]))
+        with suppress(InvalidVersion):
+            version = Version(stated.partition("@")[0])
+            if version >= Version(LAYOUT_RELEASE):
+                return False
+            if earliest <= Version(version.base_version) < Version(LAYOUT_RELEASE):
+                return True
+        raise MoekitError(
+            f"{self.fields.file} does not show whether PEFT {LAYOUT_RELEASE} or later wrote it, "
+            "which decides the layout of the experts' factors. Set its peft_version to the "
+            "release that saved it last."
+        )
+
+    def require_peft_order(self) -> None:
+        """Unsloth once ordered the columns of a stack's `lora_B` by expert. PEFT's go by rank."""
+        notes = self.fields.get("auto_mapping", dict, {}) | self.values
+        record = Fields(notes, self.fields.file).get(UNSLOTH_RECORD, dict, {}) | notes
+        is_unsloths = notes.keys() & {"unsloth_fixed", UNSLOTH_RECORD, UNSLOTH_LAYOUT}
+        if is_unsloths and record.get(UNSLOTH_LAYOUT) != "rank_major":
+            raise MoekitError(
+                f"{self.name} is from Unsloth, and its {UNSLOTH_LAYOUT} is not rank_major, so its "
+                "experts' factors would be mixed up. Load and save it in Unsloth 2026.9.6 or later."
+            )
 
     def misfit(self, tensors: list[str], base: str) -> MoekitError:
         return MoekitError(
