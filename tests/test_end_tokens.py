@@ -5,6 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from moekit.checkpoint.export import copy_text_files
 from moekit.checkpoint.gguf import vocabulary
 from moekit.checkpoint.source import Source
 from moekit.text.tokenizer import end_of_text_ids
@@ -13,8 +14,9 @@ EOS, START, END = 256, 257, 258
 
 
 def write_tokenizer(folder, end, template="", is_special=True, words=()):
-    letters = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<stop>", "<start>", end, *words]
-    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(letters)}, []))
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<stop>", "<start>", end, *words, "ab"]
+    ids = {token: index for index, token in enumerate(tokens)}
+    backend = Tokenizer(models.BPE(ids, [("a", "b")]))  # GGUF needs at least one merge
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     backend.add_special_tokens(["<stop>", "<start>"])
     (backend.add_special_tokens if is_special else backend.add_tokens)([end])
@@ -34,6 +36,7 @@ def turns(ending):
     [
         ("<|eot_id|>", "", True, {EOS, END}),
         ("<end_of_turn>", "", False, {EOS, END}),
+        ("<|end|>", "", True, {EOS, END}),
         ("</s>", "", True, {EOS, END}),
         ("<over>", turns(" <over>\n"), True, {EOS, END}),
         ("<over>", [{"name": "default", "template": turns("<over>")}], True, {EOS, END}),
@@ -56,12 +59,30 @@ def test_folders_and_gguf_end_alike(tmp_path, end, template, is_special, expecte
     assert end_of_text_ids(tmp_path, Source("gguf", tmp_path).tokenizer()) == expected
 
 
+def test_harmony_goes_on_after_its_reasoning(tmp_path):
+    """`<|end|>` closes the analysis channel, and the final answer is yet to come."""
+    source = write_tokenizer(tmp_path, "<|end|>", words=["<|return|>", "<|call|>"])
+    tokenizer, expected = source.tokenizer(), {EOS, END + 1, END + 2}
+    assert end_of_text_ids(tmp_path, tokenizer) == expected
+    metadata = vocabulary.as_metadata(tokenizer, {EOS}, tokenizer.size)
+    assert {*vocabulary.end_ids(metadata)} == expected
+
+
+def test_a_new_generation_config_keeps_the_tokens_that_the_config_states(tmp_path):
+    """Once that file exists, transformers no longer takes them from `config.json`."""
+    source = write_tokenizer(tmp_path / "base", "<|im_end|>")
+    (source.folder / "config.json").write_text('{"bos_token_id": 257, "pad_token_id": 0}')
+    copy_text_files(source, tmp_path)
+    written = json.loads((tmp_path / "generation_config.json").read_text())
+    assert written == {"bos_token_id": START, "pad_token_id": 0, "eos_token_id": [EOS, END]}
+
+
 def test_an_adapter_with_settings_but_no_vocabulary(tmp_path):
     source = write_tokenizer(tmp_path / "base", "<over>")
     (source.folder / "chat_template.jinja").write_text("the base's")
     source.adapter = Source("adapter", tmp_path)
-    (tmp_path / "added_tokens.json").write_text('{"<|new|>": 259}')
+    (tmp_path / "added_tokens.json").write_text('{"<|new|>": 260}')
     settings = {"eos_token": "<|new|>", "chat_template": "its own"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     tokenizer = source.tokenizer()
-    assert (tokenizer.eos_id, tokenizer.settings["chat_template"]) == (259, "its own")
+    assert (tokenizer.eos_id, tokenizer.settings["chat_template"]) == (260, "its own")

@@ -37,7 +37,8 @@ SPELLINGS = {
 }
 """How a family's names differ from the first of `NAMES`."""
 
-CARRIED = ("bos_token_id", "eos_token_id", "pad_token_id", "rope_scaling", "rope_parameters")
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+CARRIED = (*TOKEN_IDS, "rope_scaling", "rope_parameters")
 
 
 def config_fields(config: ModelConfig, inherited: Settings) -> Settings:
@@ -48,7 +49,7 @@ def config_fields(config: ModelConfig, inherited: Settings) -> Settings:
         with suppress(MoekitError):
             if from_config(fields) == config:
                 return fields
-    tokens = {name: value for name, value in carried.items() if "token" in name}
+    tokens = {name: value for name, value in carried.items() if name in TOKEN_IDS}
     own = {name: value for name, value in dataclasses.asdict(config).items() if name != "family"}
     return {"model_type": "moekit", "format_version": OWN_VERSION, "model": own} | tokens
 
@@ -125,7 +126,10 @@ def copy_text_files(source: Source, folder: Path) -> None:
     # transformers stops only at the tokens that this file lists.
     ends = end_of_text_ids(source.folder, tokenizer)
     if ends != stated_eos_ids(source.folder, None if source.adapter else tokenizer):
-        generation = read_json(source.folder / GENERATION) | {"eos_token_id": sorted(ends)}
+        config = read_json(source.folder / "config.json")
+        implied = {name: config[name] for name in TOKEN_IDS if name in config}
+        generation = read_json(source.folder / GENERATION) or implied
+        generation["eos_token_id"] = sorted(ends)
         files[GENERATION] = json.dumps(generation, indent=2).encode()
     if source.is_mistrals and tokenizer:
         files[TEMPLATE_FILE] = (

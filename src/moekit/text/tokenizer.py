@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -29,18 +29,28 @@ END_TOKENS = (
     "<end_of_utterance>",
     "<eos>",
     "<turn|>",
+    "<|call|>",
+    "<|calls|>",
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|end|>",
     "<|eom_id|>",
     "<|eot_id|>",
     "<|eot|>",
+    "<|flush|>",
     "<|im_end|>",
+    "<|return|>",
+    "<|tool_response>",
     "<\uff5cend▁of▁sentence\uff5c>",
     "[EOS]",
     "[EOT]",
+    "[e~[",
+    "_<EOT>",
 )
 """A token with one of these spellings is special and ends an answer, as in llama.cpp."""
+
+HARMONY_ENDS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
+"""With either pair, `<|end|>` closes only one message of an answer, such as its reasoning."""
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _MOVED = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -163,11 +173,22 @@ def end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
     ids = stated_eos_ids(folder, tokenizer)
     if tokenizer is None:
         return ids
-    ids.update(i for i in map(tokenizer.id_of, END_TOKENS) if i is not None)
+    ids |= spelled_end_ids(tokenizer)
     ids |= tokenizer.special_ids.intersection([tokenizer.id_of("</s>")])  # it is text in Qwen
     given = tokenizer.settings.get("chat_template") or []
     templates = [given] if isinstance(given, str) else [each["template"] for each in given]
     return ids.union(*(_end_of_turn(template, tokenizer) for template in templates))
+
+
+def end_tokens_among(vocabulary: Iterable[str]) -> set[str]:
+    """The tokens of a vocabulary at which llama.cpp stops for their spelling alone."""
+    found = set(END_TOKENS).intersection(vocabulary)
+    return found - {"<|end|>"} if any(pair <= found for pair in HARMONY_ENDS) else found
+
+
+def spelled_end_ids(tokenizer: Tokenizer) -> set[int]:
+    ids = {token: i for token in END_TOKENS if (i := tokenizer.id_of(token)) is not None}
+    return {ids[token] for token in end_tokens_among(ids)}
 
 
 def stated_eos_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from moekit.checkpoint.families import Settings
 from moekit.errors import MoekitError
-from moekit.text.tokenizer import END_TOKENS, Tokenizer
+from moekit.text.tokenizer import END_TOKENS, Tokenizer, end_tokens_among, spelled_end_ids
 from moekit.text.tokenizer_files import from_scored_pieces
 
 PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
@@ -55,7 +55,8 @@ PROBE = "It's  12345 words,\n\n\tIT'S camelCase/\nx=1;  7 (été) 日本語。 a
 def end_ids(metadata: Settings) -> list[int]:
     stated = (metadata.get(f"{PREFIX}{key}_token_id") for key in ENDINGS)
     tokens = metadata.get(f"{PREFIX}tokens", ())
-    found = (index for index, token in enumerate(tokens) if token in END_TOKENS)
+    spelled = end_tokens_among(tokens)
+    found = (index for index, token in enumerate(tokens) if token in spelled)
     ids = dict.fromkeys([*stated, *metadata.get(ALL_ENDINGS, ()), *found])
     return [index for index in ids if index is not None]
 
@@ -144,7 +145,7 @@ def as_metadata(tokenizer: Tokenizer | None, eos_ids: set[int], size: int) -> Se
     keys |= {"add_space_prefix": tokenizer.adds_space}
     ids = {key: tokenizer.id_of(tokenizer.named(name)) for key, name in NAMED.items()}
     # There are keys for three, so those that a reader finds by their spelling come last.
-    spelled = {*map(tokenizer.id_of, END_TOKENS)}
+    spelled = spelled_end_ids(tokenizer)
     ends = sorted(eos_ids, key=lambda i: (i != tokenizer.eos_id, i in spelled, i))
     ids |= zip(ENDINGS, ends, strict=False)
     metadata: Settings = {PREFIX + key: value for key, value in keys.items()}
