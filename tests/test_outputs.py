@@ -135,6 +135,14 @@ with moekit.outputs.claiming(pathlib.Path({out!r}), is_folder=True) as staged:
     assert {path.name for path in tmp_path.rglob("*")} - {out} == CHECKPOINT
 
 
+def test_a_kept_folder_is_numbered_after_its_whole_name(tmp_path):
+    with (
+        pytest.raises(MoekitError, match=r"kept as .*Qwen1\.5-MoE-2$"),
+        claiming(out := tmp_path / "Qwen1.5-MoE", is_folder=True),
+    ):
+        out.write_text("mine")
+
+
 def test_a_result_that_cannot_be_moved_at_all_outlives_the_next_run(tmp_path, monkeypatch):
     def rename(source, target, rename=os.rename):
         if Path(target).parent == tmp_path and Path(target).name != "weights":

@@ -99,15 +99,16 @@ def publishing(path: Path, overwrite: bool = False, is_folder: bool = False) -> 
             _move(finished, target, overwrite)
         except OSError as error:
             with suppress(OSError):
-                finished = finished.rename(unused_name(home / target.name))
+                finished = finished.rename(unused_name(home / target.name, is_folder))
             raise MoekitError(
                 f"Cannot write {path}: {error.strerror}. The result is kept as {finished}"
             ) from error
 
 
-def unused_name(path: Path) -> Path:
+def unused_name(path: Path, is_folder: bool = False) -> Path:
     """The first of `name.ext`, `name-2.ext` and so on that does not exist."""
-    names = (path.with_stem(f"{path.stem}-{n}") if n > 1 else path for n in count(1))
+    stem, suffix = (path.name, "") if is_folder else (path.stem, path.suffix)
+    names = (path.with_name(f"{stem}-{n}{suffix}") if n > 1 else path for n in count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
