@@ -52,7 +52,7 @@ def test_damage_anywhere_is_repaired(small):
         assert pack(small().folder).read_bytes() == whole
 
 
-def test_an_entry_is_read_only_if_touched_or_after_a_reboot(small, monkeypatch):
+def test_an_entry_is_read_only_if_touched_or_after_a_reboot(small, monkeypatch, capsys):
     path, read, checksum = pack(small().folder), [], disk_cache._checksum
     monkeypatch.setattr(disk_cache, "_checksum", lambda path: read.append(path) or checksum(path))
     monkeypatch.setattr(packing, "_write", lambda *_: pytest.fail("It was packed again."))
@@ -67,6 +67,7 @@ def test_an_entry_is_read_only_if_touched_or_after_a_reboot(small, monkeypatch):
     assert (reads(), reads()) == (1, 0)
     monkeypatch.setattr("psutil.boot_time", lambda: 1.0)
     assert (reads(), reads()) == (1, 0)
+    assert capsys.readouterr().err.count("for damage") == 2  # a large model takes a while
 
 
 def test_a_damaged_gguf_summary_is_made_again(small, tmp_path):

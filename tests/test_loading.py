@@ -158,6 +158,22 @@ def test_a_tied_config_with_a_stored_head(folder, monkeypatch, differing_rows):
     assert read_config(locate(folder)).tied == (differing_rows == 0)
 
 
+def test_a_stored_head_is_compared_even_without_a_cache(folder, monkeypatch):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    monkeypatch.setenv("MOEKIT_CACHE", str(folder / "config.json" / "unwritable"))
+    assert_equals_transformers(folder)
+
+
+def test_null_is_not_always_the_same_as_absent(small, tmp_path):
+    granite, mistral = (small(name).copy(tmp_path / name) for name in ("granitemoe", "mistral"))
+    edit_json(granite / "config.json", attention_multiplier=None)
+    assert_equals_transformers(granite)
+    for removed in ([], ["sliding_window"]):
+        edit_json(mistral / "config.json", *removed, sliding_window=None)
+        theirs = transformers.AutoConfig.from_pretrained(mistral).sliding_window
+        assert read_config(locate(mistral)).windows == (theirs,)
+
+
 def test_a_tied_pair_stored_as_the_head(folder):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     edit_tensors(folder, lambda t: {k: v for k, v in t.items() if "embed" not in k})

@@ -30,6 +30,10 @@ CHUNK_BYTES = 2**20
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 
 
+class Unwritable(MoekitError):
+    """The cache's disk is full or read-only."""
+
+
 def folder() -> Path:
     return Path(os.environ.get("MOEKIT_CACHE") or platformdirs.user_cache_dir("moekit"))
 
@@ -85,6 +89,7 @@ def is_verified(path: Path) -> bool:
             return True
     except OSError:
         return False
+    console.note(f"Checking {name_of(path)} for damage…")
     if is_intact := has_checksum(path):
         with suppress(OSError):  # a read-only cache is checked each time
             note.write_bytes(state)
@@ -119,7 +124,7 @@ def obtain(
     except OSError as error:
         if error.errno not in DISK_FAULTS:
             raise
-        raise MoekitError(
+        raise Unwritable(
             f"Cannot write to the cache in {folder()}: {error.strerror}. "
             "Make room with `moekit cache --clear`, or set MOEKIT_CACHE to another folder."
         ) from error

@@ -89,8 +89,8 @@ def _rope(f: Fields, theta: float) -> Settings:
     return {"rope_theta": theta, "rope_scaling": scaling}
 
 
-def _window(f: Fields) -> Settings:
-    window = f.get("sliding_window", int)
+def _window(f: Fields, default: int | None = None) -> Settings:
+    window = f.nullable("sliding_window", int, default)
     kinds = f.get("layer_types", list) or ["sliding_attention"]
     if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
         f.refuse("layer_types")
@@ -130,7 +130,7 @@ def deepseek(f: Fields) -> Settings:
 def granitemoe(f: Fields) -> Settings:
     scales = {
         "embedding_scale": f.get("embedding_multiplier", float, 1.0),
-        "attention_scale": f.get("attention_multiplier", float, 1.0),
+        "attention_scale": f.nullable("attention_multiplier", float, 1.0),
         "residual_scale": f.get("residual_multiplier", float, 1.0),
         "logit_scale": 1 / (f.get("logits_scaling", float) or 1),
     }
@@ -161,7 +161,7 @@ def qwen3_moe(f: Fields) -> Settings:
 
 def mistral(f: Fields) -> Settings:
     f.require({"attention_bias": (False,)})
-    return _decoder(f) | _window(f) | _dense(f)
+    return _decoder(f) | _window(f, default=4096) | _dense(f)
 
 
 def llama(f: Fields) -> Settings:
@@ -242,7 +242,7 @@ def from_config(values: Settings, file: str = "config.json") -> ModelConfig:
 def from_params(params: Settings, file: str = "params.json") -> ModelConfig:
     moe = Fields(params, file).get("moe", dict, {})
     values: Settings = {"model_type": "mixtral" if moe else "mistral"}
-    values |= {"rope_theta": 1e6, "max_position_embeddings": 32768}
+    values |= {"rope_theta": 1e6, "max_position_embeddings": 32768, "sliding_window": None}
     for name, value in (params | moe).items():
         if name in MISTRAL_PARAMS and value is not None:
             values[MISTRAL_PARAMS[name]] = value

@@ -20,6 +20,10 @@ class Fields:
             raise MoekitError(f"{self.file}: {name} is {value!r}. Make it a JSON {kind.__name__}.")
         return kind(value)
 
+    def nullable(self, name: str, kind: type, default: Any) -> Any:
+        """For the few fields where null has a meaning of its own."""
+        return self.get(name, kind) if name in self._values else default
+
     def need(self, name: str, kind: type = int) -> Any:
         if self._values.get(name) is None:
             raise MoekitError(f"{self.file} has no {name}. Add it, or restore the original file.")

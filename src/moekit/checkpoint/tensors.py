@@ -160,13 +160,14 @@ class Checkpoint(Catalogue):
 
     def _remembered(self, what: str, compute: Callable[[], str]) -> str:
         """The disk cache keeps what takes a pass over the weights, so a warm start makes none."""
-
-        path = disk_cache.obtain(
-            disk_cache.label(self.label, what, self.paths[0].parent),
-            disk_cache.digest(disk_cache.stamps(self.paths), [*self.parts]),
-            make=lambda path: path.write_text(compute()),
-        )
-        return path.read_text()
+        try:
+            return disk_cache.obtain(
+                disk_cache.label(self.label, what, self.paths[0].parent),
+                disk_cache.digest(disk_cache.stamps(self.paths), [*self.parts]),
+                make=lambda path: path.write_text(compute()),
+            ).read_text()
+        except disk_cache.Unwritable:  # a model in floats needs no cache otherwise
+            return compute()
 
     def _pieces(self, band: Band) -> Iterator[tuple[Stored, np.ndarray]]:
         first = 0
