@@ -16,7 +16,7 @@ from moekit.text.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BEGUN = [*HELLO, {"role": "assistant", "content": "My pick is"}]
-BOS, EOS = 1, 2
+BOS, EOS, THINK = 1, 2, 32000
 
 
 @pytest.fixture(scope="module")
@@ -99,10 +99,24 @@ def test_reasoning_effort_reaches_a_template_that_reads_it(llm, monkeypatch):
         assert llm.tokenizer.decode(ids[1:]) == f"Effort {effort}"
 
 
+@pytest.mark.parametrize(
+    "template", ["Hi{{ '<think>' if thinking is not false else '</think>' }}", "{# <think> #}Hi"]
+)
+@pytest.mark.parametrize(
+    "options", [{"reasoning_effort": "none"}, {"template_options": {"enable_thinking": False}}]
+)
+def test_thinking_is_switched_off_whatever_the_template_reads(llm, template, options, monkeypatch):
+    monkeypatch.setitem(llm.tokenizer.settings, "chat_template", template)
+    monkeypatch.setattr(llm.prompts, "chat_format", ChatFormat(llm.tokenizer))
+    eager = {"max_tokens": 3, "seed": 0, "logit_bias": {THINK: 12}}
+    assert llm.chat(HELLO, **eager).text == ""
+    assert llm.chat(HELLO, **eager, **options).text != ""
+
+
 def test_a_model_that_always_thinks_cannot_be_told_not_to(llm, monkeypatch):
     monkeypatch.setitem(llm.tokenizer.settings, "chat_template", "Hi<think>")
     monkeypatch.setattr(llm.prompts, "chat_format", ChatFormat(llm.tokenizer))
-    with pytest.raises(moekit.MoekitError, match="always thinks"):
+    with pytest.raises(moekit.MoekitError, match="cannot be switched off"):
         llm.chat(HELLO, reasoning_effort="none")
 
 
@@ -111,6 +125,7 @@ def test_a_model_that_always_thinks_cannot_be_told_not_to(llm, monkeypatch):
     [
         (HELLO, {"reasoning_effort": "high"}, "does not read reasoning_effort"),
         (HELLO, {"template_options": {"documents": [{"text": "a"}]}}, "does not read documents"),
+        (HELLO, {"reasoning_effort": "none", "template_options": {"enable_thinking": True}}, "two"),
         (HELLO, {"min_tokens": 5, "max_tokens": 4}, "Raise max_tokens"),
         (BEGUN, {"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
         ([*HELLO, BEGUN[1] | {"prefix": True}], {}, "Use continue_final_message"),

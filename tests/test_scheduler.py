@@ -2,11 +2,12 @@
 
 import math
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moekit.engine.pages import PagePool
-from moekit.engine.scheduler import Scheduler, Sequence
+from moekit.engine.scheduler import Owner, Scheduler, Sequence
 
 PAGE, END = 4, 2
 
@@ -15,7 +16,7 @@ requests = st.tuples(
     st.integers(0, 10),  # tokens to add
     st.integers(0, 12),  # the step at which it arrives
     st.none() | st.integers(0, 25),  # the step at which it is cancelled
-    st.sampled_from([0, 0, 1, 5]),  # its index among a request's answers
+    st.none() | st.builds(Owner, st.integers(0, 1), st.integers(0, 1)),
 )
 
 
@@ -32,6 +33,7 @@ class Simulation:
 
     def step(self, lengths):
         step = self.scheduler.schedule(self.work, doubling=8)
+        assert all(count > 0 for _, count in step.work)
         assert 0 < sum(count for _, count in step.work) <= self.scheduler.step_tokens
         for source, target in step.copies:
             self.memory[target] = self.memory[source].copy()
@@ -67,9 +69,9 @@ def test_every_sequence_reads_its_own_prefix_and_no_page_leaks(
     simulation, lengths, cancelled = Simulation(pages, step_tokens, delimiters, work), {}, {}
     scheduler = simulation.scheduler
     for now in range(26):
-        for prompt, added, arrival, cancellation, index in plan:
+        for prompt, added, arrival, cancellation, owner in plan:
             if arrival == now:
-                sequence = simulation.add(prompt, index=index, ends_message=added == 1)
+                sequence = simulation.add(prompt, owner=owner, ends_message=added == 1)
                 lengths[sequence], cancelled[sequence] = len(prompt) + added, cancellation
         for sequence in [s for s, when in cancelled.items() if when == now]:
             scheduler.remove(sequence)
@@ -125,16 +127,20 @@ def test_a_turn_whose_history_is_cached_counts_as_short():
     assert turn.logits_from == 502
 
 
-def test_a_newcomer_starts_at_once_beside_a_request_for_many_answers():
-    for pages, most_running in ((100, 4), (12, 256)):  # short of places, and short of pages
-        simulation = Simulation(pages, 64, most_running=most_running)
-        lengths = {simulation.add([index] * 3, index=index): 40 for index in range(8)}
-        for _ in range(8):
-            simulation.step(lengths)
-        lengths[newcomer := simulation.add([9] * 5)] = 6
+@pytest.mark.parametrize(("pages", "most_running"), [(100, 4), (24, 256)])
+@pytest.mark.parametrize("is_one_request", [True, False])
+def test_newcomers_start_at_once_beside_a_request_or_a_client_that_wants_it_all(
+    pages, most_running, is_one_request
+):
+    simulation = Simulation(pages, 64, most_running=most_running)
+    owners = [Owner(0, 0) if is_one_request else Owner(1, index) for index in range(12)]
+    lengths = {simulation.add([n] * 3, owner=owner): 60 for n, owner in enumerate(owners)}
+    simulation.step(lengths)
+    for request in range(1, 40):
+        lengths[newcomer := simulation.add([request] * 5, owner=Owner(0, request))] = 5
         simulation.step(lengths)
-        assert len(newcomer.tokens) == 6
-        simulation.finish(lengths)
+        assert newcomer.logits_from == 5
+    simulation.finish(lengths)
 
 
 def test_a_paused_sequence_keeps_its_pages_while_others_go_on():

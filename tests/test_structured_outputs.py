@@ -5,13 +5,15 @@ import re
 import threading
 from itertools import product
 
+import llguidance
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moekit
-from moekit.text import constraint
+from moekit.generation import Generation
+from moekit.text import gbnf
 from moekit.text.tools import ToolUse
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -28,9 +30,17 @@ def compiled(llm, **output):
     return llm.prompts.grammars.compile(*output.items(), ToolUse(), None, "never", False)
 
 
-def accepts(grammar, text):
-    matcher, ids = grammar.deep_copy(), [3 + byte for byte in text.encode()]
-    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+def language(grammar):
+    """A test of whether text is in the grammar, by llguidance's matcher in this process."""
+    tokenizer = llguidance.LLTokenizer("byte")
+    rules = gbnf.lark_rules(grammar, "start")
+    matcher = llguidance.LLMatcher(tokenizer, "\n".join(map(": ".join, rules.items())), log_level=0)
+
+    def accepts(text):
+        copy, ids = matcher.deep_copy(), list(text.encode())
+        return copy.try_consume_tokens(ids) == len(ids) and copy.is_accepting()
+
+    return accepts
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -82,7 +92,7 @@ ATOMS = st.sampled_from(
 
 
 def compound(parts):
-    repeats = st.sampled_from(["*", "+", "?", "{2}", "{1,2}", "{2,}"])
+    repeats = st.sampled_from(["*", "+", "?", "{2}", "{1,2}", "{2,}", "{0}"])
     return st.one_of(
         st.builds(lambda a, b: (f"{a[0]} {b[0]}", a[1] + b[1]), parts, parts),
         st.builds(lambda a, b: (f"({a[0]} |\n {b[0]})", f"({a[1]}|{b[1]})"), parts, parts),
@@ -90,51 +100,48 @@ def compound(parts):
     )
 
 
-@settings(max_examples=40)
-@given(first=st.recursive(ATOMS, compound, max_leaves=5), second=ATOMS)
-def test_gbnf_without_recursion_matches_what_its_regex_does(llm, first, second):
-    source = f"root ::= first-part {second[0]}\r\nfirst-part ::= {first[0]}"
-    grammar = compiled(llm, grammar=source).new_matcher()
-    for text in ("".join(each) for n in range(4) for each in product("ab-\n", repeat=n)):
-        assert accepts(grammar, text) == bool(re.fullmatch(first[1] + second[1], text, re.S))
+@settings(max_examples=150)
+@given(st.recursive(ATOMS, compound, max_leaves=5), ATOMS, st.booleans())
+def test_gbnf_matches_what_its_regex_does(first, second, is_recursive):
+    root = f'"-" root | first-part {second[0]}' if is_recursive else f"first-part {second[0]}"
+    accepts = language(f"root ::= {root}\r\nfirst-part ::= {first[0]}")
+    regex = re.compile(("-*" if is_recursive else "") + first[1] + second[1], re.DOTALL)
+    for text in ("".join(each) for n in range(5) for each in product("ab-\n", repeat=n)):
+        assert accepts(text) == bool(regex.fullmatch(text))
 
 
-def test_recursive_gbnf(llm):
-    grammar = compiled(
-        llm, grammar='root ::= ("(" root ")" | word)?\nword ::= [a-z]+'
-    ).new_matcher()
-    texts = {"": True, "((ab))": True, "()": True, "((ab)": False, "(a)b": False}
-    assert {text: accepts(grammar, text) for text in texts} == texts
+def test_a_rule_of_a_recursive_grammar_does_not_swallow_what_follows():
+    accepts = language('root ::= word "s" | "(" root ")"\nword ::= [a-z]+')
+    texts = {"cats": True, "((ss))": True, "cat": False, "((as)": False, "(as)s": False}
+    assert {text: accepts(text) for text in texts} == texts
 
 
-def test_a_slow_mask_holds_up_only_its_own_answer(llm, monkeypatch):
-    expected = llm.generate("A", regex="[a-z]{30}", seed=0).text
-    started, released, next_mask = (
-        threading.Event(),
-        threading.Event(),
-        constraint.Constraint._next_mask,
-    )
-
-    def held(self):
-        started.set()
-        assert released.wait(60)
-        return next_mask(self)
-
-    monkeypatch.setattr(constraint.Constraint, "_next_mask", held)
-    stream = llm.stream("A", regex="[a-z]{30}", seed=0)
-    assert started.wait(60)
+def test_a_slow_mask_holds_up_only_its_own_answer(llm):
+    expected, released = llm.generate("A", regex="[a-z]{30}", seed=0).text, threading.Event()
+    order = llm.prepare("A", False, {"regex": "[a-z]{30}", "seed": 0})
+    for worker in (order.grammar.workers.fast, order.grammar.workers.slow):
+        worker.thread.submit(released.wait, 60)
+    llm.engine.submit([held := Generation(order)])
     assert len(llm.generate("B", max_tokens=20, ignore_eos=True).token_ids) == 20
+    assert held.generated == 1
     released.set()
-    assert stream.result().text == expected
+    assert held.result().text == expected
 
 
-def test_a_long_bounded_string_outlasts_the_lexers_limit_on_states(llm):
-    schema, word = {"type": "string", "maxLength": 20000}, llm.tokenizer.id_of("▁word")
-    follower, logits = compiled(llm, json_schema=schema).start(), np.zeros(32008, np.float32)
-    for token in [llm.tokenizer.id_of('"'), *[word] * 4000]:
-        assert follower.allowed(logits)[token] == 0
-        assert not follower.accept(token)
-    assert follower.allowed(logits)[word] == -np.inf
+def test_a_grammar_that_explodes_in_mid_answer_fails_alone(llm):
+    """It forces 2^60 characters. Its worker ends, and the other answer is replayed to the next."""
+    rules = [f"r{n} ::= r{n + 1} r{n + 1}" for n in range(60)]
+    bomb = "\n".join(["root ::= [0-9] r0 root?", *rules, 'r60 ::= "a"'])
+    logits = np.zeros(32008, np.float32)
+    bystander = compiled(llm, regex="[ab]{50}[cd]").start()
+    for _ in range(49):
+        bystander.accept(llm.tokenizer.id_of("a"))
+        bystander.allowed(logits)
+    with pytest.raises(moekit.MoekitError, match="takes over 3 s or 512 MiB"):
+        llm.generate("A", grammar=bomb)
+    bystander.accept(llm.tokenizer.id_of("b"))
+    allowed = np.flatnonzero(bystander.allowed(logits) == 0)
+    assert {llm.tokenizer.token_bytes(token) for token in allowed.tolist()} == {b"c", b"d"}
 
 
 def test_schemas_may_carry_annotations_and_any_property_names(llm):
@@ -163,8 +170,9 @@ COSTLY = {"type": "string", "pattern": "a?b?" * 2100}
         ({"json_schema": COSTLY}, "limit is 8,192"),
         ({"json_schema": {"default": COSTLY, "$ref": "#/default"}}, "limit is 8,192"),
         ({"regex": COSTLY["pattern"]}, "limit is 8,192"),
-        ({"json_schema": {"required": [*map(str, range(5001))]}}, "limit is 5,000"),
-        ({"json_schema": {"patternProperties": {f"{n}": {} for n in range(65)}}}, "limit is 64"),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"grammar": 'root ::= ("a"'}, "not closed"),
+        ({"grammar": 'root ::= "a" | *'}, "unexpected '\\*'"),
         ({"grammar": "root ::= " + '"a"? "b"? ' * 3000}, "cannot be enforced"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"regex": 5}, "Give a string"),

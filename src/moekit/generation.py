@@ -12,6 +12,7 @@ from moekit.completion import Completion, Experts, FinishReason, ToolCall, Updat
 from moekit.engine.request import Request
 from moekit.engine.runner import Prediction
 from moekit.engine.sampling import Draw, Logprob, Sampler, choose, log_probabilities
+from moekit.engine.scheduler import Owner
 from moekit.engine.speculation import Guess, Lookup
 from moekit.order import Order
 from moekit.text.answer import AnswerParser
@@ -84,11 +85,12 @@ class Generation(Awaited):
         self._held: Update | None = None
         self._ended = self._has_called = False
 
-    def isolate(self, cache_salt: bytes) -> None:
-        """Share the prefix cache only with requests of this salt, and only in large units.
+    def isolate(self, owner: Owner, cache_salt: bytes, uses_cache: bool) -> None:
+        """Prepare it to run among clients who must not starve or read one another.
 
-        That is for requests from clients who must not learn one another's prompts.
+        It then shares the prefix cache only with requests of this salt, and only in large units.
         """
+        self.owner, self.is_private = owner, not uses_cache
         self.cache_salt = hashlib.sha256(cache_salt).digest() + self.cache_salt
         self.delimiters = self.order.prompts.eos_ids
 
@@ -169,18 +171,20 @@ class Generation(Awaited):
         self.first_at = self.first_at or self.last_at
         is_eos = token in self.order.prompts.eos_ids
         is_stop = token in options.stop_token_ids and not (self.order.is_json or self._has_called)
-        is_cut = is_stop or (is_eos and not options.ignore_eos)
-        is_whole = self._constraint is not None and self._constraint.accept(token)
-        last = is_cut or is_whole or not self._left
+        # A grammar allows an end-of-text token only once it is complete, and nothing after that.
+        is_cut = is_stop or (is_eos and not (options.ignore_eos and self._constraint is None))
+        last = is_cut or not self._left
         is_shown = not (is_eos or is_cut or token in self.order.skipped_ids)
         text = self._characters.push(self._bytes(token) if is_shown else b"", last)
         parts = self._parser.push(text, last, may_stop=self.generated > options.min_tokens)
-        self.ends_message = is_eos or is_whole
+        self.ends_message = is_eos
         self._has_called |= bool(parts.calls)
-        if self._parser.stopped or is_cut or is_whole:
+        if self._parser.stopped or is_cut:
             self._ended, self.finish_reason = True, "tool_calls" if self._has_called else "stop"
         elif last:
             self._ended, self.finish_reason = True, "length"
+        elif self._constraint:
+            self._constraint.accept(token)
         if self.wants_experts or not self._ended:
             self.tokens.append(token)
         self._add(Update(token, *parts, self._logprob(token, logits)))

@@ -70,8 +70,8 @@ def prepare(
         ids = prompts.conversation(prompt, use.offered, variables, ending)
         thinking = chat_format.thinking_after(ids, prompt[-1] if continues else None)
         calls = chat_format.call_format if use.callable else None
-        if chat["reasoning_effort"] == "none" and thinking == "already" and not continues:
-            raise MoekitError("This model always thinks. Leave out reasoning_effort.")
+        if False in (variables.get("enable_thinking"), variables.get("thinking")) and not continues:
+            options, thinking = _without_thinking(prompts, options, thinking), "never"
     else:
         ids = prompts.raw(prompt)
     if options.return_experts and options.max_tokens != 0 and len(ids) == prompts.context:
@@ -102,3 +102,16 @@ def prepare(
         grammar=grammar,
         is_json=options.json_schema is not None or use.required,
     )
+
+
+def _without_thinking(prompts: Prompts, options: Sampling, thinking: Thinking) -> Sampling:
+    """Where the template has not closed the model's thoughts, ban the token that opens them."""
+    if thinking == "never":
+        return options
+    opener = prompts.require_tokenizer().id_of(THINK)
+    if thinking == "already" or opener is None or opener >= prompts.config.vocab_size:
+        raise MoekitError(
+            "This model's thinking cannot be switched off. "
+            "Leave out reasoning_effort and enable_thinking."
+        )
+    return options.updated(logit_bias={**options.logit_bias, opener: -100})

@@ -231,6 +231,7 @@ def test_fields_that_change_nothing_are_accepted(server):
     fields |= {"prediction": {"type": "content", "content": "a"}, "id_slot": -1, "session_id": "a"}
     fields |= {"prompt_cache_retention": "24h", "prompt_cache_options": {}, "promptCacheKey": "a"}
     fields |= {"usage": {"include": True}, "keep_alive": 5, "return_progress": True}
+    fields |= {"extra_body": {}, "stop_sequences": [], "repeat_last_n": 64, "do_sample": True}
     plain, padded = (server.chat(extra_body=each, **SEEDED).choices for each in ({}, fields))
     assert plain == padded
 
@@ -270,9 +271,13 @@ DEEP_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
         ({"functions": [{"name": "f"}]}, "not supported"),
         ({"maxTokens": 5}, "Did you mean max_tokens"),
         ({"stop_sequences": ["a"]}, "Did you mean stop"),
-        ({"system": "Be brief."}, "Did you mean a system message"),
+        ({"system": "Be brief."}, "Did you mean messages"),
         ({"template_options": {"a": 1}}, "Did you mean chat_template_kwargs"),
         ({"bad_words": ["a"]}, "bad_words is not supported"),
+        ({"typicalP": 0.5}, "typicalP is not supported"),
+        ({"options": {"num_predict": 1}}, "to the top level"),
+        ({"repeat_last_n": 64, "repetition_penalty": 1.1}, "repeat_last_n is not supported"),
+        ({"thinking": {"type": "enabled"}, "think": False}, "two different values"),
         ({"mirostat": 2}, "mirostat is not supported"),
         ({"prompt_logprobs": 0}, "prompt_logprobs is not supported"),
         ({f"extra{n}": n for n in range(100)} | {"typical_p": 0.5}, "over 100 unknown fields"),

@@ -102,11 +102,14 @@ def test_a_large_body_is_refused_unread(server):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def test_endless_headers_are_cut_off(server):
+def test_endless_headers_and_trailers_are_cut_off(server):
     address = urlsplit(server.url)
     with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nPadding: " + b"a" * 70000)
         assert connection.recv(12) == b"HTTP/1.1 400"
+    connection = server.raw("Transfer-Encoding: chunked", b"0\r\n")
+    with connection, pytest.raises(ConnectionError):
+        connection.sendall(b"Padding: a\r\n" * 2**22)
 
 
 def test_large_bodies_share_a_budget_which_small_ones_do_not_need(server):

@@ -163,6 +163,7 @@ TOO_COSTLY = [
     {"prompt": "a", "json_schema": {"type": "string", "pattern": "a?b?" * 2000}},
     {"prompt": "a", "json_schema": {"patternProperties": {f"^a{n}b": {} for n in range(3000)}}},
     {"prompt": "a", "grammar": "root ::= " + '"a"? "b"? ' * 20000},
+    {"prompt": "a", "regex": "(?i)" + r"[\s\S]" * 1300},
     {"prompt": "a", "regex": "[ab]c{1000000000}", "n": 8},
     {"prompt": [5] * 4000, "echo": True, "logprobs": 20, "n": 100},
 ]

@@ -120,17 +120,18 @@ class Engine:
 
     def _gather(self) -> bool:
         """Take in new requests and drop cancelled ones. False ends the thread."""
+        # The lock is left free meanwhile, since a server's event loop takes it to submit.
+        for request in (arrivals := self._arrivals.copy()):
+            try:
+                self.scheduler.add(request)
+            except Exception as error:
+                self._retire(request, error)
+        for request in self._requests():
+            if request.cancelled or _EXITING.is_set():
+                self._retire(request)
         with self._lock:
-            arrivals, self._arrivals = self._arrivals, []
-            for request in arrivals:
-                try:
-                    self.scheduler.add(request)
-                except Exception as error:
-                    self._retire(request, error)
-            for request in self._requests():
-                if request.cancelled or _EXITING.is_set():
-                    self._retire(request)
-            if not self._requests():
+            del self._arrivals[: len(arrivals)]
+            if not (self._arrivals or self._requests()):
                 self._thread = self._ahead = None
             return self._thread is not None
 

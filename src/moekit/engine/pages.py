@@ -1,5 +1,6 @@
 """Who owns each page of the cache, and which tokens it holds. Integers only."""
 
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 Parent = int | bytes
 """The page before, or for a first page, whatever besides the tokens shapes the keys and values."""
 
+Tokens = tuple[int, ...]
 Delimiters = Container[int] | None
 """The tokens that end a message, if a prefix is reused only in whole pages and whole messages.
 
@@ -35,8 +37,9 @@ class PagePool:
         self._blank = list(reversed(range(pages)))  # a stack, so that touched memory is reused
         self._idle: dict[int, None] = {}  # least recently used first
         self._users: Counter[int] = Counter()
-        self._children: dict[Parent, dict[tuple[int, ...], int]] = {}
-        self._contents: dict[int, tuple[Parent, tuple[int, ...]]] = {}
+        self._pages: dict[tuple[Parent, Tokens], int] = {}
+        self._contents: dict[int, tuple[Parent, Tokens]] = {}
+        self._children: dict[Parent, list[Tokens]] = {}  # sorted
 
     @property
     def available(self) -> int:
@@ -53,16 +56,11 @@ class PagePool:
     def match(self, root: bytes, tokens: Sequence[int], delimiters: Delimiters = None) -> Match:
         pages: list[int] = []
         while True:
-            start = len(pages) * self.page_size
-            children = self._children.get(pages[-1] if pages else root, {})
+            parent, start = pages[-1] if pages else root, len(pages) * self.page_size
             wanted = tuple(tokens[start : start + self.page_size])
-            if len(wanted) < self.page_size or wanted not in children:
-                length, page = max(
-                    ((_reusable(held, wanted, delimiters), p) for held, p in children.items()),
-                    default=(0, 0),
-                )
-                return Match(pages, page, length)
-            pages.append(children[wanted])
+            if len(wanted) < self.page_size or (parent, wanted) not in self._pages:
+                return Match(pages, *self._best_partial(parent, wanted, delimiters))
+            pages.append(self._pages[parent, wanted])
 
     def in_use(self, page: int) -> bool:
         return self._users[page] > 0
@@ -89,21 +87,39 @@ class PagePool:
         self, page: int, parent: Parent, tokens: Sequence[int], delimiters: Delimiters = None
     ) -> int:
         """Record what a page holds. Returns the page to use from now on, which may be a twin."""
-        siblings, held = self._children.get(parent, {}), tuple(tokens)
-        if held in siblings:
+        held = tuple(tokens)
+        if (parent, held) in self._pages:
             self.release(page)
-            return self.share(siblings[held])
-        for start, other in list(siblings.items()):
-            if start == held[: len(start)] and _reusable(start, held, delimiters) == len(start):
-                self._forget(other)  # the new page serves everyone whom it did
-        self._children.setdefault(parent, {})[held], self._contents[page] = page, (parent, held)
+            return self.share(self._pages[parent, held])
+        for length in _cuts(held, delimiters) if parent in self._children else ():
+            if (outgrown := self._pages.get((parent, held[:length]))) is not None:
+                self._forget(outgrown)  # the new page serves everyone whom it did
+        insort(self._children.setdefault(parent, []), held)
+        self._pages[parent, held], self._contents[page] = page, (parent, held)
         return page
+
+    def _best_partial(
+        self, parent: Parent, wanted: Tokens, delimiters: Delimiters
+    ) -> tuple[int, int]:
+        """The child of `parent` that can give the most of `wanted`, and how many tokens that is."""
+        children = self._children.get(parent, [])
+        for length in reversed(_cuts(wanted, delimiters) if children else ()):
+            start = wanted[:length]
+            # Pages that begin with `start` sort together, and one that holds only that is first.
+            index = bisect_left(children, start)
+            held = children[index] if index < len(children) else ()
+            may_go_on = delimiters is None or start[-1] in delimiters
+            if held == start or (may_go_on and held[:length] == start):
+                return self._pages[parent, held], length
+        return 0, 0
 
     def _forget(self, page: int) -> None:
         parent, held = self._contents.pop(page)
-        del self._children[parent][held], self._idle[page]
+        del self._pages[parent, held], self._idle[page]
         assert page not in self._children
-        if not self._children[parent]:
+        siblings = self._children[parent]
+        del siblings[bisect_left(siblings, held)]
+        if not siblings:
             del self._children[parent]
         self._blank.append(page)
 
@@ -115,13 +131,12 @@ def whole_messages(tokens: Sequence[int], delimiters: Delimiters) -> int:
     return next((i + 1 for i in reversed(range(len(tokens))) if tokens[i] in delimiters), 0)
 
 
-def _reusable(held: tuple[int, ...], wanted: tuple[int, ...], delimiters: Delimiters) -> int:
-    """How many tokens a page that holds `held` can give to a sequence that has `wanted` there."""
+def _cuts(tokens: Tokens, delimiters: Delimiters) -> Sequence[int]:
+    """The lengths at which a part of these tokens may be reused, in rising order.
+
+    That is after a delimiter, and also before one: an answer's end token is never computed.
+    """
     if delimiters is None:
-        differences = (i for i, (a, b) in enumerate(zip(held, wanted, strict=False)) if a != b)
-        return next(differences, min(len(held), len(wanted)))
-    # An answer's end token is sampled but never computed, so the page may stop just short of it.
-    # Whole slices are compared, since a loop's time would show how far a guess is right.
-    starts = (wanted[: i + 1] for i, token in enumerate(wanted) if token in delimiters)
-    shared = (start for start in starts if held[: len(start)] == start or held == start[:-1])
-    return min(max(map(len, shared), default=0), len(held))
+        return range(1, len(tokens) + 1)
+    ends = [index for index, token in enumerate(tokens) if token in delimiters]
+    return sorted({length for end in ends for length in (end, end + 1) if length})

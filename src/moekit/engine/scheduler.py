@@ -6,10 +6,11 @@ prefix reuse, decoding and recovery from preemption are all ways of closing that
 
 import math
 from bisect import insort
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from moekit.engine.pages import Delimiters, Match, PagePool, whole_messages
 
@@ -18,6 +19,13 @@ OLDEST_SHARE = 0.25
 """Of a step's prefill budget, the part that the oldest prompt keeps however many are shorter."""
 
 _by_priority = attrgetter("priority")
+
+
+class Owner(NamedTuple):
+    """Whom a server computes a sequence for."""
+
+    client: Hashable
+    request: Hashable
 
 
 @dataclass(eq=False)
@@ -32,8 +40,9 @@ class Sequence:
     is_private: bool = False  # it computes all its own tokens, and leaves none in the cache
     ends_message: bool = False  # its next token would be a delimiter
     paused: bool = False  # it keeps its pages, but gets no work
-    index: int = 0  # among the answers to one request
-    priority: tuple[int, int] = (0, 0)  # lower is served first; set by the scheduler
+    owner: Owner | None = None
+    arrival: int = 0  # the scheduler sets this and the next two
+    priority: tuple[int, int] = (0, 0)  # lower is served first
     expected_hit: int = 0  # what the prefix cache held of it when it began to wait
 
     @property
@@ -50,12 +59,35 @@ class Step(Generic[S]):
     copies: list[tuple[int, int]] = field(default_factory=list)  # pages, from and to, done first
 
 
+@dataclass
+class Budget(Generic[S]):
+    """A step's tokens and compute, as they are given out."""
+
+    tokens: int
+    work: float  # for prefill, in which a token costs 1 + position / `doubling`
+    doubling: float
+    decodes: set[S]
+    chunks: dict[S, int] = field(default_factory=dict)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.tokens - len(self.decodes) - sum(self.chunks.values())
+
+    def give(self, prompt: S, share: float = 1.0) -> None:
+        """Lengthen a prompt's chunk with this share of what is left."""
+        had, cost = self.chunks.get(prompt, 0), 1 + prompt.cached / self.doubling
+        affordable = max(self.work * share / cost, SHORTEST_CHUNK - had, 0)
+        count = math.ceil(min(prompt.uncomputed - had, self.tokens_left * share, affordable))
+        self.chunks[prompt] = had + count
+        self.work -= count * cost
+
+
 class Scheduler(Generic[S]):
     """Continuous batching with chunked prefill and preemption.
 
-    Pages and places in the batch go by priority, which is the order of arrival. A sequence may
-    start ahead of its turn, but is preempted as soon as an earlier one needs the room. Compute goes
-    to decoding first and then to the shortest prompts, while the oldest prompt keeps a share.
+    Pages and places in the batch go by priority: in order of arrival, but with owners taking turns.
+    A sequence may start ahead of its turn, and is then preempted if an earlier one needs the room.
+    Compute goes to decoding first and then to the shortest prompts, and the oldest keeps a share.
     """
 
     def __init__(self, pool: PagePool, step_tokens: int, most_running: int = 256) -> None:
@@ -63,19 +95,20 @@ class Scheduler(Generic[S]):
         self.most_running = min(most_running, step_tokens)
         self.waiting: list[S] = []  # both are sorted by priority
         self.running: list[S] = []
-        self.preemptions = self._requests = self._sequences = 0
+        self.preemptions = self._arrivals = 0
+        self._owners_changed = False
 
     def add(self, sequence: S) -> None:
         if self.pool.pages_for(len(sequence.tokens)) > self.pool.pages:
             raise ValueError("the sequence is longer than the whole cache")
-        # Fair queueing: a request's i-th answer queues as if it had arrived i requests later.
-        self._requests += sequence.index == 0
-        self._sequences += 1
-        sequence.priority = self._requests + sequence.index, self._sequences
+        self._arrivals += 1
+        self._owners_changed |= sequence.owner is not None
+        sequence.arrival, sequence.priority = self._arrivals, (0, self._arrivals)
         sequence.expected_hit = self._length(self._match(sequence))
         insort(self.waiting, sequence, key=_by_priority)
 
     def remove(self, sequence: S) -> None:
+        self._owners_changed |= sequence.owner is not None
         if sequence in self.waiting:
             self.waiting.remove(sequence)
         elif sequence in self.running:
@@ -86,12 +119,14 @@ class Scheduler(Generic[S]):
 
         A token costs 1 + position / `doubling`, since attention grows with the position.
         """
+        self._rank()
         for sequence in self.running:  # which loses its last entries if they are preempted
             self._grow(sequence)
-        decoding = [s for s in self.running if s.uncomputed == 1 and not s.paused]
+        decodes = {s for s in self.running if s.uncomputed == 1 and not s.paused}
+        budget = Budget(self.step_tokens, work, doubling, decodes)
         step: Step[S] = Step()
-        chunks = self._prefill(step, self.step_tokens - len(decoding), work, doubling)
-        counts = dict.fromkeys(decoding, 1) | chunks
+        self._prefill(step, budget)
+        counts = dict.fromkeys(budget.decodes, 1) | budget.chunks
         step.work = [(s, counts[s]) for s in self.running if s in counts]
         return step
 
@@ -104,6 +139,7 @@ class Scheduler(Generic[S]):
 
     def schedule_ahead(self, running: Step[S]) -> Step[S] | None:
         """The step after one that is still running, if it is just the next token of everyone."""
+        self._rank()
         reached = {sequence: sequence.cached + count for sequence, count in running.work}
         short = [s for s in self.running if len(s.pages) < self.pool.pages_for(len(s.tokens) + 1)]
         if (
@@ -126,39 +162,44 @@ class Scheduler(Generic[S]):
         for index in filled:
             self._publish(sequence, index)
 
-    def _prefill(self, step: Step[S], tokens: int, work: float, doubling: float) -> dict[S, int]:
-        """Share a step's tokens and compute among prompts, and admit those that get some."""
-        prompts = [s for s in self.running if s.uncomputed > 1] + self.waiting
-        prompts = [s for s in prompts if not s.paused]
-        chunks: dict[S, int] = {}
-        if not prompts:
-            return chunks
+    def _rank(self) -> None:
+        """Round-robin over clients, and over each one's requests, so that none can take it all."""
+        if not self._owners_changed:
+            return
+        self._owners_changed = False
+        order = sorted((*self.running, *self.waiting), key=attrgetter("arrival"))
+        for group in (lambda owner: owner, attrgetter("client")):
+            turns: Counter[Hashable] = Counter()
+            for sequence in order:
+                if sequence.owner:
+                    sequence.priority = turns[group(sequence.owner)], sequence.arrival
+                    turns[group(sequence.owner)] += 1
+            order.sort(key=_by_priority)
+        self.running.sort(key=_by_priority)
+        self.waiting.sort(key=_by_priority)
 
-        def extend(sequence: S, share: float = 1.0) -> None:
-            nonlocal tokens, work
-            had, cost = chunks.get(sequence, 0), 1 + sequence.cached / doubling
-            affordable = max(work * share / cost, SHORTEST_CHUNK - had)
-            count = math.ceil(min(sequence.uncomputed - had, tokens * share, affordable))
-            chunks[sequence] = had + count
-            tokens, work = tokens - count, work - count * cost
-
-        oldest = min(prompts, key=_by_priority)
-        if oldest.pages or self._admit(oldest, step, chunks):
-            extend(oldest, OLDEST_SHARE)
+    def _prefill(self, step: Step[S], budget: Budget[S]) -> None:
+        """Give the rest of the budget to prompts, and admit those that get some."""
+        begun = [s for s in self.running if s.uncomputed > 1 and not s.paused]
+        waiting = [s for s in self.waiting if not s.paused]
+        if not begun and not waiting:
+            return
+        oldest = min(begun + waiting[:1], key=attrgetter("arrival"))
+        if oldest.pages or self._admit(oldest, step, budget):
+            budget.give(oldest, OLDEST_SHARE)
         refused: S | None = None
-        for sequence in sorted(prompts, key=lambda s: (s.uncomputed, s.priority)):
-            is_alone = chunks.keys() <= {oldest}
-            if not tokens or (work <= 0 and not is_alone):
+        for prompt in sorted(begun + waiting, key=lambda s: (s.uncomputed, s.priority)):
+            has_others = not budget.chunks.keys() <= {oldest}
+            if not budget.tokens_left or (has_others and budget.work <= 0):
                 break
-            if sequence is oldest and not is_alone:
+            if prompt is oldest and has_others:
                 continue  # the shorter prompts that are in the step would wait for it
-            if refused and not sequence.pages and _needs_more(sequence, refused):
+            if refused and not prompt.pages and _needs_more(prompt, refused):
                 continue
-            if sequence.pages or self._admit(sequence, step, chunks):
-                extend(sequence)
+            if prompt.pages or self._admit(prompt, step, budget):
+                budget.give(prompt)
             else:
-                refused = sequence
-        return {sequence: count for sequence, count in chunks.items() if count}
+                refused = prompt
 
     def _match(self, sequence: S) -> Match:
         reusable = sequence.tokens[: 0 if sequence.is_private else sequence.logits_from]
@@ -172,7 +213,7 @@ class Scheduler(Generic[S]):
             len(self.running) < self.most_running or self.running[-1].priority > sequence.priority
         )
 
-    def _admit(self, sequence: S, step: Step[S], scheduled: Container[S]) -> bool:
+    def _admit(self, sequence: S, step: Step[S], budget: Budget[S]) -> bool:
         """Start a waiting sequence, preempting later ones if that makes enough room."""
         if not self._has_place_for(sequence):
             return False
@@ -185,7 +226,7 @@ class Scheduler(Generic[S]):
             return needed <= pool.available and len(self.running) < self.most_running
 
         if not fits():
-            kept = [s for s in self.running if s.priority < sequence.priority or s in scheduled]
+            kept = [s for s in self.running if s.priority < sequence.priority or s in budget.chunks]
             if len(kept) == len(self.running):
                 return False
             shared = set(match.pages).union(*(s.pages for s in kept))
@@ -193,6 +234,7 @@ class Scheduler(Generic[S]):
                 return False
             victims = [s for s in self.running if s not in kept]
             while not fits():
+                budget.decodes.discard(victims[-1])
                 self._preempt(victims.pop())
             match = self._match(sequence)  # they may have replaced its partial page
         self.waiting.remove(sequence)

@@ -2,67 +2,58 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from moekit.server.errors import ApiError
 from moekit.server.protocol import CHOICES
 
 FAIR_SHARE = 0.75
-"""Of the queue. The rest is kept free from bulk requests, and from any one of several API keys."""
+"""Of the queue or the memory. The rest is kept from bulk requests, and from any one API key."""
 BULK_ANSWERS = 8
 """A request for more answers than this is a bulk request."""
 
 SMALL_BYTES, LARGE_BYTES = 64 * 2**10, 128 * 2**20
-"""Requests past the first size are large, and together they may take the second."""
-GRAMMAR_WEIGHT = 8
-"""Each answer has its own copy of the compiled grammar, which counts this many times its source."""
+"""Bodies past the first size are large, and together they may take the second."""
+
+
+class Quota:
+    """An amount that clients share. Only the event loop uses it, so it needs no lock."""
+
+    def __init__(self, total: int, has_several_clients: bool) -> None:
+        self.total, self._has_several_clients = total, has_several_clients
+        self._held: Counter[int] = Counter()
+
+    @contextmanager
+    def hold(self, amount: int, client: int, cause: str, is_bulk: bool = False) -> Iterator[None]:
+        used, own, share = self._held.total(), self._held[client], self.total * FAIR_SHARE
+        if (
+            used + amount > self.total
+            or (is_bulk and used and used + amount > share)
+            or (self._has_several_clients and own and own + amount > share)
+        ):
+            raise ApiError(429, f"{cause} Try again shortly.", code="rate_limit_exceeded")
+        self._held[client] += amount
+        try:
+            yield
+        finally:
+            self._held[client] -= amount
 
 
 class Admission:
-    """Only the event loop uses it, so it needs no lock."""
+    """A client is the index of an API key."""
 
     def __init__(self, max_queue: int, has_several_keys: bool) -> None:
-        self._max_queue, self._has_several_keys = max_queue, has_several_keys
-        self._answers: Counter[int] = Counter()  # by API key
-        self._bytes = 0
+        self._queue = Quota(max_queue, has_several_keys)
+        self._memory = Quota(LARGE_BYTES, has_several_keys)
 
-    @contextmanager
-    def answers(self, count: int, client: int) -> Iterator[None]:
+    def answers(self, count: int, client: int) -> AbstractContextManager[None]:
         """Holds places in the queue."""
-        if count > (most := min(CHOICES, self._max_queue)):
+        if count > (most := min(CHOICES, self._queue.total)):
             message = f"The request asks for {count:,} answers, and the limit is {most}. Split it."
             raise ApiError(400, message, "n")
-        queued, own, share = (
-            self._answers.total(),
-            self._answers[client],
-            self._max_queue * FAIR_SHARE,
-        )
-        if (
-            queued + count > self._max_queue
-            or (count > BULK_ANSWERS and queued and queued + count > share)
-            or (self._has_several_keys and own and own + count > share)
-        ):
-            raise _busy(f"The queue has no room for {count} more answers.")
-        self._answers[client] += count
-        try:
-            yield
-        finally:
-            self._answers[client] -= count
+        cause = f"The queue has no room for {count} more answers."
+        return self._queue.hold(count, client, cause, is_bulk=count > BULK_ANSWERS)
 
-    @contextmanager
-    def memory(self, size: int) -> Iterator[None]:
-        """Holds room for a part of a body, or for grammars. A small one needs none."""
-        size = size if size > SMALL_BYTES else 0
-        if size > LARGE_BYTES:
-            raise ApiError(400, "The grammar is too large for so many answers. Lower n.", "n")
-        if self._bytes + size > LARGE_BYTES:
-            raise _busy("The server holds too many large requests.")
-        self._bytes += size
-        try:
-            yield
-        finally:
-            self._bytes -= size
-
-
-def _busy(cause: str) -> ApiError:
-    return ApiError(429, f"{cause} Try again shortly.", code="rate_limit_exceeded")
+    def memory(self, size: int, client: int) -> AbstractContextManager[None]:
+        """Holds room for a part of a large body."""
+        return self._memory.hold(size, client, "The server holds too many large requests.")

@@ -12,12 +12,12 @@ SEND_SECONDS = 20
 class Connection(HttpToolsProtocol):
     _header_timer: asyncio.TimerHandle | None = None
     _send_timer: asyncio.TimerHandle | None = None
-    _header_bytes: int | None = None  # while headers are being read
+    _header_bytes = 0  # since the headers ended or the body grew, so trailers count too
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # so that any unsent byte calls `pause_writing`
-        self._expect_headers(self.timeout_keep_alive)
+        self._expect_headers(HEADER_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._header_timer)
@@ -25,21 +25,23 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
         super().data_received(data)
-        if self._header_bytes is not None:
-            self._header_bytes += len(data)
-            if self._header_bytes > HEADER_BYTES:
-                self.send_400_response(f"The headers are over the limit of {HEADER_BYTES:,} bytes.")
+        if self._header_bytes > HEADER_BYTES:
+            self.send_400_response(f"The headers are over the limit of {HEADER_BYTES:,} bytes.")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._header_bytes = 0
         self._expect_headers(HEADER_SECONDS)
 
     def on_headers_complete(self) -> None:
         _cancel(self._header_timer)
-        self._header_bytes = None
+        self._header_bytes = 0
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
 
     def on_response_complete(self) -> None:
         # uvicorn's keep-alive timer stops at the first byte, even if no request follows.

@@ -3,7 +3,7 @@
 import asyncio
 import codecs
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -13,17 +13,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from moekit import console
+from moekit.engine.scheduler import Owner
 from moekit.errors import MoekitError, PromptTooLong
 from moekit.generation import Generation
 from moekit.llm import LLM
 from moekit.order import Order
-from moekit.server.admission import GRAMMAR_WEIGHT, SMALL_BYTES, Admission
+from moekit.server.admission import SMALL_BYTES, Admission
 from moekit.server.choices import Choice
 from moekit.server.errors import ApiError, explained
 from moekit.server.fields import MOST_UNKNOWN, ignored_fields
 from moekit.server.metrics import Metrics
 from moekit.server.protocol import BODY_BYTES, Body, ChatBody
-from moekit.server.reply import Reply
+from moekit.server.reply import Reply, while_connected
 
 STALL_SECONDS, BODY_SECONDS = 10, 60
 """The longest pause in a body, and the longest time for all of it."""
@@ -43,12 +44,13 @@ class Service:
     metrics: Metrics
     admission: Admission
     noted_fields: set[str] = field(default_factory=set)
-    # Large prompts and grammars take turns, which bounds their memory and keeps small ones moving.
-    slow_lane: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2))
+    _lanes: dict[Hashable, ThreadPoolExecutor] = field(default_factory=dict)
 
-    async def off_loop(self, is_slow: bool, work: Callable[..., T], *arguments: Any) -> T:
-        executor = self.slow_lane if is_slow else None
-        return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
+    def off_loop(self, lane: Hashable, work: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        """Work in one lane takes turns, which bounds its memory and delays nothing outside it."""
+        if lane and lane not in self._lanes:
+            self._lanes[lane] = ThreadPoolExecutor(1)
+        return asyncio.get_running_loop().run_in_executor(self._lanes.get(lane), work, *arguments)
 
     def note_ignored(self, fields: list[str]) -> None:
         for name in fields:
@@ -82,14 +84,14 @@ class Endpoint:
         """Reads and checks a request. Whatever room it is given is held until `held` closes."""
         service, admission, client = self.service, self.service.admission, request.state.client
         data = await _read(request, admission, held)
-        is_large = len(data) > SMALL_BYTES
+        lane = (client, "large") if len(data) > SMALL_BYTES else None
         parse = self.body_type.parse
-        body = await service.off_loop(True, parse, data) if is_large else parse(data)
+        body = await service.off_loop(lane, parse, data) if lane else parse(data)
         service.note_ignored(ignored_fields(body.model_extra or {}, self.body_type.model_fields))
         held.enter_context(admission.answers(body.answers, client))
-        held.enter_context(admission.memory(GRAMMAR_WEIGHT * body.grammar_bytes * body.answers))
-        is_slow = is_large or body.grammar_bytes > 0
-        choices = await service.off_loop(is_slow, self._prepare, body, client)
+        lane = (client, "grammar") if body.has_grammar else lane
+        preparing = service.off_loop(lane, self._prepare, body, client)
+        choices = await while_connected(preparing, request.receive)
         return Reply(service.llm.engine, service.metrics, service.model, body, choices)
 
     def _prepare(self, body: Body, client: int) -> list[Choice]:
@@ -104,13 +106,13 @@ class Endpoint:
             ) from None
         except MoekitError as error:
             raise ApiError(400, str(error)) from None
+        owner, salt = Owner(client, request=object()), f"{client}:{body.cache_salt or ''}".encode()
         choices: list[Choice] = []
         for order in orders:
             for index in range(n):
                 seed = None if options["seed"] is None else options["seed"] + index
                 generation = Generation(replace(order, options=order.options.updated(seed=seed)))
-                generation.isolate(f"{client}:{body.cache_salt or ''}".encode())
-                generation.index, generation.is_private = len(choices), body.cache_prompt is False
+                generation.isolate(owner, salt, uses_cache=body.cache_prompt is not False)
                 choices.append(self.choice_type(len(choices), generation))
         return choices
 
@@ -118,19 +120,19 @@ class Endpoint:
 def _within_details(orders: list[Order], n: int) -> list[Order]:
     """Refuses a reply past `DETAILS`. Answers with no `max_tokens` get the most that fits."""
     options, prompts = orders[0].options, orders[0].prompts
-    each = 0 if options.logprobs is None else 1 + options.logprobs
-    each += prompts.config.layers if options.return_experts else 0
+    per_token = 0 if options.logprobs is None else 1 + options.logprobs
+    per_token += prompts.config.layers if options.return_experts else 0
     echoed = sum(len(order.ids) for order in orders) if options.echo else 0
-    room = DETAILS // n - echoed * max(each, 1)
-    fitting = room // (each * len(orders)) if each else prompts.context
+    left = DETAILS // n - echoed * max(per_token, 1)
+    most_tokens = left // (per_token * len(orders)) if per_token else prompts.context
     wanted = max(options.min_tokens, 1) if options.max_tokens is None else options.max_tokens
-    if room < 0 or min(wanted, prompts.context) > fitting:
+    if left < 0 or min(wanted, prompts.context) > most_tokens:
         raise MoekitError(
             f"The reply could hold over {DETAILS:,} log-probabilities, echoed tokens or experts. "
             "Lower n, max_tokens or the number of log-probabilities, or split the request."
         )
-    if options.max_tokens is None and fitting < prompts.context:
-        return [replace(order, options=options.updated(max_tokens=fitting)) for order in orders]
+    if options.max_tokens is None and most_tokens < prompts.context:
+        return [replace(order, options=options.updated(max_tokens=most_tokens)) for order in orders]
     return orders
 
 
@@ -146,7 +148,7 @@ async def _read(request: Request, admission: Admission, held: ExitStack) -> byte
                 deadline.reschedule(min(loop.time() + STALL_SECONDS, end))
                 data += piece
                 if len(data) - admitted > SMALL_BYTES:
-                    held.enter_context(admission.memory(len(data) - admitted))
+                    held.enter_context(admission.memory(len(data) - admitted, request.state.client))
                     admitted = len(data)
                 if len(data) > BODY_BYTES:
                     raise too_large

@@ -37,10 +37,12 @@ UNSUPPORTED = {
     "include_reasoning": (True,),
     "length_penalty": (1,),
     # llama.cpp's
-    **_fields("dry_multiplier dynatemp_range mirostat xtc_probability n_indent n_probs", 0),
+    **_fields(
+        "dry_multiplier dynatemp_range mirostat mirostat_mode xtc_probability n_indent n_probs", 0
+    ),
     **_fields("typical_p typ_p tfs_z", 1),
     **_fields("top_n_sigma t_max_predict_ms", -1, 0),
-    **_fields("adaptive_target repeat_last_n", -1),
+    **_fields("adaptive_target", -1),
     **_fields("reasoning_budget reasoning_budget_tokens thinking_budget_tokens", -1),
     **_fields("grammar_lazy grammar_triggers generation_prompt thinking_forced_open", *OFF),
     **_fields("lora post_sampling_probs response_fields return_tokens", *OFF),
@@ -50,7 +52,7 @@ UNSUPPORTED = {
     "reasoning_format": ("auto", "deepseek"),
     # transformers' and SGLang's
     **_fields("bad_words_ids no_repeat_ngram_size lora_path stop_regex no_stop_trim", *OFF),
-    **_fields("do_sample separate_reasoning", True),
+    **_fields("separate_reasoning", True),
     "num_beams": (1,),
 }
 """Each is refused unless it is null, or has one of these values, which change nothing."""
@@ -65,13 +67,15 @@ OTHER_NAMES = {
     "response_format": "format",
     "grammar": "ebnf grammar_string",
     "chat_template_kwargs": "template_options",
-    "reasoning_effort": "reasoning thinking think",
-    "a system message": "system system_prompt instructions",
-    "its fields at the top level": "extra_body options",
+    "reasoning_effort": "reasoning",
+    "messages": "system system_prompt instructions",
 }
 """What other APIs, and moekit's own Python API, call the fields that the server has."""
 
 MEANT = {other: ours for ours, others in OTHER_NAMES.items() for other in others.split()}
+
+WRAPPERS = ("extra_body", "options")
+"""These hold fields that belong at the top level."""
 
 FOR_BOOKKEEPING = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
@@ -85,16 +89,21 @@ def ignored_fields(unknown: Mapping[str, Any], known: Collection[str]) -> list[s
         raise ApiError(400, f"The body has over {MOST_UNKNOWN} unknown fields. Leave them out.")
     ours = {_plain(name): name for name in known}
     ours |= {_plain(other): meant for other, meant in MEANT.items()}
+    unsupported = {_plain(name): name for name in UNSUPPORTED}
     ignored = []
     for name, value in unknown.items():
-        if value is None or name in FOR_BOOKKEEPING or value in UNSUPPORTED.get(name, ()):
+        if value in (None, "", [], {}) and name not in UNSUPPORTED:
             continue
-        if name in UNSUPPORTED:
-            raise ApiError(400, f"{name} is not supported. Leave it out.", name)
-        if near := get_close_matches(_plain(name[:50]), ours, 1, cutoff=0.83):
-            message = f"Unknown field {name:.50}. Did you mean {ours[near[0]]}?"
-            raise ApiError(400, message, name[:50])
-        ignored.append(name[:50])
+        name, plain = name[:50], _plain(name[:50])
+        if name in WRAPPERS:
+            raise ApiError(400, f"{name} is not read. Move its fields to the top level.", name)
+        if near := get_close_matches(plain, unsupported, 1, cutoff=0.9):
+            if value not in (None, *UNSUPPORTED[unsupported[near[0]]]):
+                raise ApiError(400, f"{name} is not supported. Leave it out.", name)
+        elif near := get_close_matches(plain, ours, 1, cutoff=0.83):
+            raise ApiError(400, f"Unknown field {name}. Did you mean {ours[near[0]]}?", name)
+        elif name not in FOR_BOOKKEEPING:
+            ignored.append(name)
     return ignored
 
 

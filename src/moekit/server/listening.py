@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import threading
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
@@ -18,6 +19,7 @@ from moekit.server.connection import Connection
 SWITCH_SECONDS = 0.0005
 """The engine needs the GIL many times a step, and waits this long if another thread has it."""
 
+OPEN_FILES = 2**14
 SEND_BUFFER_BYTES = 64 * 2**10
 """The system's own buffer grows to megabytes, which would hide that a stream is not being read."""
 
@@ -63,6 +65,7 @@ class Server(uvicorn.Server):
 def run(app: ASGIApp, listener: socket.socket, access: Access, shutdown_seconds: float) -> None:
     """Until SIGTERM or Ctrl-C."""
     sys.setswitchinterval(SWITCH_SECONDS)
+    _allow_more_connections()
     config = uvicorn.Config(
         app,
         http=Connection,
@@ -84,3 +87,13 @@ def run(app: ASGIApp, listener: socket.socket, access: Access, shutdown_seconds:
         )
     console.note(f"Chat at {address}, API at {address}/v1")
     server.run([listener])
+
+
+def _allow_more_connections() -> None:
+    """With the usual soft limit of 1,024 open files, one client's idle sockets would take all."""
+    with suppress(ImportError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,7 +1,6 @@
 """The bodies of requests, and the limits on them. `Sampling` checks the ranges of numbers."""
 
 import json
-from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
@@ -43,6 +42,8 @@ class ResponseFormat(BaseModel, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     inline: Object | None = Field(None, alias="schema")  # llama.cpp's place for it
+    strict: bool | None = None  # which a schema always is
+    name: str | None = None
 
     def definition(self) -> Object | None:
         nested = self.json_schema and self.json_schema.definition
@@ -70,8 +71,13 @@ class StructuredOutputs(BaseModel, extra="forbid"):
     grammar: str | None = None
     disable_any_whitespace: Literal[False] | None = None
     disable_additional_properties: Literal[False] | None = None
+    disable_fallback: bool | None = None
     whitespace_pattern: None = None
     structural_tag: None = None
+
+
+class Thinking(BaseModel, extra="forbid"):
+    type: Literal["enabled", "disabled"]
 
 
 class Body(BaseModel):
@@ -103,12 +109,14 @@ class Body(BaseModel):
     max_completion_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
+    do_sample: bool | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    repeat_last_n: int | None = None
     logit_bias: Table[float] | None = None
     seed: int | None = None
     stop: Annotated[List[StopString], Field(max_length=STOP_STRINGS)] | StopString | None = None
@@ -147,10 +155,9 @@ class Body(BaseModel):
     def answers(self) -> int:
         return len(self.prompts()) * (self.n or 1)
 
-    @cached_property
-    def grammar_bytes(self) -> int:
-        """The size of all that is compiled into the request's grammar."""
-        return sum(_limited_size(value, name) for name, value in self._constraints().items())
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self._structured_output())
 
     def prompts(self) -> list[Any]:
         raise NotImplementedError
@@ -170,9 +177,17 @@ class Body(BaseModel):
         limit = next((each for each in limits if each is not None), None)
         options["max_tokens"] = None if limit == UNLIMITED else limit
         options["seed"] = None if self.seed == RANDOM_SEED else self.seed
-        return options | {"stop": self.stop or None} | self._constraints()
+        options["temperature"] = 0 if self.do_sample is False else self.temperature
+        has_penalty = self.presence_penalty or self.frequency_penalty
+        if self.repeat_last_n not in (None, -1) and (
+            has_penalty or self.repetition_penalty not in (None, 1)
+        ):
+            message = "repeat_last_n is not supported: penalties count all tokens. Leave it out."
+            raise ApiError(400, message, "repeat_last_n")
+        output = {name: _limited(value, name) for name, value in self._structured_output().items()}
+        return options | {"stop": self.stop or None} | output
 
-    def _constraints(self) -> Object:
+    def _structured_output(self) -> Object:
         """The structured output, under whichever server's name it came."""
         vllm = self.structured_outputs or StructuredOutputs.model_construct()
         spellings: dict[str, list[Any]] = {
@@ -208,6 +223,8 @@ class ChatBody(Body):
     chat_template_kwargs: Object | None = None
     documents: List[Object] | None = None
     enable_thinking: bool | None = None
+    think: bool | None = None  # Ollama's
+    thinking: Thinking | bool | None = None  # Anthropic's and DeepSeek's
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
@@ -222,22 +239,26 @@ class ChatBody(Body):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         variables = dict(self.chat_template_kwargs or {})
-        for name, value in (
-            ("documents", self.documents),
-            ("enable_thinking", self.enable_thinking),
-        ):
+        thinking = (
+            self.thinking.type == "enabled"
+            if isinstance(self.thinking, Thinking)
+            else self.thinking
+        )
+        switches = [("enable_thinking", on) for on in (self.enable_thinking, self.think, thinking)]
+        for name, value in (("documents", self.documents), *switches):
             if value is not None and variables.setdefault(name, value) != value:
-                raise ApiError(400, f"chat_template_kwargs has another {name}. Give one.", name)
+                raise ApiError(400, f"{name} is given two different values. Give one.", name)
         passed_on = type(self).model_fields.keys() & CHAT_OPTIONS
         return (
             super().options()
             | {name: getattr(self, name) for name in passed_on}
             | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
-            | {"template_options": variables}
+            | {"template_options": variables, "tools": _limited(self.tools, "tools")}
         )
 
-    def _constraints(self) -> Object:
-        return super()._constraints() | ({"tools": self.tools} if self.tools else {})
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or bool(self.tools)
 
 
 class TextBody(Body):
@@ -257,8 +278,8 @@ def _parsed_schema(schema: Object | str | None) -> Any:
     return parsed_if_json(schema) if isinstance(schema, str) else schema
 
 
-def _limited_size(value: Any, param: str) -> int:
+def _limited(value: Any, param: str) -> Any:
     if (size := len(json.dumps(value))) > SCHEMA_BYTES:
         message = f"{param} takes {size:,} bytes, and the limit is {SCHEMA_BYTES:,}. Shorten it."
         raise ApiError(400, message, param)
-    return size
+    return value

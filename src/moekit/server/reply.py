@@ -3,12 +3,14 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
@@ -21,6 +23,8 @@ from moekit.server.metrics import Metrics
 from moekit.server.protocol import Body
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+T = TypeVar("T")
 
 
 class Reply:
@@ -46,17 +50,10 @@ class Reply:
             choice.generation.streaming = bool(self._body.stream)
             choice.generation.notify = partial(_notify, loop, self._events, choice.index)
         self._engine.submit(generations)
-        tasks = [
-            asyncio.create_task(work)
-            for work in (self._send(scope, receive, send), _disconnect(receive))
-        ]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
+            with suppress(ClientDisconnect):
+                await while_connected(self._send(scope, receive, send), receive)
         finally:
-            for task in tasks:
-                task.cancel()
             for generation in generations:
                 generation.cancelled = True
             self._metrics.count_answers(generations, self._usage(), arrived)
@@ -144,6 +141,19 @@ def _notify(
 ) -> None:
     with suppress(RuntimeError):  # the server has stopped
         loop.call_soon_threadsafe(events.put_nowait, (index, event))
+
+
+async def while_connected(work: Awaitable[T], receive: Receive) -> T:
+    """The result of `work`, which is cancelled if the client leaves first."""
+    task, leaving = asyncio.ensure_future(work), asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait((task, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ClientDisconnect
+        return task.result()
+    finally:
+        task.cancel()
+        leaving.cancel()
 
 
 async def _once(data: bytes) -> AsyncIterator[bytes]:

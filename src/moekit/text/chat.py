@@ -89,10 +89,20 @@ class ChatFormat:
         if not isinstance(options := options or {}, Mapping) or options.keys() & set(RESERVED):
             raise MoekitError(f"Template options must be a mapping without {', '.join(RESERVED)}.")
         read = set() if self._is_mistral else self._template.names | self._tool_template.names
-        effort = {} if reasoning_effort is None else {"reasoning_effort": reasoning_effort}
+        variables = dict(options)
+
+        def assign(name: str, value: Any) -> None:
+            if variables.setdefault(name, value) != value:
+                raise MoekitError(f"The options give {name} two different values. Keep one.")
+
         if reasoning_effort == "none":
-            effort = {"enable_thinking": False} | (effort if "reasoning_effort" in read else {})
-        variables = effort | dict(options)
+            assign("enable_thinking", False)
+        if reasoning_effort not in (None, "none") or (
+            reasoning_effort and "reasoning_effort" in read
+        ):
+            assign("reasoning_effort", reasoning_effort)
+        if "enable_thinking" in variables and "enable_thinking" not in read and "thinking" in read:
+            assign("thinking", variables.pop("enable_thinking"))  # DeepSeek's and Granite's name
         # Clients switch thinking off whatever the model, and what is not there is off already.
         if unread := [name for name, value in variables.items() if value and name not in read]:
             raise MoekitError(

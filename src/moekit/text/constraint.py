@@ -1,130 +1,172 @@
-"""Follows an answer through a compiled grammar, and masks the tokens that cannot come next."""
+"""Follows an answer through its grammar, and masks the tokens that cannot come next.
+
+Masks come from worker processes, so a costly grammar never holds up the engine.
+"""
 
 import os
+import pickle
 import re
-import threading
+import subprocess
+import sys
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from itertools import count
+from typing import Any
 
-import llguidance
 import numpy as np
 
 from moekit.errors import SchemaError
-
-LIMITS = llguidance.LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
-"""The lexer keeps every state that a mask visits. This many take up to about 30 MB."""
-
-STACK_BYTES = 2**29
-"""llguidance recurses along a schema's references, and a full stack would end the process."""
-STARTING = threading.Lock()
+from moekit.text import mask_worker
+from moekit.text.mask_worker import CALL_BYTES, CALL_SECONDS, Call, Result
 
 PATIENCE_SECONDS = 0.02
 """The engine waits this long for a token mask. After that, the batch goes on without its answer."""
 
-SLOW_SECONDS = 0.005
-"""After a mask that takes this long, the next goes to a thread where it delays only its like."""
+SLOW_SECONDS = 0.05
+"""Once a mask has taken this long, its answer moves to the worker for slow grammars."""
 
 REPLAY_TOKENS = 32
-"""The lexer may do only so much work between two masks, and this many tokens stay within that."""
+"""llguidance allows only so much work between two masks, and this many tokens stay within that."""
+
+_answer_ids = count()
 
 
-@cache
-def _worker(is_slow: bool) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "moekit-slow-masks" if is_slow else "moekit-masks")
+class MaskWorker:
+    """A worker process, and the one thread that talks to it. A process that ends is replaced."""
+
+    def __init__(self, pickled_vocabulary: bytes) -> None:
+        self.thread, self._vocabulary = ThreadPoolExecutor(1, "moekit-masks"), pickled_vocabulary
+        self._process: subprocess.Popen[bytes] | None = None
+        self._seen: dict[int, int] = {}  # how many of each answer's tokens the process has had
+        self.thread.submit(self._start)
+
+    def mask(self, answer: int, grammar: str, tokens: list[int]) -> Result:
+        """The mask after `tokens`. An answer that is new to the process is replayed to it."""
+        if self._process is None or self._process.poll() is not None:  # someone else killed it
+            self._restart()
+        while True:
+            seen = self._seen.get(answer)
+            new = [] if seen is None else tokens[seen : seen + REPLAY_TOKENS]
+            result = self._call(Call(answer, grammar if seen is None else None, new))
+            self._seen[answer] = (seen or 0) + len(new)
+            if result.error:
+                raise _unenforceable(result.error)
+            if self._seen[answer] == len(tokens):
+                if result.is_full:
+                    self._restart()
+                return result
+
+    def drop(self, answer: int) -> None:
+        if self._seen.pop(answer, None) is not None:
+            self._call(Call(answer))
+
+    def _call(self, call: Call) -> Result:
+        assert self._process and self._process.stdin and self._process.stdout
+        try:
+            self._process.stdin.write(pickle.dumps(tuple(call)))
+            self._process.stdin.flush()
+            return Result(*pickle.load(self._process.stdout))
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self._restart()
+            limits = f"{CALL_SECONDS} s or {CALL_BYTES >> 20} MiB"
+            raise _unenforceable(f"it takes over {limits} for one token") from None
+
+    def _start(self) -> None:
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-P", "-m", mask_worker.__name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # a panic's message could quote a user's schema
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            start_new_session=True,  # which the terminal's Ctrl-C does not reach
+        )
+        self._stop = weakref.finalize(self, _stop, process, os.getpid())
+        assert process.stdin
+        process.stdin.write(self._vocabulary)
+        process.stdin.flush()
+
+    def _restart(self) -> None:
+        if self._process:
+            self._stop()
+        self._seen.clear()
+        self._start()
 
 
-if hasattr(os, "register_at_fork"):  # a child process has none of its parent's threads
-    os.register_at_fork(after_in_child=_worker.cache_clear)
+class MaskWorkers:
+    """New grammars are tried in the slow worker, so that its end costs the other one nothing."""
+
+    def __init__(self, vocabulary: Any) -> None:
+        self.pid, pickled = os.getpid(), pickle.dumps(vocabulary)
+        self.fast, self.slow = MaskWorker(pickled), MaskWorker(pickled)
 
 
 class CompiledGrammar:
     """A grammar that is known to compile, and to allow some first token."""
 
-    def __init__(self, vocabulary: llguidance.LLTokenizer, source: str) -> None:
-        self._vocabulary, self._source, started = vocabulary, source, time.monotonic()
-        self._unused = [self.new_matcher()]
-        self._unused[0].compute_bitmask()
-        _check(self._unused[0])
-        self.is_slow = time.monotonic() - started > PATIENCE_SECONDS
-
-    def new_matcher(self) -> llguidance.LLMatcher:
-        """Compiled afresh, because `deep_copy` would share the lexer's states and its lock."""
-        with ThreadPoolExecutor(1) as deep:
-            with STARTING:
-                usual = threading.stack_size(STACK_BYTES)
-                matcher = deep.submit(
-                    llguidance.LLMatcher, self._vocabulary, self._source, log_level=0, limits=LIMITS
-                )
-                threading.stack_size(usual)
-            return matcher.result()
+    def __init__(self, workers: MaskWorkers, source: str) -> None:
+        self.workers, self.source = workers, source
+        trial, worker = next(_answer_ids), workers.slow
+        first = worker.thread.submit(worker.mask, trial, source, [])
+        worker.thread.submit(worker.drop, trial)
+        self.first = first.result()
 
     def start(self) -> "Constraint":
-        return Constraint(self, self._unused.pop() if self._unused else None)
+        return Constraint(self)
 
 
 class Constraint:
-    """Masks are computed off the engine's thread, so a costly grammar slows only its own answer."""
-
-    def __init__(self, grammar: CompiledGrammar, matcher: llguidance.LLMatcher | None) -> None:
-        self._grammar, self._matcher, self._is_slow = grammar, matcher, grammar.is_slow
+    def __init__(self, grammar: CompiledGrammar) -> None:
+        self._grammar, self._id, self._worker = grammar, next(_answer_ids), grammar.workers.fast
         self._tokens: list[int] = []
-        self._ask_for_mask()
+        self._next: Future[Result] = Future()
+        self._next.set_result(grammar.first)
+        self._deadline = 0.0
 
     def is_ready(self) -> bool:
         """Whether `allowed` would return at once."""
-        if not self._mask.done():
-            wait([self._mask], max(self._deadline - time.monotonic(), 0))
-        return self._mask.done()
+        if not self._next.done():
+            wait([self._next], max(self._deadline - time.monotonic(), 0))
+        return self._next.done()
 
     def allowed(self, logits: np.ndarray) -> np.ndarray:
         """The logits, with minus infinity for every token that cannot come next."""
-        mask = np.frombuffer(self._mask.result(), np.uint8)
+        mask = np.frombuffer(self._next.result().mask, np.uint8)
         return np.where(
             np.unpackbits(mask, count=len(logits), bitorder="little").view(bool),
             logits,
             np.float32(-np.inf),
         )
 
-    def accept(self, token: int) -> bool:
-        """Returns whether that completes the answer."""
-        assert self._matcher is not None
+    def accept(self, token: int) -> None:
+        slow = self._grammar.workers.slow
+        if self._next.result().seconds > SLOW_SECONDS and self._worker is not slow:
+            self.close()
+            self._worker = slow
         self._tokens.append(token)
-        self._matcher.consume_token(token)
-        _check(self._matcher)
-        if self._matcher.is_stopped():
-            return True
-        self._ask_for_mask()
-        return False
-
-    def close(self) -> None:
-        self._mask.cancel()
-
-    def _ask_for_mask(self) -> None:
-        self._mask = _worker(self._is_slow).submit(self._next_mask)
+        worker, source = self._worker, self._grammar.source
+        self._next = worker.thread.submit(worker.mask, self._id, source, self._tokens)
         self._deadline = time.monotonic() + PATIENCE_SECONDS
 
-    def _next_mask(self) -> bytes:
-        self._matcher = self._matcher or self._grammar.new_matcher()
-        started = time.thread_time()
-        mask = self._matcher.compute_bitmask()
-        if self._tokens and "too many states" in self._matcher.get_error():
-            # A long string of bounded length gets here. Most of those states are behind it now.
-            self._matcher = self._grammar.new_matcher()
-            for start in range(0, len(self._tokens), REPLAY_TOKENS):
-                self._matcher.consume_tokens(self._tokens[start : start + REPLAY_TOKENS])
-                mask = self._matcher.compute_bitmask()
-        _check(self._matcher)
-        self._is_slow = time.thread_time() - started > SLOW_SECONDS
-        return mask
+    def close(self) -> None:
+        if self._grammar.workers.pid == os.getpid():
+            self._next.cancel()
+            with suppress(RuntimeError):  # the interpreter is exiting
+                self._worker.thread.submit(self._worker.drop, self._id)
 
 
-def _check(matcher: llguidance.LLMatcher) -> None:
-    if matcher.is_error():
-        # Its first line begins with a position in our grammar. A regex's fault is on a later one.
-        first, *others = matcher.get_error().splitlines()
-        faults = [line.removeprefix("error:") for line in others if line.startswith("error:")]
-        cause = "".join([re.sub(r"^(at )?\d+\(\d+\): ", "", first)[:200], *faults]).rstrip(".")
-        raise SchemaError(
-            f"The schema or grammar cannot be enforced: {cause:.300}. Correct or simplify it."
-        )
+def _stop(process: "subprocess.Popen[bytes]", parent: int) -> None:
+    if os.getpid() == parent:  # and not a fork of it
+        with suppress(OSError), process:
+            process.kill()
+
+
+def _unenforceable(error: str) -> SchemaError:
+    # llguidance's first line begins with a position in our grammar. A regex's fault comes later.
+    first, *others = error.splitlines()
+    faults = [line.removeprefix("error:") for line in others if line.startswith("error:")]
+    cause = "".join([re.sub(r"^(at )?\d+\(\d+\): ", "", first)[:200], *faults]).rstrip(".")
+    return SchemaError(
+        f"The schema or grammar cannot be enforced: {cause:.300}. Correct or simplify it."
+    )

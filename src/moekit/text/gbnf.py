@@ -1,7 +1,7 @@
 """Translates llama.cpp's GBNF grammars into the Lark rules that llguidance compiles.
 
-llguidance ships a translator too, but that one misreads escapes and `.`, and its time grows with
-the square of the number of rules.
+llguidance ships a translator too, but that one misreads escapes and `.`, and its greedy lexemes
+change the language.
 """
 
 import json
@@ -20,76 +20,93 @@ TOKEN = re.compile(
       | "(?P<literal>(?:[^"\\]|\\.)*+)"
       | \[(?P<set>(?:[^\]\\]|\\.)*+)\]
       | (?P<any>\.)
-      | (?P<operator>[()|*+?]|\{\s*\d+\s*(?:,\s*\d*\s*)?\})
+      | (?P<operator>[()|])
+      | (?P<repetition>[*+?]|\{\s*\d+\s*(?:,\s*\d*\s*)?\})
       | (?P<unknown>.)""",
     re.VERBOSE | re.DOTALL,
 )
 CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.", re.DOTALL)
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {character: character for character in '"\\[]-'}
 
-LARGEST_LEXEME = 4096
-"""In symbols, with other rules written out. The lexer's memory grows with the square of this."""
-
 
 class Symbol(NamedTuple):
-    text: str  # in Lark's syntax, unless it refers to a rule
-    is_reference: bool = False
+    kind: str  # a reference to a rule, a literal, or text in Lark's syntax
+    text: str
+
+
+OPEN, CLOSE, EMPTY = Symbol("lark", "("), Symbol("lark", ")"), Symbol("literal", "")
 
 
 def lark_rules(grammar: str, start: str) -> dict[str, str]:
-    """Lark rules, of which the one named `start` matches what the grammar's `root` does."""
+    """Lark rules, of which the one named `start` matches what the grammar's `root` does.
+
+    A grammar without recursion is a regular expression, and becomes one lexeme, which is fast. In
+    any other, each character is a lexeme: llguidance's lexer is greedy, so a longer one could
+    swallow what the next needs.
+    """
     rules = _parse(grammar)
-    references = {name: [s.text for s in body if s.is_reference] for name, body in rules.items()}
+    references = {name: [s.text for s in body if s.kind == "name"] for name, body in rules.items()}
     if missing := {"root"}.union(*references.values()) - rules.keys():
         raise _invalid(f"it does not define the rule {min(missing):.50}")
-
-    # A rule without recursion is a regular expression, which the lexer matches much faster.
-    sizes: dict[str, int] = {}
-    order = TopologicalSorter(references)
+    is_regular = False
     with suppress(CycleError):
-        order.prepare()
-    while order.is_active():
-        for name in order.get_ready():
-            sizes[name] = len(rules[name]) + sum(sizes[other] for other in references[name])
-            order.done(name)
-    names = {
-        name: f"GBNF{index}" if sizes.get(name, LARGEST_LEXEME) < LARGEST_LEXEME else f"gbnf{index}"
-        for index, name in enumerate(rules)
-    }
-    return {start: names["root"]} | {
-        names[name]: " ".join(names[s.text] if s.is_reference else s.text for s in body)
-        for name, body in rules.items()
-    }
+        TopologicalSorter(references).prepare()
+        is_regular = True
+    names = {name: f"{'GBNF' if is_regular else 'gbnf'}{n}" for n, name in enumerate(rules)}
+
+    def written(symbol: Symbol) -> str:
+        if symbol.kind == "literal":
+            pieces = [symbol.text] if is_regular or not symbol.text else symbol.text
+            return f"({' '.join(map(json.dumps, pieces))})"
+        return names[symbol.text] if symbol.kind == "name" else symbol.text
+
+    bodies = {names[name]: " ".join(map(written, body)) for name, body in rules.items()}
+    return {start: names["root"]} | bodies
 
 
 def _parse(grammar: str) -> dict[str, list[Symbol]]:
     rules: dict[str, list[Symbol]] = {}
     body: list[Symbol] | None = None
+    groups: list[int] = []  # where each open parenthesis is
+    operand: int | None = None  # where the item begins that a repetition would apply to
     for token in TOKEN.finditer(grammar):
         kind = str(token.lastgroup)
-        if kind == "rule":
-            if token[kind] in rules:
-                raise _invalid(f"it defines the rule {token[kind]:.50} twice")
-            body = rules[token[kind]] = []
-        elif kind != "space":
-            if kind == "unknown" or body is None:
-                line = grammar.count("\n", 0, token.start()) + 1
-                raise _invalid(f"line {line} has an unexpected {token[0]!r:.30}")
-            body.append(_symbol(kind, token[kind]))
+        text = token[kind]
+        if kind == "space":
+            continue
+        if kind == "rule" and not groups:
+            if text in rules:
+                raise _invalid(f"it defines the rule {text:.50} twice")
+            body, operand = rules.setdefault(text, []), None
+        elif body is not None and kind in ("name", "literal", "set", "any"):
+            operand = len(body)
+            body.append(_item(kind, text))
+        elif body is not None and kind == "repetition" and operand is not None:
+            times = "".join(text.split())
+            repeated = [OPEN, *body[operand:], Symbol("lark", times), CLOSE]
+            body[operand:] = [EMPTY] if re.fullmatch(r"\{0+(,0+)?\}", times) else repeated
+        elif body is not None and kind == "operator" and (text != ")" or groups):
+            if text == "(":
+                groups.append(len(body))
+            operand = groups.pop() if text == ")" else None
+            body.append(Symbol("lark", text))
+        else:
+            line = grammar.count("\n", 0, token.start()) + 1
+            raise _invalid(f"line {line} has an unexpected {token[0]!r:.30}")
+    if groups:
+        raise _invalid("a parenthesis is not closed")
     return rules
 
 
-def _symbol(kind: str, text: str) -> Symbol:
+def _item(kind: str, text: str) -> Symbol:
     match kind:
         case "literal":
-            return Symbol(json.dumps("".join(map(_unescaped, CHARACTER.findall(text)))))
+            return Symbol(kind, "".join(map(_unescaped, CHARACTER.findall(text))))
         case "set" if text != "^":
-            return Symbol(f"/[{''.join(_set_members(text))}]/")
+            return Symbol("lark", f"/[{''.join(_set_members(text))}]/")
         case "any" | "set":
-            return Symbol("/(?s:.)/")
-        case "operator":
-            return Symbol("".join(text.split()))
-    return Symbol(text, is_reference=True)
+            return Symbol("lark", "/(?s:.)/")
+    return Symbol(kind, text)
 
 
 def _set_members(text: str) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """Compiles a request's structured output and tool calls into one llguidance grammar."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 import llguidance
@@ -10,8 +12,8 @@ import llguidance
 from moekit.errors import MoekitError
 from moekit.text import gbnf
 from moekit.text.answer import END_THINK, THINK, Thinking
-from moekit.text.constraint import CompiledGrammar
-from moekit.text.schema import check_cost, check_keywords, check_regex
+from moekit.text.constraint import CompiledGrammar, MaskWorkers
+from moekit.text.schema import check_keywords, check_patterns, check_regex
 from moekit.text.tokenizer import Tokenizer
 from moekit.text.tools import HERMES, CallFormat, Tool, ToolUse
 
@@ -32,10 +34,15 @@ class Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int, special_ids: set[int]) -> None:
-        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        self.eos_token_id, self.special_token_ids = eos_id, sorted(special_ids)
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, size: int, eos_ids: list[int], special_ids: set[int]
+    ) -> None:
+        self.size, self.eos_ids, self._tokenizer = size, eos_ids, tokenizer
+        self.eos_token_id, self.special_token_ids = eos_ids[0], sorted(special_ids)
+
+    @cached_property
+    def tokens(self) -> list[bytes]:
+        return [self._tokenizer.token_bytes(token) for token in range(self.size)]
 
     def __call__(self, text: bytes) -> list[int]:
         """Text that the grammar forces, in which a marker must not become its token."""
@@ -55,10 +62,8 @@ class Grammars:
         special = {
             i for i in (*tokenizer.special_ids, *markers, *ends) if i is not None and i < vocab_size
         }
-        vocabulary = llguidance.TokenizerWrapper(
-            Vocabulary(tokenizer, vocab_size, ends[0], special)
-        )
-        self._vocabulary = llguidance.LLTokenizer(vocabulary, eos_token=ends)
+        self._vocabulary = Vocabulary(tokenizer, vocab_size, ends, special)
+        self._workers = MaskWorkers(self._vocabulary)
 
     def compile(
         self,
@@ -93,7 +98,9 @@ class Grammars:
             opened = f"{self._marker(THINK)} {rest} | {answer}"
             rules["start"] = rest if thinking == "already" else opened
         grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        return CompiledGrammar(self._vocabulary, grammar)
+        if self._workers.pid != os.getpid():  # a fork must not use its parent's pipes
+            self._workers = MaskWorkers(self._vocabulary)
+        return CompiledGrammar(self._workers, grammar)
 
     def _call_rules(self, use: ToolUse, calls: CallFormat) -> dict[str, str]:
         rules, each = {}, []
@@ -112,7 +119,7 @@ class Grammars:
 
     def _marker(self, text: str) -> str:
         token = self._tokenizer.id_of(text)
-        is_special = token is not None and token < self._vocabulary.vocab_size
+        is_special = token is not None and token < self._vocabulary.size
         return f"<[{token}]>" if is_special else json.dumps(text)
 
     def _text_then(self, marker: str, rules: dict[str, str]) -> str:
@@ -129,6 +136,8 @@ def _value_rules(output: StructuredOutput) -> dict[str, str]:
             return {"value": _json_rule(schema, ANSWER_LAYOUT)}
         case "regex", str(regex):
             check_regex(regex)
+            if (len(regex) - len(regex.rstrip("\\"))) % 2:
+                raise MoekitError("The regular expression ends in a lone backslash. Double it.")
             return {
                 "value": f"/{llguidance.regex_to_lark(regex, use_ascii='d')}/" if regex else '""'
             }
@@ -169,5 +178,5 @@ def _json_rule(schema: Any, options: Mapping[str, Any]) -> str:
         raise MoekitError(f"The schema is not JSON: {error}. Correct it.") from error
     if not options.get("lenient"):
         check_keywords(schema)
-    check_cost(schema)
+    check_patterns(schema)
     return rule

@@ -7,8 +7,7 @@ from typing import Any
 from moekit.errors import MoekitError
 
 LONGEST_REGEX = 8192
-MOST_PROPERTIES, MOST_PATTERN_PROPERTIES = 5000, 64
-"""llguidance's own limits miss these three, and its cost grows with the square of each."""
+"""A regular expression's cost grows with the square of this, and may show only in mid-answer."""
 
 HOLD_SCHEMAS = {
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contentSchema"),
@@ -52,24 +51,11 @@ def check_keywords(schema: Mapping[str, Any]) -> None:
                 )
 
 
-def check_cost(schema: Mapping[str, Any]) -> None:
+def check_patterns(schema: Mapping[str, Any]) -> None:
     """A `$ref` can make a schema of any object, so this looks at every one."""
-    counts = dict.fromkeys(("properties", "required", "patternProperties"), 0)
     for each in _objects(schema):
-        for keyword in counts:
-            if isinstance(names := each.get(keyword), Mapping | list):
-                counts[keyword] += len(names)
-        keyed = each.get("patternProperties")
-        for regex in (each.get("pattern"), *(keyed if isinstance(keyed, Mapping) else ())):
-            if isinstance(regex, str):
-                check_regex(regex)
-    for keyword, count in counts.items():
-        limit = MOST_PATTERN_PROPERTIES if keyword == "patternProperties" else MOST_PROPERTIES
-        if count > limit:
-            raise MoekitError(
-                f"The schema has {count:,} names under {keyword}, and the limit is {limit:,}. "
-                "Simplify it."
-            )
+        if isinstance(pattern := each.get("pattern"), str):
+            check_regex(pattern)
 
 
 def check_regex(regex: str) -> None:

@@ -1,0 +1,101 @@
+"""The process in which llguidance compiles grammars and computes token masks.
+
+llguidance limits most of its work, but a grammar of a few hundred bytes can still take it minutes
+and gigabytes, or overflow its stack. Only a process can be stopped in the middle of that.
+"""
+
+import os
+import pickle
+import sys
+import threading
+import time
+from typing import Any, BinaryIO, NamedTuple
+
+import llguidance
+import psutil
+
+CALL_SECONDS, CALL_BYTES = 3, 2**29
+"""The processor time and the memory that one mask may take, with its grammar's compilation."""
+
+TOTAL_BYTES = 2**30
+"""Lexers keep every state that they visit. Past this, the process is replaced by a fresh one."""
+
+POLL_SECONDS = 0.02
+STACK_BYTES = 2**29  # llguidance recurses along a schema's references
+
+LIMITS = llguidance.LLParserLimits(step_max_items=20_000_000, verbose_errors=False)
+"""A recursive GBNF grammar is parsed a character at a time, over the whole vocabulary."""
+
+
+class Call(NamedTuple):
+    """Asks for an answer's next mask. With neither a grammar nor tokens, the answer is dropped."""
+
+    answer: int
+    grammar: str | None = None  # if this process does not know the answer yet
+    tokens: list[int] | None = None  # those that it has not seen
+
+
+class Result(NamedTuple):
+    mask: bytes = b""
+    error: str = ""
+    seconds: float = 0.0
+    is_full: bool = False  # the process has passed `TOTAL_BYTES`
+
+
+class Worker:
+    def __init__(self, vocabulary: Any) -> None:
+        wrapper = llguidance.TokenizerWrapper(vocabulary)
+        self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.eos_ids)
+        self._matchers: dict[int, llguidance.LLMatcher] = {}
+        self._process, self._busy = psutil.Process(), threading.Event()
+        self._started, self._bytes = 0.0, self._process.memory_info().rss
+        self._bytes_before = self._bytes
+
+    def serve(self, calls: BinaryIO, results: BinaryIO) -> None:
+        try:
+            while True:
+                call = Call(*pickle.load(calls))
+                self._started, self._bytes_before = time.process_time(), self._bytes
+                self._busy.set()
+                result = self._answer(call)
+                self._busy.clear()
+                pickle.dump(tuple(result), results)
+                results.flush()
+        finally:
+            os._exit(0)  # the parent has closed the pipe, or takes this for a failed call
+
+    def enforce_limits(self) -> None:
+        while self._busy.wait():
+            time.sleep(POLL_SECONDS)
+            self._bytes = self._process.memory_info().rss
+            is_over = (
+                time.process_time() - self._started > CALL_SECONDS
+                or self._bytes - self._bytes_before > CALL_BYTES
+            )
+            if is_over and self._busy.is_set():
+                os._exit(1)
+
+    def _answer(self, call: Call) -> Result:
+        if call.tokens is None:
+            self._matchers.pop(call.answer, None)
+            return Result()
+        if call.grammar is not None:
+            self._matchers[call.answer] = llguidance.LLMatcher(
+                self._vocabulary, call.grammar, log_level=0, limits=LIMITS
+            )
+        matcher = self._matchers[call.answer]
+        matcher.consume_tokens(call.tokens)
+        mask, seconds = matcher.compute_bitmask(), time.process_time() - self._started
+        return Result(mask, matcher.get_error(), seconds, self._bytes > TOTAL_BYTES)
+
+
+def main() -> None:
+    calls, results = sys.stdin.buffer, sys.stdout.buffer
+    worker = Worker(pickle.load(calls))
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=worker.serve, args=(calls, results)).start()
+    worker.enforce_limits()
+
+
+if __name__ == "__main__":
+    main()
