@@ -162,10 +162,27 @@ def test_hub_ids(monkeypatch, name, subset, options, rows):
         ("train_test_split/train.jsonl", "train_test_split/test.jsonl"),
         ("train/a.py", "test/b.py"),
         ("python/train/a.py", "python/valid/b.py"),
-        ("train.md", "test.md"),
         ("main.py", "test_output.txt"),
+        ("train.md", "test.md"),
+        ("prepare.py train.md", "test.md"),
+        ("train.jsonl", "test.jsonl a_long_name.py another_script.py main.py"),
+        ("train.txt", "raw/a.txt raw/b.txt raw/c.txt test.txt"),
+        ("train.en", "newstest2014.en tst2013.en"),
+        ("corpus.train", "corpus.test"),
+        ("a.txt b.txt stories.txt", "stories_val.txt test-00001-of-00002.txt wiki_heldout.txt"),
+        ("corpus.txt", "test_sentences.txt"),
+        ("train/train.jsonl", "test/test.jsonl train/val.jsonl"),
+        ("unit_tests/train.jsonl", "unit_tests/test.jsonl"),
+        ("web_dev_train.jsonl", "web_dev_test.jsonl"),
+        ("train/emma.txt train/test_of_time.txt", "test/a.txt"),
+        ("a.jsonl license_plates.jsonl", "LICENSE-MIT"),
+        ("child_development.txt dev_diary.txt emma.txt test_pilot.txt", ""),
+        ("emma.txt the_acid_test.txt the_great_train_robbery.txt", ""),
+        ("dev-guide.md development/a.md index.md test-plan.md testing/b.md", ""),
+        ("__init__.py eval/score.py model.py train/loop.py", ""),
+        ("index.js test/a.js test/package-fixture.json", ""),
         ("latest.txt medieval.txt", ""),
-        ("development.md evaluation.md training.md", ""),
+        ("README.md development.md evaluation.md training.md", ""),
         ("README.md a.py package.json test_a.py tests/b.py tests/expected.txt train.py", ""),
         ("index.js package.json requirements-dev.txt test/a.js", ""),
         ("a_long_name.py another.py main.py", "data/test.jsonl"),
@@ -184,6 +201,18 @@ def test_a_folder_of_only_a_test_split_is_read_only_if_asked(tmp_path):
     assert texts_in(f"{tmp_path}:test") == texts_in(tmp_path, False) == ["test.jsonl"]
     with pytest.raises(moekit.MoekitError, match=r"no split train\. Its splits are test"):
         texts_in(f"{tmp_path}:train")
+
+
+def test_a_name_that_is_read_though_it_says_test_gets_a_note(tmp_path, capsys):
+    folder_of(tmp_path, "emma.txt the_acid_test.txt test/a.txt")
+    assert texts_in(tmp_path) == ["emma.txt", "the_acid_test.txt"]
+    assert "by chance (the_acid_test.txt)" in capsys.readouterr().err
+    assert texts_in(tmp_path / "test") == ["test/a.txt"]
+    assert "named like a test or validation split" in capsys.readouterr().err
+
+
+def test_a_folder_without_splits_is_all_train(tmp_path):
+    assert texts_in(f"{folder_of(tmp_path, 'a.jsonl b.jsonl')}:train[:1]") == ["a.jsonl"]
 
 
 def test_the_splits_of_a_dataset_dict(tmp_path):

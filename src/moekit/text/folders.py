@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from moekit.errors import MoekitError
 from moekit.text import arrow, splits
 from moekit.text.columns import plain_name
-from moekit.text.data_files import TABLES, Record, format_of, holds_records, read_file, read_text
+from moekit.text.data_files import Record, format_of, holds_records, read_file, read_text
 from moekit.text.delimited import HeaderScore
-from moekit.text.splits import Split
+from moekit.text.splits import HELD_OUT, Split
 
 SOURCE_CODE = re.compile(
     r".*\.(pyi?|pyx|ipynb|[cm]?[jt]sx?|vue|svelte|s?css|[ch](pp|xx)?|cc|cuh?|cs|mm?|rs|go|java|kts?"
@@ -22,10 +23,12 @@ SOURCE_CODE = re.compile(
     r"|makefile|dockerfile.*|package\.json|cmakelists\.txt|.*requirements.*\.txt",
     re.IGNORECASE,
 )
-DATA_SUFFIXES = (*TABLES, ".txt", ".raw")
 MARKUP = (".md", ".rst", ".html", ".tex", ".adoc")
+MANUAL_TOPIC = re.compile("training|testing|development|evaluation", re.IGNORECASE)
 ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e).*|dataset_(infos?|dict)\.json|(dataset-)?metadata\.json", re.IGNORECASE
+    r"(readme|licen[cs]e)([._-][a-z\d-]+)?(\.md|\.txt|\.rst)?"
+    r"|dataset_(infos?|dict)\.json|(dataset-)?metadata\.json",
+    re.IGNORECASE,
 )
 FIXTURE_BYTES = 2**14
 """Among source code, a smaller table whose columns are not known is taken for a fixture."""
@@ -47,10 +50,12 @@ class Folder:
         self._is_code = self._is_mostly_code()
         if not self._is_code:
             self._leave_out(_is_source_code, "as code beside the data")
-            if any(holds_records(file) or self._named_split(file) for file in self._files):
+            if any(holds_records(file) or self._splits[file] for file in self._files):
                 self._leave_out(_is_about_the_data, "as a description of the data")
         wanted = set(self._files_of(split) if split else self._usable_files(for_training))
         self._leave_out(lambda file: file not in wanted, "as another split")
+        if for_training and not split and not self._is_code:
+            self._note_chance_names()
         if self._is_code and any(map(holds_records, self._files)):
             self.notes.append("it is mostly source code, so every file is read as text")
 
@@ -72,6 +77,14 @@ class Folder:
             self._files = [file for file in self._files if file not in unwanted]
             self.notes.append(f"{len(unwanted):,} left out {reason} ({self._names([*unwanted])})")
 
+    def _note_chance_names(self) -> None:
+        others = (file for file in self._files if not self._splits[file])
+        if named := [file for file in others if self._mentioned_split(file) in HELD_OUT]:
+            self.notes.append(
+                f"{len(named):,} read, as a word like test seems to be there by chance "
+                f"({self._names(named)}). Move any held-out data to a folder named test"
+            )
+
     def _names(self, files: list[Path]) -> str:
         names = [file.relative_to(self._path).as_posix() for file in files[:3]]
         return ", ".join([*names, "…"] if len(files) > 3 else names)
@@ -80,14 +93,17 @@ class Folder:
         if not (code := [*filter(_is_source_code, self._files)]):
             return False
         data = [f for f in self._files if not _is_source_code(f) and self._is_clearly_data(f)]
+        tables = (file for file in data if file.parent == self._path and holds_records(file))
+        if any(self._mentioned_split(file) == "train" for file in tables):
+            return False
         return len(code) > len(data) and sum(map(_size, code)) > sum(map(_size, data))
 
     def _is_clearly_data(self, file: Path) -> bool:
         """Source code has JSON for its settings, and small tables among its tests."""
-        split, is_json = self._named_split(file), format_of(file) == ".json"
+        split, is_json = self._mentioned_split(file), format_of(file) == ".json"
         if split == "train" and not is_json and format_of(file) not in MARKUP:
             return True
-        is_among_tests = split in splits.HELD_OUT and not splits.split_of(file.name)
+        is_among_tests = split in HELD_OUT and not splits.split_of(file.name)
         if is_among_tests or not holds_records(file):
             return False
         is_large = _size(file) > FIXTURE_BYTES
@@ -99,21 +115,23 @@ class Folder:
         return self._score(names) > 0 or (is_large and len(records) > 1)
 
     def _usable_files(self, for_training: bool) -> list[Path]:
-        found = self._splits()
-        usable = splits.select(found, for_training)
+        found = {file: self._splits[file] for file in self._files}
+        usable = splits.select(found, for_training, keeps_others=self._is_code)
         if found and not usable:
             raise MoekitError(
                 f"{self._path} holds only a test or validation split ({self._names([*found])}), "
-                f"which is never trained on. If you mean to, give {self._path}:"
+                f"which is never trained on. If you mean to, name a file or give {self._path}:"
                 f"{next(iter(found.values()))}."
             )
         return usable
 
     def _files_of(self, split: str) -> list[Path]:
         """A split is asked for as train, validation or test, or by its file's or folder's name."""
-        found = self._splits()
+        found = {file: self._splits[file] for file in self._files}
         standard = splits.split_of(split) if len(splits.words_of(split)) == 1 else None
-        if standard:
+        if standard == "train" and not any(found.values()):  # as the datasets package has it
+            files = [*found]
+        elif standard:
             files = [file for file in found if found[file] == standard]
         else:
             is_named = re.compile(rf"{re.escape(split)}([.-].*)?").fullmatch
@@ -123,40 +141,33 @@ class Folder:
             raise MoekitError(f"{self._path} has no split {split}. Its splits are {known}.")
         return files
 
+    @cached_property
     def _splits(self) -> dict[Path, Split | None]:
         declared = [*_declared_splits(self._path)]
-        train_folders = {
-            folder
-            for file in self._files
-            for folder in file.parents
-            if folder.name.lower() == "train"
+        names = {file: file.relative_to(self._path) for file in self._files}
+        layout = splits.Layout(names.values())
+        code_folders = {
+            folder for name in filter(_is_source_code, names.values()) for folder in name.parents
         }
-        split_roots = {
-            folder.parent for folder in train_folders - {self._path, *self._path.parents}
-        }
+        test_suites = {folder for folder in code_folders if splits.split_of(folder.name) == "test"}
 
-        def split_of(file: Path) -> Split | None:
-            name = file.relative_to(self._path)
+        def split_of(file: Path, name: Path) -> Split | None:
             if matched := {split for glob, split in declared if fnmatchcase(name.as_posix(), glob)}:
                 return min(matched, key=[*splits.WORDS].index)
-            could_be_data = format_of(file) in DATA_SUFFIXES and not _is_source_code(file)
-            if not self._is_code or (could_be_data and "tests" not in name.parts):
-                return self._named_split(file)
-            # A program's tests are no test split, unless their folder is beside one named train.
-            folders = (folder.name for folder in file.parents if folder.parent in split_roots)
-            return next(filter(None, map(splits.split_of, folders)), None)
+            suffix = format_of(name)
+            if _is_source_code(name) or not test_suites.isdisjoint(name.parents):
+                return layout.split_of(name.parent, "layout")
+            if suffix in MARKUP:
+                is_manual = self._is_code or MANUAL_TOPIC.search(name.as_posix())
+                place = name.parent if MANUAL_TOPIC.search(name.name) else name
+                return layout.split_of(place, "layout" if is_manual else "bare")
+            is_table = holds_records(file) and not (self._is_code and suffix == ".json")
+            return layout.split_of(name, "word" if is_table else "label")
 
-        return {file: split_of(file) for file in self._files}
+        return {file: split_of(file, name) for file, name in names.items()}
 
-    def _named_split(self, file: Path) -> Split | None:
-        *folders, name = file.relative_to(self._path).parts
-        # A folder such as train_test_split holds the splits, and is none itself.
-        mentions = [each for each in map(splits.splits_in, folders) if "train" not in each[1:]]
-        found = [split for each in mentions for split in each]
-        # A manual has pages such as training.md and evaluation.md.
-        if format_of(file) not in MARKUP or re.match(r"(?i)(train|test|dev|val|valid)\b", name):
-            found += splits.splits_in(name)
-        return min(found, key=[*splits.WORDS].index, default=None)
+    def _mentioned_split(self, file: Path) -> Split | None:
+        return splits.split_of(file.relative_to(self._path).as_posix())
 
 
 def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:

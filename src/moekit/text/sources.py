@@ -77,6 +77,8 @@ class DataSource:
         name, wanted = arrow.split_slice(split or f"train{rows}")
         if "[" in name:
             raise MoekitError(f"Cannot take {name} of {path}. Slice by rows, as in train[:100].")
+        if self.for_training and not split and _is_named_held_out(path):
+            self.note("it is named like a test or validation split, but is read as asked")
         if path.is_dir() and not arrow.is_saved_dataset(path):
             folder = Folder(path, self._score, self.for_training, name if split else None)
             folder.keep_out(self._kept_out)
@@ -84,9 +86,12 @@ class DataSource:
                 self.note(note)
             records = folder.records()
         elif name == "train":  # as the datasets package calls a lone file
-            if self.for_training and splits.split_of(path.name) in splits.HELD_OUT:
-                self.note("it is named like a test or validation split, but is read as asked")
             records = read_file(path, self._score)
         else:
             raise MoekitError(f"{path} has no splits. Leave out :{name}.")
         return islice(records, wanted.start, wanted.stop)
+
+
+def _is_named_held_out(path: Path) -> bool:
+    name = splits.Name.of(path.name)
+    return (name.is_bare or path.is_file()) and splits.split_of(path.name) in splits.HELD_OUT

@@ -1,17 +1,33 @@
 """Which split a name stands for, and which splits a command may read."""
 
 import re
-from collections.abc import Mapping
-from typing import Literal, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Literal, NamedTuple, TypeVar
 
 Split = Literal["train", "validation", "test"]
 HELD_OUT = ("validation", "test")
 
 WORDS: dict[Split, str] = {
-    "test": "test|tests|testing|devtest|heldout|holdout",
-    "validation": "validation|valid|val|dev|devel|development|eval|evals|evaluation",
+    "test": "(my|news|dev)?test(dev)?|tst|tests|testing|heldout|holdout",
+    "validation": "validation|validate|valid|val|(news)?dev|devel|development|evals?|evaluation",
     "train": "train|training",
 }
+"""The words for each split. Where a name has several, the first split here wins."""
+
+FILLER = re.compile(r"[a-z]|set|data|dataset|split|corpus|part|shard")
+SHARD = re.compile(r"\d+[-_]of[-_]\d+")
+OF_A_TITLE = frozenset({"the", "of", "an", "and", "in", "on", "to", "for", "with"})
+
+Evidence = Literal["word", "label", "bare", "layout"]
+"""What a name must show to be a split, from least to most.
+
+- `word`: any of `WORDS`, as in `squad_dev_v2.jsonl`.
+- `label`: a word that its neighbours show to be no part of a title.
+- `bare`: nothing but the word, or else `layout`.
+- `layout`: a counterpart of the other kind, in a folder that is mostly splits.
+"""
 
 Item = TypeVar("Item")
 
@@ -21,28 +37,123 @@ def words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
-def splits_in(name: str) -> list[Split]:
-    """Return the splits that a name mentions, with the held-out ones first."""
-    text = " ".join(words_of(name)).replace("held out", "heldout").replace("hold out", "holdout")
-    return [
-        split
-        for split, words in WORDS.items()
-        if re.search(rf"\b(train)?({words})(set|data|split)?\b", text)
-    ]
-
-
 def split_of(name: str) -> Split | None:
-    return next(iter(splits_in(name)), None)
+    return _first(Name.of(name).splits)
 
 
-def select(splits: Mapping[Item, Split | None], for_training: bool) -> list[Item]:
+def select(
+    splits: Mapping[Item, Split | None], for_training: bool, keeps_others: bool = False
+) -> list[Item]:
     """Training never gets a held-out split, and scoring gets no training split if there is one.
 
-    Beside both kinds, a file of neither may hold both, as `all.jsonl` does, so it is left out
-    too. Where such files are the majority, the names are chance, as in a folder of books.
+    Beside both kinds, a file of neither may hold both, as `all.jsonl` does, so it is left out too.
     """
-    training = [item for item, split in splits.items() if split == "train"]
-    held_out = [item for item, split in splits.items() if split in HELD_OUT]
-    if training and held_out and 2 * (len(training) + len(held_out)) >= len(splits):
-        return training if for_training else held_out
-    return [item for item, split in splits.items() if not (for_training and split in HELD_OUT)]
+    found = {*splits.values()}
+    unwanted: set[Split | None] = {*HELD_OUT} if for_training else set()
+    if "train" in found and not found.isdisjoint(HELD_OUT):
+        unwanted = (unwanted or {"train"}) | (set() if keeps_others else {None})
+    return [item for item, split in splits.items() if split not in unwanted]
+
+
+class Name(NamedTuple):
+    """The splits that a name mentions, in order, and its other words."""
+
+    splits: tuple[Split, ...]
+    others: frozenset[str]
+
+    @classmethod
+    def of(cls, text: str) -> "Name":
+        spaced = " ".join(words_of(SHARD.sub(" ", text)))
+        words = re.sub(r"\b(held|hold) out\b", r"\1out", spaced).split()
+        named = [(word, _split_named(word)) for word in words]
+        others = [word for word, split in named if not split and not FILLER.fullmatch(word)]
+        if {"heldout", "holdout"} & {*words}:  # whatever else the name says
+            others = []
+        return cls(tuple(split for _, split in named if split), frozenset(others))
+
+    @property
+    def is_bare(self) -> bool:
+        return bool(self.splits) and not self.others
+
+    @property
+    def is_title(self) -> bool:
+        return not OF_A_TITLE.isdisjoint(self.others)
+
+
+class Listing:
+    """The names in one folder, which tell a split's name from a chance word."""
+
+    def __init__(self, names: Mapping[str, Name]) -> None:
+        self.names, self._all = names, set(names.values())
+        self._split_share = sum(bool(name.splits) for name in names.values()) / len(names)
+        self._alike = Counter(name.others for name in self._all)
+        self._has_training = any("train" in name.splits and not name.is_title for name in self._all)
+
+    def is_paired(self, name: Name) -> bool:
+        """Whether another name differs only in its last split, and is of the other kind."""
+        *shared, last = name.splits
+        others: Iterable[Split] = HELD_OUT if last == "train" else ["train"]
+        return any(Name((*shared, other), name.others) in self._all for other in others)
+
+    def shows(self, name: Name, evidence: Evidence) -> bool:
+        """Whether a name that mentions a split gives this much evidence of being one."""
+        is_layout = self.is_paired(name) and self._split_share > 1 / 2
+        match evidence:
+            case "word":
+                return True
+            case "label":
+                has_twin = self._alike[name.others] > 1  # as in stories.txt and stories_val.txt
+                is_dataset = self._has_training or len(self._all) <= 2
+                return name.is_bare or has_twin or (is_dataset and not name.is_title)
+            case "bare":
+                return name.is_bare or is_layout
+            case "layout":
+                return is_layout
+
+
+class Layout:
+    """The splits that the paths in a folder stand for."""
+
+    def __init__(self, files: Iterable[PurePath]) -> None:
+        names: dict[PurePath, dict[str, Name]] = defaultdict(dict)
+        for file in files:
+            names[file.parent][file.name] = Name.of(_without_suffix(file.name))
+            for folder in file.parents[:-1]:
+                if folder.name not in names[folder.parent]:
+                    names[folder.parent][folder.name] = Name.of(folder.name)
+        self._listings = {folder: Listing(own) for folder, own in names.items()}
+
+    def split_of(self, path: PurePath, evidence: Evidence) -> Split | None:
+        """Any held-out name on the path wins, unless a pair of splits lies within it."""
+        found: list[Split] = []
+        for part in [*reversed(path.parents), path][1:]:
+            listing = self._listings[part.parent]
+            name = listing.names[part.name]
+            if not name.splits or not listing.shows(name, evidence):
+                continue
+            if not listing.is_paired(name):
+                # A folder such as train_test_split holds the splits, and is none itself.
+                is_mixed = "train" in name.splits and len(set(name.splits)) > 1
+                found += () if is_mixed and part in self._listings else name.splits
+            elif name.splits[-1] == "train":  # so "dev" in web_dev/train.jsonl is the subject
+                found = ["train"]
+            else:
+                return name.splits[-1]
+        return _first(found)
+
+
+def _split_named(word: str) -> Split | None:
+    for split, words in WORDS.items():
+        if re.fullmatch(rf"(train)?({words})(set|data|split)?", word):
+            return split
+    return None
+
+
+def _without_suffix(name: str) -> str:
+    """The suffix stays if it is the split, as in `corpus.test`."""
+    path = PurePath(name.removesuffix(".gz"))
+    return path.name if _split_named(path.suffix[1:].lower()) else path.stem
+
+
+def _first(splits: Iterable[Split]) -> Split | None:
+    return min(splits, key=[*WORDS].index, default=None)
