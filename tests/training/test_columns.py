@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -38,6 +39,14 @@ def messages_of(record, **options):
         (PAIR | {"source": SENTENCE}, "source"),
         (PAIR | {"file": SENTENCE * 9}, "file"),
         (PAIR | {"answer": "B"}, "answer"),
+        (PAIR | {"file": "今天天气很好" * 20}, "file"),
+        (PAIR | {"source": [SENTENCE]}, "source"),
+        (PAIR | {"meta": {"passage": SENTENCE * 9}}, "meta"),
+        (PAIR | {"product_name": "Kettle"}, "product_name"),
+        (PAIR | {"target_language": "French"}, "target_language"),
+        (PAIR | {"chosen": False}, "chosen"),
+        ({"question": "Who?", "answer": "Bob", "passage": "Who? Bob ate it."}, "passage"),
+        ({"question": "2+2?", "answer": "4", "solution": "2+2? Add them: 4, we find"}, "solution"),
         ({"messages": [USER, ANSWER], "context": "x"}, "context"),
         ({"messages": [USER, ANSWER], "history": [["a", "b"]]}, "history"),
         ({"messages": [USER | {"role": "system"}, USER, ANSWER], "system": "x"}, "system"),
@@ -62,6 +71,8 @@ def test_what_could_be_the_input_or_the_answer_is_refused(record, unused):
         {"promptId": "a1", "created_at": "2020", "score_chosen": 8.5, "num_tokens": 9},
         {"source": "Stack Exchange", "meta": {"title": SENTENCE}, "Unnamed: 0": 0},
         {"notes": "", "copy": "A"},
+        {"text": "Do as you are asked.\n\n### Task:\nQ\n\n### Reply:\nA", "model_name": "x"},
+        {"text": "<s>[user] Q [/user] A </s>", "dataset": "alpaca_eval"},
     ],
 )
 def test_metadata_gets_one_note(capsys, extra):
@@ -120,6 +131,49 @@ def test_a_frames_empty_cells_are_empty():
     for data in (frame, frame.convert_dtypes(), frame.to_dict("records")):
         examples = DatasetReader(data).examples(lambda *_: False)
         assert [dialogue.opening for _, dialogue in examples] == ["Q\n\nx", "Q"]
+
+
+def test_rows_that_pandas_gives():
+    frame = pd.DataFrame({"messages": [np.array([USER, ANSWER])]})
+    assert messages_of(frame.to_dict("records")[0]) == ["Q", "A"]
+    assert messages_of({"prompt": "Q", "input": pd.NA, "answer": np.int64(4)}) == ["Q", "4"]
+    ((_, dialogue),) = DatasetReader(pd.DataFrame([PAIR]).set_index("prompt")).examples(print)
+    assert dialogue.messages == [USER, ANSWER]
+
+
+@pytest.mark.parametrize("column", ["split", "data_split", "Set", "partition", "subset"])
+def test_any_column_that_assigns_splits_is_obeyed(column):
+    rows = [{"prompt": name, "completion": "A", column: name} for name in ("train", "test", "dev")]
+    examples = DatasetReader(rows, for_training=True).examples(lambda *_: False)
+    assert [dialogue.opening for _, dialogue in examples] == ["train"]
+
+
+def test_text_that_is_taken_for_the_answer_gets_a_note(capsys):
+    assert messages_of({"question": "Q", "text": "A"}) == ["Q", "A"]
+    assert "its text is learned as the answer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "reading", "expected"),
+    [
+        ("label text", "examples", "prompt=text,completion=label"),
+        ("summary document id", "examples", "prompt=document,completion=summary"),
+        ("problem level type solution", "examples", "prompt=problem,completion=solution"),
+        ("source target", "examples", "prompt=source,completion=target"),
+        ("q,1 a", "examples", "'prompt=q 1,completion=a'"),
+        ("q rejected_a chosen_a", "preferences", "prompt=q,chosen=chosen_a,rejected=rejected_a"),
+        ("q bad good", "preferences", "prompt=q,chosen=good,rejected=bad"),
+        ("q first second", "preferences", None),
+    ],
+)
+def test_a_suggested_mapping_is_the_right_way_round(names, reading, expected):
+    def read(**options):
+        reader = DatasetReader.of([{name: name for name in names.split()}], **options)
+        return [*getattr(reader, reading)(lambda *_: False)]
+
+    with pytest.raises(moekit.MoekitError, match=f"--columns {expected or 'prompt=NAME'},"):
+        read()
+    assert not expected or read(columns=expected.strip("'"))
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,16 @@ def test_a_corrupt_gzip_file_is_named(tmp_path):
         fields_in(tmp_path / "a.json.gz")
 
 
+@pytest.mark.parametrize("orient", ["columns", "index", "table", None])
+def test_a_table_in_one_json_object_is_refused(tmp_path, orient):
+    splits = json.dumps({"train": ROWS, "test": ROWS})
+    (tmp_path / "a.json").write_text(
+        pd.DataFrame(ROWS).to_json(orient=orient) if orient else splits
+    )
+    with pytest.raises(moekit.MoekitError, match='orient="records"'):
+        fields_in(tmp_path / "a.json")
+
+
 def calling(arguments):
     call = {"function": {"name": "f", "arguments": arguments}}
     return {"messages": [{"role": "user", "content": "Q"}, {"role": "bot", "tool_calls": [call]}]}

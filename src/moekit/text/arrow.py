@@ -67,6 +67,7 @@ def split_slice(split: str) -> tuple[str, slice]:
 def read_rows(data: Any) -> Iterable[Any]:
     """Iterate over a `DataFrame`, a `Dataset`, or any other iterable of rows."""
     if hasattr(data, "itertuples"):
+        data = _with_index_as_columns(data)
         if not data.columns.is_unique:
             raise MoekitError("The DataFrame has two columns of one name. Rename one.")
         cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
@@ -76,7 +77,18 @@ def read_rows(data: Any) -> Iterable[Any]:
         return (_row(row, row_type, parses_json=False) for row in data)
     if not isinstance(data, Iterable):
         raise MoekitError(f"The data is {data!r:.40}. Give a file, a folder, a hub id or records.")
-    return data
+    return (
+        {name: _frame_cell(cell) for name, cell in row.items()} if isinstance(row, dict) else row
+        for row in data
+    )
+
+
+def _with_index_as_columns(frame: Any) -> Any:
+    """An index holds data if it is named, as after `set_index`, or is more than row numbers."""
+    names = frame.index.names
+    is_numbering = names == [None] and frame.index.dtype.kind in "iu"
+    is_among_columns = all(name in frame.columns for name in names)
+    return frame if is_numbering or is_among_columns else frame.reset_index(allow_duplicates=True)
 
 
 def _batches(path: Path) -> Iterator[Any]:
@@ -95,7 +107,9 @@ def _batches(path: Path) -> Iterator[Any]:
 
 def _frame_cell(cell: Any) -> Any:
     """pandas holds Arrow's lists as arrays, so those are the cells that may have been padded."""
-    return _unpadded(cell, None, parses_json=False) if isinstance(cell, np.ndarray) else cell
+    if isinstance(cell, np.ndarray):
+        return _unpadded(cell, None, parses_json=False)
+    return cell.item() if isinstance(cell, np.generic) else cell
 
 
 def _row(row: dict[str, Any], row_type: Any, parses_json: bool) -> dict[str, Any]:

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal
 
 from moekit.errors import MoekitError
-from moekit.text.splits import words_of
+from moekit.text.splits import Name, Split, split_of, words_of
 
 Names = str | Sequence[str]
 ColumnMap = Mapping[str, Names] | Names
@@ -38,16 +39,28 @@ BOOKKEEPING = re.compile(
 
 DESCRIPTIVE = re.compile(
     r"(.* )?((sub)?categor(y|ies)|topic|subject|domain|task|type|kind|tags?|lang|language|level"
-    r"|difficulty|quality|scores?|ratings?|rank|(up)?votes|author|annotator|name|model|generator)"
+    r"|difficulty|quality|scores?|ratings?|rank|(up)?votes|author|annotator|model|generator)"
+    r"|((model|dataset|task|file|repo|author|user|source|subset|config) )?name"
     r"|score .*|(label|class|answer|target|category|topic) (ids?|idx|index)"
 )
 """Names that describe a record. Where it has no answer, one of these may be its label."""
 
-OFTEN_THE_INPUT = re.compile("source|topic|subject|task")
+OFTEN_THE_INPUT = re.compile("source|topic|subject|task|unnamed")
 """Names that are metadata if they hold a word or two, and the input if they hold a sentence."""
+
+ASKED_FOR = re.compile(r"(target|tgt|output|to) lang(uage)?")
+"""Names that end like metadata, but say what the answer should be."""
+
+SPLIT_COLUMN = re.compile(r"(.* )?(split|set|subset|dataset|partition|fold|phase|usage)")
 
 METADATA_WORDS = 20
 """A longer text is content, whatever its column is called."""
+
+WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,3}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
+"""Thai, Japanese and Chinese have no spaces, so a few of their characters count as a word."""
+
+TEMPLATE_WORDS = 40, 8
+"""The most words that a prompt template has before its first field, and after any field."""
 
 Reading = Literal["answer", "bare text", "document"]
 """A record is learned as an answer, learned as `sft`'s text for want of one, or read whole."""
@@ -132,13 +145,17 @@ class Columns:
         return fields
 
 
+@lru_cache(1024, typed=True)
 def plain_name(name: object) -> str:
-    return str(name).strip().lower()
+    """Commas separate names in the options. pandas calls a nameless column `Unnamed: 0`."""
+    return re.sub(r",\s*", " ", str(name)).strip().lower() or "unnamed: 0"
 
 
 def is_missing(value: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    """pandas has NaN, `NA` or `NaT` for an empty cell."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
 def is_blank(value: Any) -> bool:
@@ -150,8 +167,19 @@ def is_blank(value: Any) -> bool:
 def adds_content(value: Any, reading: Reading, texts: Sequence[str]) -> bool:
     """Whether an unused value holds something that the used `texts` do not."""
     if reading == "document":  # a label or a number cannot be the text
-        return any(_is_sentence(each) and each.strip() not in texts[0] for each in _strings(value))
+        return any(_is_longer(each, 2) and each.strip() not in texts[0] for each in _strings(value))
     return not is_blank(value) and not _repeats(value, texts)
+
+
+def split_column(fields: Fields) -> tuple[str, Split | None]:
+    """Use a column such as `split` or `partition`, and return its name and the record's split."""
+    for name, value in fields.items():
+        if isinstance(value, str) and _could_be_split(fields.written.get(name, "")):
+            given = Name.of(value[:40])
+            # The other columns may hold a dataset's name, such as alpaca_eval.
+            if given.is_bare or (given.splits and name.endswith("split")):
+                return name, split_of(fields.use(name)[:40])
+    return "", None
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -164,9 +192,9 @@ def is_metadata(name: str, value: Any, reading: Reading) -> bool:
     words = _spaced(name)
     if reading == "document" and words == "title":
         return True
-    if isinstance(value, str) and not words.startswith("meta"):
-        is_long = len(value.split(maxsplit=METADATA_WORDS)) > METADATA_WORDS
-        if is_long or (OFTEN_THE_INPUT.fullmatch(words) and _is_sentence(value)):
+    if not (isinstance(value, str) and words.startswith("meta")):  # which may be an object as JSON
+        most = 2 if OFTEN_THE_INPUT.fullmatch(words) else METADATA_WORDS
+        if any(_is_longer(text, most) for text in _strings(value)):
             return False
     return _is_metadata_name(name, reading)
 
@@ -174,8 +202,13 @@ def is_metadata(name: str, value: Any, reading: Reading) -> bool:
 @lru_cache(1024)
 def _is_metadata_name(name: str, reading: Reading) -> bool:
     if DESCRIPTIVE.fullmatch(_spaced(name)):
-        return reading != "bare text"
+        return reading != "bare text" and not ASKED_FOR.fullmatch(_spaced(name))
     return is_bookkeeping(name)
+
+
+@lru_cache(1024)
+def _could_be_split(name: str) -> bool:
+    return SPLIT_COLUMN.fullmatch(_spaced(name)) is not None
 
 
 @lru_cache(1024)
@@ -189,12 +222,25 @@ def _repeats(value: Any, texts: Sequence[str]) -> bool:
         return False
     parts = [text.strip() for text in texts if text.strip()]
     text = str(value).strip()
-    return text in parts or (len(parts) > 1 and all(part in text for part in parts))
+    return text in parts or (len(parts) > 1 and _is_templated(text, parts))
 
 
-def _is_sentence(text: str) -> bool:
-    is_unspaced_script = not text.isascii() and len(text) > 16
-    return len(text.split(maxsplit=2)) > 2 or is_unspaced_script
+def _is_templated(text: str, parts: list[str]) -> bool:
+    """Whether a text is these parts with no more than headings or tags around them."""
+    for part in sorted(parts, key=len, reverse=True):
+        before, found, after = text.rpartition(part)
+        if not found:
+            return False
+        text = f"{before}\0{after}"
+    preamble, *gaps = text.split("\0")
+    is_short = not _is_longer(preamble, TEMPLATE_WORDS[0]) and not any(
+        _is_longer(gap, TEMPLATE_WORDS[1]) for gap in gaps
+    )
+    return is_short and all(is_blank(gap) or {*gap} & {*"#:<>[]"} for gap in (preamble, *gaps))
+
+
+def _is_longer(text: str, words: int) -> bool:
+    return next(islice(WORD.finditer(text), words, None), None) is not None
 
 
 def _strings(value: Any) -> Iterator[str]:

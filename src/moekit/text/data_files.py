@@ -44,7 +44,14 @@ def read_file(path: Path, score: HeaderScore = lambda names: 0) -> Iterator[Reco
         yield from numbered(str(path), arrow.read_arrow(path))
     elif suffix in JSON:
         with reading(path) as file:
-            yield from _read_json(path, file)
+            records = _read_json(path, file)
+            opening = [*islice(records, 2)]
+            if len(opening) == 1 and _is_whole_table(opening[0].columns, score):
+                raise MoekitError(
+                    f"{path} holds a whole table in one object. Save a list of its records, or one "
+                    'on each line, as to_json(orient="records") does, with a file for each split.'
+                )
+            yield from chain(opening, records)
     elif suffix in DELIMITED:
         with reading(path) as file:
             for line, row in read_delimited(path, file, score, is_tsv=suffix == ".tsv"):
@@ -101,6 +108,18 @@ def _read_json(path: Path, file: TextIO) -> Iterator[Record]:
         else:
             for first, text in chain([(number, line)], lines):
                 yield from _json_values(path, text.rstrip(), first)
+
+
+def _is_whole_table(value: dict[str, Any], score: HeaderScore) -> bool:
+    """pandas keys cells by row number unless told otherwise, and people write `{"data": [...]}`."""
+    objects = [value, *value.values()]
+    if any(isinstance(each, dict) and each and all(map(str.isdigit, each)) for each in objects):
+        return all(isinstance(each, dict) for each in objects)
+    lists = [each for each in value.values() if isinstance(each, list) and each]
+    return not score({*map(str.lower, value)}) and any(
+        isinstance(first, dict) and score({*map(str.lower, first)}) and "role" not in first
+        for first, *_ in lists
+    )
 
 
 def _json_values(path: Path, text: str, line: int) -> Iterator[Record]:

@@ -20,12 +20,13 @@ CONVERSATIONS, TEXTS = FIELDS["messages"], FIELDS["text"]
 CONTEXTS = ("input", "context")
 PROMPTS = tuple(name for name in FIELDS["prompt"] if name != "context")
 ANSWERS = (*FIELDS["completion"], "chosen")
+LAYOUT_COLUMNS = {column for columns in FIELDS.values() for column in columns}
 MESSAGE_KEYS = {"role", "content", "tool_calls", "weight"}
 ROLES = {
     "system": "system", "developer": "system",
     "user": "user", "human": "user", "prompter": "user",
     "assistant": "assistant", "gpt": "assistant", "bot": "assistant", "model": "assistant",
-    "function_call": "assistant",
+    "chatgpt": "assistant", "function_call": "assistant",
     "tool": "tool", "observation": "tool", "function": "tool", "function_response": "tool",
 }  # fmt: skip
 SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
@@ -67,7 +68,7 @@ def running_text(dialogue: Dialogue) -> str:
 
 def texts_of(fields: Fields, dialogues: Sequence[Dialogue]) -> list[str]:
     """Return the texts that a record's dialogues were made of, which another column may repeat."""
-    values = [fields[name] for name in fields if name in fields.used]
+    values = [fields[name] for name in fields if name in fields.used and name in LAYOUT_COLUMNS]
     if dialogues and any(isinstance(v, list | Mapping) or _are_messages(v) for v in values):
         return [message["content"] for dialogue in dialogues for message in dialogue.messages]
     return [str(value) for value in values]

@@ -2,12 +2,13 @@
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Union
 
 from moekit.errors import MoekitError
-from moekit.text import layouts, splits
+from moekit.text import layouts, refusals, splits
 from moekit.text.columns import (
     FIELDS,
     ColumnMap,
@@ -17,11 +18,12 @@ from moekit.text.columns import (
     Reading,
     adds_content,
     is_blank,
-    is_bookkeeping,
     is_metadata,
+    split_column,
 )
 from moekit.text.data_files import Record
 from moekit.text.layouts import Dialogue
+from moekit.text.refusals import EXCHANGE, PAIR, TEXT
 from moekit.text.sources import DataSource
 
 Data = Union[str, os.PathLike[str], Iterable[Mapping[str, Any] | str], "DatasetReader"]
@@ -31,9 +33,6 @@ IsRendered = Callable[[Dialogue, int, str], bool]
 """Says whether the chat template writes this key of the message at this index."""
 
 NO_MAPPING = Columns()
-
-TEXT, EXCHANGE, PAIR = ("text",), ("prompt", "completion"), ("prompt", "chosen", "rejected")
-"""The fields that a refusal suggests mapping."""
 
 
 class Document(NamedTuple):
@@ -105,6 +104,11 @@ class DatasetReader:
                     has_answer = fields.used.isdisjoint(FIELDS["text"])
                     reading: Reading = "answer" if has_answer else "bare text"
                     self._account(fields, reading, [dialogue])
+                    if not has_answer:
+                        self.source.note(
+                            "it has no column of answers, so its text is learned as the answer. "
+                            "Map the columns with --columns if it is not"
+                        )
                     self._account_messages(dialogue, is_rendered, "answer")
                 else:
                     example = Document(layouts.text_of(fields), record.opens, record.closes)
@@ -116,7 +120,7 @@ class DatasetReader:
         for record, fields in self._fields():
             with naming(record.place):
                 if not (pair := layouts.preference_of(fields)):
-                    raise _unknown_layout(fields, PAIR)
+                    raise refusals.unknown_layout(fields, PAIR)
                 sides = [self._without_ignored(side) for side in pair]
                 self._account(fields, "answer", sides)
                 for side in sides:
@@ -127,22 +131,23 @@ class DatasetReader:
         return layouts.known_names(names) + len(names & self._columns.mapped_names)
 
     def _fields(self) -> Iterator[tuple[Record, Fields]]:
-        has_columns, held_out_rows = False, 0
+        has_columns = False
+        held_out_rows: Counter[str] = Counter()
         for record in self.source.records():
             is_plain_text = record.columns.keys() == {"text"}  # which has nothing to map
             with naming(record.place):
                 fields = (NO_MAPPING if is_plain_text else self._columns).fields_of(record.columns)
             self.unseen.difference_update(fields.written)
             has_columns = has_columns or not is_plain_text
-            split = splits.split_of(str(fields["split"])) if "split" in fields else None
+            column, split = split_column(fields)
             if self.source.for_training and split in splits.HELD_OUT:
-                held_out_rows += 1
+                held_out_rows[column] += 1
             else:
                 yield record, fields
-        if held_out_rows:
+        for column, rows in held_out_rows.items():
             self.source.note(
-                f"{held_out_rows:,} left out, whose split column says test or validation. "
-                "--ignore-columns split keeps them"
+                f"{rows:,} left out, whose {column} column says test or validation. "
+                f"--ignore-columns {shlex.quote(column)} keeps them"
             )
         if has_columns and self.unseen:
             self.source.note(
@@ -158,7 +163,7 @@ class DatasetReader:
                 "It is a single message. Put each conversation's in a messages field."
             )
         if fields.keys().isdisjoint(FIELDS["text"]):
-            raise _unknown_layout(fields, wanted)
+            raise refusals.unknown_layout(fields, wanted)
         return None
 
     def _without_ignored(self, dialogue: Dialogue) -> Dialogue:
@@ -180,12 +185,13 @@ class DatasetReader:
         """Refuse the unused columns that could matter, and name the others."""
         unused = fields.unused()
         # Tuning on one answer leaves a preference's other answers out by design.
-        spare = ("chosen", "rejected") if "chosen" in fields and reading == "answer" else ()
+        is_preference = isinstance(fields.get("chosen"), str | list | dict)
+        spare = ("chosen", "rejected") if is_preference and reading == "answer" else ()
         metadata = {n for n in unused if is_metadata(fields.written[n], unused[n], reading)}
         others = [name for name in unused if name not in metadata and name not in spare]
         texts = layouts.texts_of(fields, dialogues) if others else []
         if suspects := [name for name in others if adds_content(unused[name], reading, texts)]:
-            raise _unused_content(fields, suspects, metadata, reading)
+            raise refusals.unused_content(fields, suspects, reading)
         self._name_unused(unused)
 
     def _account_messages(
@@ -219,41 +225,3 @@ def require_mapped_columns(readers: Sequence[DatasetReader]) -> None:
     """Refuse a mapped column that none of these sources turned out to have."""
     if missing := set.intersection(*(reader.unseen for reader in readers)):
         raise MoekitError(f"--columns names {min(missing)}, which no record has. Check the name.")
-
-
-def _unused_content(
-    fields: Fields, suspects: list[str], metadata: set[str], reading: Reading
-) -> MoekitError:
-    is_document, is_pair = reading == "document", "rejected" in fields.used
-    role = "part of the text" if is_document else "the input or the answer"
-    wanted = TEXT if is_document else PAIR if is_pair else EXCHANGE
-    example = _example([name for name in fields.column_names if name not in metadata], wanted)
-    return MoekitError(
-        f"Its columns are {_listed(fields.column_names)}, of which {_listed(suspects)} would go "
-        f"unused, but could be {role}. Map the columns, as in {example}, or add --ignore-columns "
-        f"{shlex.quote(','.join(suspects)):.400}."
-    )
-
-
-def _unknown_layout(fields: Fields, wanted: Sequence[str]) -> MoekitError:
-    names = [name for name in fields.column_names if not is_bookkeeping(fields.written[name])]
-    return MoekitError(
-        f"Its columns are {_listed(fields.column_names) or 'none'}, which is no known layout for "
-        f"this command. Map them, as in {_example(names, wanted)}, and leave out any others with "
-        "--ignore-columns."
-    )
-
-
-def _example(columns: list[str], wanted: Sequence[str]) -> str:
-    """Write `--columns` with the record's own names, taking the last ones for the answers."""
-    answers = wanted[1:]
-    names = sorted(columns, key=lambda name: (name == "rejected", name in layouts.ANSWERS))
-    if not len(answers) < len(names) <= 8:
-        names = ["NAME"] * len(wanted)
-    inputs = len(names) - len(answers)
-    pairs = zip(wanted, [",".join(names[:inputs]), *names[inputs:]], strict=True)
-    return "--columns " + shlex.quote(",".join(f"{field}={own}" for field, own in pairs))
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(f"{name:.40}" for name in names[:40]) + (", …" if len(names) > 40 else "")
