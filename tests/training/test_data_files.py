@@ -179,6 +179,7 @@ def test_hub_ids(monkeypatch, name, subset, options, rows):
         ("train.txt", "raw/a.txt raw/b.txt raw/c.txt test.txt"),
         ("train.en", "newstest2014.en tst2013.en"),
         ("corpus.train", "corpus.test"),
+        ("a.txt b.txt c.txt d.txt wiki/train.txt", "wiki/all.txt wiki/test.txt"),
         ("a.txt b.txt stories.txt", "stories_val.txt test-00001-of-00002.txt wiki_heldout.txt"),
         ("corpus.txt", "test_sentences.txt"),
         ("train/train.jsonl", "test/test.jsonl train/val.jsonl"),

@@ -116,7 +116,9 @@ class Folder:
 
     def _usable_files(self, for_training: bool) -> list[Path]:
         found = {file: self._splits[file] for file in self._files}
-        usable = splits.select(found, for_training, keeps_others=self._is_code)
+        apart = self._apart_from_splits(found)
+        dataset = {file: split for file, split in found.items() if file not in apart}
+        usable = [*splits.select(dataset, for_training), *apart]
         if found and not usable:
             raise MoekitError(
                 f"{self._path} holds only a test or validation split ({self._names([*found])}), "
@@ -124,6 +126,16 @@ class Folder:
                 f"{next(iter(found.values()))}."
             )
         return usable
+
+    def _apart_from_splits(self, found: dict[Path, Split | None]) -> set[Path]:
+        """Return the files that are no copy of the splits: code, or a collection around them."""
+        named = [file for file, split in found.items() if split]
+        others = found.keys() - named
+        if self._is_code or not named:
+            return others
+        dataset = os.path.commonpath(named)
+        outside = {file for file in others if not file.is_relative_to(dataset)}
+        return outside if 2 * len(outside) > len(found) else set()
 
     def _files_of(self, split: str) -> list[Path]:
         """A split is asked for as train, validation or test, or by its file's or folder's name."""

@@ -3,11 +3,12 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Literal, NamedTuple, TypeVar
 
 Split = Literal["train", "validation", "test"]
-HELD_OUT = ("validation", "test")
+HELD_OUT: tuple[Split, ...] = ("validation", "test")
 
 WORDS: dict[Split, str] = {
     "test": "(my|news|dev)?test(dev)?|tst|tests|testing|heldout|holdout",
@@ -41,18 +42,16 @@ def split_of(name: str) -> Split | None:
     return _first(Name.of(name).splits)
 
 
-def select(
-    splits: Mapping[Item, Split | None], for_training: bool, keeps_others: bool = False
-) -> list[Item]:
+def select(splits: Mapping[Item, Split | None], for_training: bool) -> list[Item]:
     """Training never gets a held-out split, and scoring gets no training split if there is one.
 
     Beside both kinds, a file of neither may hold both, as `all.jsonl` does, so it is left out too.
     """
-    found = {*splits.values()}
-    unwanted: set[Split | None] = {*HELD_OUT} if for_training else set()
-    if "train" in found and not found.isdisjoint(HELD_OUT):
-        unwanted = (unwanted or {"train"}) | (set() if keeps_others else {None})
-    return [item for item, split in splits.items() if split not in unwanted]
+    training = [item for item, split in splits.items() if split == "train"]
+    held_out = [item for item, split in splits.items() if split in HELD_OUT]
+    if training and held_out:
+        return training if for_training else held_out
+    return [item for item, split in splits.items() if not (for_training and split in HELD_OUT)]
 
 
 class Name(NamedTuple):
@@ -92,7 +91,7 @@ class Listing:
     def is_paired(self, name: Name) -> bool:
         """Whether another name differs only in its last split, and is of the other kind."""
         *shared, last = name.splits
-        others: Iterable[Split] = HELD_OUT if last == "train" else ["train"]
+        others: tuple[Split, ...] = HELD_OUT if last == "train" else ("train",)
         return any(Name((*shared, other), name.others) in self._all for other in others)
 
     def shows(self, name: Name, evidence: Evidence) -> bool:
@@ -115,26 +114,27 @@ class Layout:
     """The splits that the paths in a folder stand for."""
 
     def __init__(self, files: Iterable[PurePath]) -> None:
-        names: dict[PurePath, dict[str, Name]] = defaultdict(dict)
+        names: dict[tuple[str, ...], dict[str, Name]] = defaultdict(dict)
         for file in files:
-            names[file.parent][file.name] = Name.of(_without_suffix(file.name))
-            for folder in file.parents[:-1]:
-                if folder.name not in names[folder.parent]:
-                    names[folder.parent][folder.name] = Name.of(folder.name)
+            *folders, name = parts = file.parts
+            names[parts[:-1]][name] = Name.of(_without_suffix(name))
+            for depth, folder in enumerate(folders):
+                if folder not in names[parts[:depth]]:
+                    names[parts[:depth]][folder] = Name.of(folder)
         self._listings = {folder: Listing(own) for folder, own in names.items()}
 
     def split_of(self, path: PurePath, evidence: Evidence) -> Split | None:
         """Any held-out name on the path wins, unless a pair of splits lies within it."""
         found: list[Split] = []
-        for part in [*reversed(path.parents), path][1:]:
-            listing = self._listings[part.parent]
-            name = listing.names[part.name]
+        for depth, part in enumerate(parts := path.parts):
+            listing = self._listings[parts[:depth]]
+            name = listing.names[part]
             if not name.splits or not listing.shows(name, evidence):
                 continue
             if not listing.is_paired(name):
                 # A folder such as train_test_split holds the splits, and is none itself.
                 is_mixed = "train" in name.splits and len(set(name.splits)) > 1
-                found += () if is_mixed and part in self._listings else name.splits
+                found += () if is_mixed and parts[: depth + 1] in self._listings else name.splits
             elif name.splits[-1] == "train":  # so "dev" in web_dev/train.jsonl is the subject
                 found = ["train"]
             else:
@@ -142,6 +142,7 @@ class Layout:
         return _first(found)
 
 
+@lru_cache(4096)
 def _split_named(word: str) -> Split | None:
     for split, words in WORDS.items():
         if re.fullmatch(rf"(train)?({words})(set|data|split)?", word):
