@@ -133,6 +133,32 @@ def test_arrows_padding_is_dropped(tmp_path):
         assert fields_in(data) == rows
 
 
+def test_what_pandas_and_datasets_write(tmp_path):
+    frame, dataset = pd.DataFrame(ROWS), datasets.Dataset.from_list(ROWS)
+    frame.to_feather(tmp_path / "a.arrow")
+    frame.to_parquet(tmp_path / "parts", partition_cols=["completion"])
+    formats = [dataset.with_format(kind) for kind in ("pandas", "arrow", "numpy")]
+    for data in (
+        tmp_path / "a.arrow",
+        tmp_path / "parts",
+        {"train": tmp_path / "a.arrow"},
+        *formats,
+    ):
+        assert fields_in(data) == ROWS
+
+
+def test_an_index_that_pandas_saved_twice_gets_a_note(tmp_path, capsys):
+    pd.DataFrame(ROWS).to_csv(path := tmp_path / "a.csv")
+    pd.read_csv(path).to_csv(path)
+    assert len(texts_in(path)) == 2
+    assert ", ".join(pd.read_csv(path).columns[:2]).lower() in capsys.readouterr().err
+
+
+def test_eval_data_that_is_also_trained_on_gets_a_note(talker, capsys):
+    moekit.sft(tuple(ROWS), eval_data=ROWS[:1], model=talker.folder, dry_run=True)
+    assert "1 of --eval-data's 1 examples" in capsys.readouterr().err
+
+
 def test_a_json_column_keeps_its_nulls(tmp_path):
     rows = [calling({"harbour": None})]
     features = datasets.Features({"messages": datasets.List(datasets.Json())})

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -73,9 +73,12 @@ def read_rows(data: Any) -> Iterable[Any]:
         cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
         return (dict(zip(data.columns, map(_frame_cell, row), strict=True)) for row in cells)
     if hasattr(data, "features"):
+        shown = getattr(data, "format", {})
+        if shown.get("type") not in (None, "custom"):  # rows as tensors or as tables
+            data = data.with_format(None, shown["columns"])
         row_type = data.features.type if data.features else None
         return (_row(row, row_type, parses_json=False) for row in data)
-    if not isinstance(data, Iterable):
+    if not isinstance(data, Iterable) or isinstance(data, Mapping):
         raise MoekitError(f"The data is {data!r:.40}. Give a file, a folder, a hub id or records.")
     return (
         {name: _frame_cell(cell) for name, cell in row.items()} if isinstance(row, dict) else row
@@ -100,7 +103,13 @@ def _batches(path: Path) -> Iterator[Any]:
 
         yield from datasets.load_from_disk(str(path)).with_format("arrow").iter(BATCH_ROWS)
     elif path.suffix.lower() == ".arrow":
-        yield from pyarrow.ipc.open_stream(path)
+        with path.open("rb") as file:
+            is_feather = file.read(6) == b"ARROW1"  # pandas writes this, and datasets a stream
+        if is_feather:
+            reader = pyarrow.ipc.open_file(path)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield from pyarrow.ipc.open_stream(path)
     else:
         yield from pyarrow.parquet.ParquetFile(path).iter_batches(BATCH_ROWS)
 

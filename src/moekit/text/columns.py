@@ -183,7 +183,7 @@ def split_column(fields: Fields) -> tuple[str, Split | None]:
 
 
 def is_bookkeeping(name: str) -> bool:
-    is_pandas_index = plain_name(name) == "unnamed: 0"
+    is_pandas_index = plain_name(name).partition(".")[0] == "unnamed: 0"
     return is_pandas_index or BOOKKEEPING.fullmatch(_spaced(name)) is not None
 
 

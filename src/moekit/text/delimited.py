@@ -39,7 +39,11 @@ def read_delimited(
     if any(line.strip(f"{DELIMITERS} \n") for line in opening[: header.first_line - 1]):
         console.note(f"{path}: the header is on line {header.first_line}; what is above is unused.")
     # Columns without a name are called as pandas calls them.
-    names = [name or f"Unnamed: {index}" for index, name in enumerate(header.names)]
+    names = [*header.names]
+    for index in (index for index, name in enumerate(header.names) if not name):
+        unnamed = f"Unnamed: {index}"
+        copies = sum(name.partition(".")[0] == unnamed for name in header.names)
+        names[index] = f"{unnamed}.{copies}" if copies else unnamed
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise MoekitError(f"{path} has two columns named {repeated[0]}. Rename one.")
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from moekit.errors import MoekitError
 from moekit.text import arrow, splits
@@ -70,7 +71,9 @@ class Folder:
     def records(self) -> Iterator[Record]:
         for file in self._files:
             is_text = self._is_code and file.is_file()
-            yield from read_text(file) if is_text else read_file(file, self._score)
+            partition = _partition_columns(file.relative_to(self._path))
+            for record in read_text(file) if is_text else read_file(file, self._score):
+                yield record._replace(columns=partition | record.columns) if partition else record
 
     def _leave_out(self, is_unwanted: Callable[[Path], bool], reason: str) -> None:
         if unwanted := dict.fromkeys(filter(is_unwanted, self._files)):
@@ -213,6 +216,13 @@ def _declared_splits(folder: Path) -> Iterator[tuple[str, Split]]:
     for globs, split in pairs:
         if split:
             yield from ((glob, split) for glob in ([globs] if isinstance(globs, str) else globs))
+
+
+def _partition_columns(name: Path) -> dict[str, str]:
+    """Partitioned Parquet keeps some columns only in its folders' names, as in `label=spam`."""
+    folders = name.parts[:-1] if format_of(name) == ".parquet" else ()
+    cells = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
+    return {column: value for column, value in cells if not splits.Name.of(value).is_bare}
 
 
 def _is_binary(file: Path) -> bool:

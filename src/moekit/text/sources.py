@@ -39,14 +39,16 @@ class DataSource:
 
     def records(self) -> Iterator[Record]:
         """Read the records as they are stored."""
-        data = self._data
-        if isinstance(data, Mapping):
-            for split in self._splits_of(data):
-                yield from numbered(f"the dataset's {split}", arrow.read_rows(data[split]))
-        elif isinstance(data, str | os.PathLike):
-            yield from self._read_named(os.fspath(data))
+        if isinstance(self._data, Mapping):
+            for split in self._splits_of(self._data):
+                yield from self._read(self._data[split], f"the dataset's {split}")
         else:
-            yield from numbered(self.name, arrow.read_rows(data))
+            yield from self._read(self._data, self.name)
+
+    def _read(self, data: Any, name: str) -> Iterator[Record]:
+        if isinstance(data, str | os.PathLike):
+            return self._read_named(os.fspath(data))
+        return numbered(name, arrow.read_rows(data))
 
     def _splits_of(self, data: Mapping[Any, Any]) -> list[str]:
         found = {name: splits.split_of(str(name)) for name in data}

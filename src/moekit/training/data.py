@@ -52,7 +52,7 @@ def corpora_of(given: Any, columns: Columns, for_training: bool) -> list[Corpus]
     def corpus(item: Any) -> Corpus:
         if isinstance(item, str) and "=" in item and not os.path.exists(item):  # noqa: PTH110
             item = tuple(item.rsplit("=", 1))
-        if not isinstance(item, tuple):
+        if not isinstance(item, tuple) or all(isinstance(each, Mapping) for each in item):
             return Corpus(item, 1.0, columns, for_training)
         with suppress(ValueError, TypeError):
             data, weight = item
@@ -81,6 +81,12 @@ class Examples:
         everything = np.arange(len(self.store))
         if for_evaluation:
             self.held_out = np.concatenate([self._read(corpus) for corpus in for_evaluation])
+            groups = np.array(self.store.groups)
+            if shared := np.isin(groups[self.held_out], groups[everything]).sum():
+                console.note(
+                    f"{shared:,} of --eval-data's {len(self.held_out):,} examples have the same "
+                    "prompt or text as one in --data, so the scores may be too good."
+                )
         else:
             self.held_out = self._split(everything, held_out)
         require_mapped_columns([corpus.reader for corpus in (*corpora, *for_evaluation)])
