@@ -26,6 +26,9 @@ STEP_TOKENS = {"cpu": 512, "gpu": 4096}
 CACHE_TOKENS = {"cpu": 32768, "gpu": 131072}
 """By default the cache holds at least this much, so that a short context still runs in batches."""
 
+HEADROOM_TOKENS = 4096
+"""By default it also holds this much past the context, for short requests beside the longest."""
+
 MEMORY_SHARE = 0.75
 """The most that the cache may take of the memory left beside the weights."""
 
@@ -150,7 +153,8 @@ class Placement:
     def pages(self) -> int:
         if self.agreed_pages:
             return self.agreed_pages
-        tokens = max(self.config.context, CACHE_TOKENS["gpu" if self.gpu else "cpu"])
+        longest = self.config.context + HEADROOM_TOKENS
+        tokens = max(longest, CACHE_TOKENS["gpu" if self.gpu else "cpu"])
         if self.is_paged:
             room = self.fitting_pages * PAGE
             short = min(SHORT_CONTEXT, self.config.context, room // 2)
