@@ -118,6 +118,13 @@ def test_a_short_prompt_starts_at_once_and_a_long_one_still_finishes():
     assert later.logits_from == 400
 
 
+def test_prompts_that_arrive_together_compute_their_shared_prefix_once():
+    simulation = Simulation(400, 16)
+    prompts = [simulation.add([1] * 200 + [0] * tail) for tail in (9, 1, 5, 3)]
+    simulation.finish({prompt: len(prompt.tokens) for prompt in prompts})
+    assert simulation.computed <= 200 + 18 + 16
+
+
 def test_a_turn_whose_history_is_cached_counts_as_short():
     simulation = Simulation(300, 16)
     history = simulation.add([1] * 500)

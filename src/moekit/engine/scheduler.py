@@ -87,7 +87,7 @@ class Scheduler(Generic[S]):
 
     Pages and places in the batch go by priority: in order of arrival, but with owners taking turns.
     A sequence may start ahead of its turn, and is then preempted if an earlier one needs the room.
-    Compute goes to decoding first and then to the shortest prompts, and the oldest keeps a share.
+    Compute goes to decoding, then to prompts much shorter than the oldest, which keeps a share.
     """
 
     def __init__(self, pool: PagePool, step_tokens: int, most_running: int = 256) -> None:
@@ -187,13 +187,20 @@ class Scheduler(Generic[S]):
         oldest = min(begun + waiting[:1], key=attrgetter("arrival"))
         if oldest.pages or self._admit(oldest, step, budget):
             budget.give(oldest, OLDEST_SHARE)
+        # Prompts of like length keep their order, so a prefix that they share is computed once.
+        others = sorted((s for s in begun + waiting if s is not oldest), key=_by_priority)
+        short = [s for s in others if 2 * s.uncomputed < oldest.uncomputed]
+        rest = [s for s in others if 2 * s.uncomputed >= oldest.uncomputed]
+        self._fill(step, budget, sorted(short, key=attrgetter("uncomputed")))
+        # Where steps are kept short for latency, a short prompt does not wait for a full chunk.
+        if budget.chunks.keys() <= {oldest} or math.isinf(budget.work):
+            self._fill(step, budget, [oldest, *rest])
+
+    def _fill(self, step: Step[S], budget: Budget[S], prompts: list[S]) -> None:
         refused: S | None = None
-        for prompt in sorted(begun + waiting, key=lambda s: (s.uncomputed, s.priority)):
-            has_others = not budget.chunks.keys() <= {oldest}
-            if not budget.tokens_left or (has_others and budget.work <= 0):
-                break
-            if prompt is oldest and has_others:
-                continue  # the shorter prompts that are in the step would wait for it
+        for prompt in prompts:
+            if not budget.tokens_left or (budget.work <= 0 and len(budget.chunks) > 1):
+                return
             if refused and not prompt.pages and _needs_more(prompt, refused):
                 continue
             if prompt.pages or self._admit(prompt, step, budget):
