@@ -135,6 +135,20 @@ def test_work_is_linear_in_the_turns(tokenizers, monkeypatch, name, context, rol
     assert sum(sizes) < 20 * 200  # turn by turn, it is 400 for each
 
 
+def test_work_is_linear_where_each_first_answer_is_not_learned(tokenizers, monkeypatch):
+    chat, encoder = encoder_with(tokenizers["bytes"], TEMPLATES["appends"], context=200)
+    encode, sizes = chat.encode, []
+    monkeypatch.setattr(
+        chat, "encode", lambda m, *a, **k: sizes.append(len(m)) or encode(m, *a, **k)
+    )
+    exchange = [
+        {"role": role, "content": "A"} for role in ("user", "assistant", "tool", "assistant")
+    ]
+    exchange[1]["weight"] = 0
+    encoder.sequences(Dialogue(exchange * 100))
+    assert sum(sizes) < 4 * 100
+
+
 def test_a_run_from_before_exact_prompts_resumes(talker, tmp_path, monkeypatch):
     def stop(metrics):
         raise KeyboardInterrupt

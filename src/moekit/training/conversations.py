@@ -120,11 +120,18 @@ class ConversationEncoder:
             is_past_context, first = _answer_start(stretch) > self.context, last + 1
             yield stretch
             if is_past_context:
-                if answers[last] == questions[answers[last]] + 1:
+                if self._fills_context(dialogue, questions[answers[last]]):
                     return
                 # The next question's prompt may be shorter, without the thoughts between calls.
                 while first < len(answers) and questions[answers[first]] < answers[last]:
                     first += 1
+
+    def _fills_context(self, dialogue: Dialogue, question: int) -> bool:
+        """Whether the conversation up to this question leaves no room for any later answer."""
+        if dialogue.messages[question]["role"] != "user":
+            return False
+        prompt = self._encode(dialogue, dialogue.messages[: question + 1], answered=False)
+        return len(prompt) > self.context
 
     def _continuation(
         self, dialogue: Dialogue, question: int, previous: int, index: int
