@@ -208,6 +208,7 @@ def test_hub_ids(monkeypatch, name, subset, options, rows):
         ("a.txt b.txt c.txt d.txt wiki/train.txt", "wiki/all.txt wiki/test.txt"),
         ("a.txt b.txt stories.txt", "stories_val.txt test-00001-of-00002.txt wiki_heldout.txt"),
         ("corpus.txt", "test_sentences.txt"),
+        ("emma.txt poems.txt", "news_test_set.txt wiki_devset.txt"),
         ("train/train.jsonl", "test/test.jsonl train/val.jsonl"),
         ("unit_tests/train.jsonl", "unit_tests/test.jsonl"),
         ("web_dev_train.jsonl", "web_dev_test.jsonl"),
@@ -243,7 +244,7 @@ def test_a_folder_of_only_a_test_split_is_read_only_if_asked(tmp_path):
 def test_a_name_that_is_read_though_it_says_test_gets_a_note(tmp_path, capsys):
     folder_of(tmp_path, "emma.txt the_acid_test.txt test/a.txt")
     assert texts_in(tmp_path) == ["emma.txt", "the_acid_test.txt"]
-    assert "by chance (the_acid_test.txt)" in capsys.readouterr().err
+    assert "a word like test (the_acid_test.txt)" in capsys.readouterr().err
     assert texts_in(tmp_path / "test") == ["test/a.txt"]
     assert "named like a test or validation split" in capsys.readouterr().err
 

@@ -55,7 +55,7 @@ class Folder:
                 self._leave_out(_is_about_the_data, "as a description of the data")
         wanted = set(self._files_of(split) if split else self._usable_files(for_training))
         self._leave_out(lambda file: file not in wanted, "as another split")
-        if for_training and not split and not self._is_code:
+        if for_training and not split:
             self._note_chance_names()
         if self._is_code and any(map(holds_records, self._files)):
             self.notes.append("it is mostly source code, so every file is read as text")
@@ -81,10 +81,10 @@ class Folder:
             self.notes.append(f"{len(unwanted):,} left out {reason} ({self._names([*unwanted])})")
 
     def _note_chance_names(self) -> None:
-        others = (file for file in self._files if not self._splits[file])
+        others = (f for f in self._files if not self._splits[f] and not _is_source_code(f))
         if named := [file for file in others if self._mentioned_split(file) in HELD_OUT]:
             self.notes.append(
-                f"{len(named):,} read, as a word like test seems to be there by chance "
+                f"{len(named):,} read, though named with a word like test "
                 f"({self._names(named)}). Move any held-out data to a folder named test"
             )
 

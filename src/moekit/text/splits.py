@@ -19,6 +19,11 @@ WORDS: dict[Split, str] = {
 
 FILLER = re.compile(r"[a-z]|set|data|dataset|split|corpus|part|shard")
 SHARD = re.compile(r"\d+[-_]of[-_]\d+")
+ONLY_A_SPLIT = re.compile(
+    r"\b(heldout|holdout|(train|test|dev|val|validation|eval) ?(set|split))\b"
+)
+"""Phrases that make a name a split's, whatever else it says."""
+
 OF_A_TITLE = frozenset({"the", "of", "an", "and", "in", "on", "to", "for", "with"})
 
 Evidence = Literal["word", "label", "bare", "layout"]
@@ -66,7 +71,7 @@ class Name(NamedTuple):
         words = re.sub(r"\b(held|hold) out\b", r"\1out", spaced).split()
         named = [(word, _split_named(word)) for word in words]
         others = [word for word, split in named if not split and not FILLER.fullmatch(word)]
-        if {"heldout", "holdout"} & {*words}:  # whatever else the name says
+        if ONLY_A_SPLIT.search(" ".join(words)):
             others = []
         return cls(tuple(split for _, split in named if split), frozenset(others))
 
