@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from checkpoints import FAMILIES, Small, edit_json, edit_tensors, error_of, tokens
 from dequantised import largest_error, reference_of
 from safetensors.torch import load_file, save_file
@@ -122,13 +123,16 @@ def test_sliding_window(small, length):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "mistral"])
-def test_null_or_absent_window_is_full_attention(small, family, tmp_path):
+def test_null_or_absent_window_is_read_as_in_transformers(small, family, tmp_path):
+    """Null is full attention. So is absent for Mixtral, but Mistral's default is 4,096."""
     # Among so many tokens a router's scores tie within rounding, so every expert is chosen.
-    model = small(family, sliding_window=None, max_position_embeddings=8192, num_experts_per_tok=8)
-    folder = model.copy(tmp_path)
+    shape = {"max_position_embeddings": 8192, "num_experts_per_tok": 8}
+    folder = small(family, sliding_window=None, **shape).copy(tmp_path)
     assert describe(folder)["windows"] == (None,)
     edit_json(folder / "config.json", "sliding_window")
-    assert_matches(model, folder, length=4200)
+    window = transformers.AutoConfig.from_pretrained(folder).sliding_window
+    assert window == (4096 if family == "mistral" else None)
+    assert_matches(small(family, sliding_window=window, **shape), folder, length=4200)
 
 
 @pytest.mark.parametrize(

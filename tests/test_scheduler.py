@@ -150,6 +150,16 @@ def test_newcomers_start_at_once_beside_a_request_or_a_client_that_wants_it_all(
     simulation.finish(lengths)
 
 
+def test_one_clients_flood_of_shorter_prompts_does_not_keep_anothers_waiting():
+    simulation = Simulation(400, 16)
+    prompts = [[0] * 400, *([n] * 4 for n in range(1, 100))]
+    lengths = {simulation.add(p, owner=Owner(0, n)): len(p) for n, p in enumerate(prompts)}
+    simulation.step(lengths)
+    lengths[other := simulation.add([100] * 6, owner=Owner(1, 0))] = 6
+    simulation.step(lengths)
+    assert other.logits_from == 6
+
+
 def test_a_paused_sequence_keeps_its_pages_while_others_go_on():
     simulation = Simulation(100, 8)
     first, second = simulation.add([0] * 3), simulation.add([1] * 3)

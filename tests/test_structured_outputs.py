@@ -3,10 +3,12 @@
 import json
 import re
 import threading
+from functools import partial
 from itertools import product
 
 import llguidance
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +16,8 @@ from hypothesis import strategies as st
 import moekit
 from moekit.generation import Generation
 from moekit.text import gbnf
+from moekit.text.grammar import Grammars
+from moekit.text.mask_workers import FairExecutor
 from moekit.text.tools import ToolUse
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -120,7 +124,7 @@ def test_a_slow_mask_holds_up_only_its_own_answer(llm):
     expected, released = llm.generate("A", regex="[a-z]{30}", seed=0).text, threading.Event()
     order = llm.prepare("A", False, {"regex": "[a-z]{30}", "seed": 0})
     for worker in (order.grammar.workers.fast, order.grammar.workers.slow):
-        worker.thread.submit(released.wait, 60)
+        worker.executor.submit(None, partial(released.wait, 60))
     llm.engine.submit([held := Generation(order)])
     assert len(llm.generate("B", max_tokens=20, ignore_eos=True).token_ids) == 20
     assert held.generated == 1
@@ -142,6 +146,33 @@ def test_a_grammar_that_explodes_in_mid_answer_fails_alone(llm):
     bystander.accept(llm.tokenizer.id_of("b"))
     allowed = np.flatnonzero(bystander.allowed(logits) == 0)
     assert {llm.tokenizer.token_bytes(token) for token in allowed.tolist()} == {b"c", b"d"}
+
+
+def test_a_worker_that_is_killed_is_replaced_without_changing_the_answer(llm):
+    options = {"regex": "[a-z ]{300}", "seed": 0}
+    expected, stream = llm.generate("A", **options).text, llm.stream("A", **options)
+    next(stream)
+    for child in psutil.Process().children():
+        if "moekit.text.mask_process" in child.cmdline():
+            child.kill()
+    assert stream.result().text == llm.generate("A", **options).text == expected
+
+
+def test_what_python_prints_as_it_starts_does_not_reach_the_masks(llm, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Hello', end='')")
+    monkeypatch.syspath_prepend(tmp_path)
+    grammars = Grammars(llm.tokenizer, llm.config.vocab_size, [EOS])
+    monkeypatch.setitem(vars(llm.prompts), "grammars", grammars)
+    assert llm.generate("A", choice=["yes"]).text == "yes"
+
+
+def test_clients_take_turns_at_the_masks():
+    executor, released, order = FairExecutor(), threading.Event(), []
+    executor.submit("a", partial(released.wait, 60))
+    futures = [executor.submit(client, partial(order.append, client)) for client in "aaabb"]
+    released.set()
+    futures[2].result()
+    assert "".join(order) == "babaa"
 
 
 def test_schemas_may_carry_annotations_and_any_property_names(llm):

@@ -93,6 +93,8 @@ class Generation(Awaited):
         self.owner, self.is_private = owner, not uses_cache
         self.cache_salt = hashlib.sha256(cache_salt).digest() + self.cache_salt
         self.delimiters = self.order.prompts.eos_ids
+        if self._constraint:
+            self._constraint.client = owner.client
 
     def is_ready(self) -> bool:
         return self._constraint is None or self._constraint.is_ready()
@@ -177,7 +179,7 @@ class Generation(Awaited):
         is_shown = not (is_eos or is_cut or token in self.order.skipped_ids)
         text = self._characters.push(self._bytes(token) if is_shown else b"", last)
         parts = self._parser.push(text, last, may_stop=self.generated > options.min_tokens)
-        self.ends_message = is_eos
+        self.ends_message = is_eos and is_cut
         self._has_called |= bool(parts.calls)
         if self._parser.stopped or is_cut:
             self._ended, self.finish_reason = True, "tool_calls" if self._has_called else "stop"

@@ -1,7 +1,8 @@
-"""The cores and memory that this process may really use."""
+"""The cores and memory that this process may really use, and the environment of its children."""
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -80,3 +81,8 @@ def _numbers(group: Path, *names: str) -> list[int]:
 
 def _text(file: Path) -> str:
     return file.read_text() if file.exists() else ""
+
+
+def child_environment() -> dict[str, str]:
+    """The environment for a Python subprocess that is to import the same packages as this one."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(p).absolute()) for p in sys.path)}

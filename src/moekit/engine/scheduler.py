@@ -42,7 +42,7 @@ class Sequence:
     paused: bool = False  # it keeps its pages, but gets no work
     owner: Owner | None = None
     arrival: int = 0  # the scheduler sets this and the next two
-    priority: tuple[int, int] = (0, 0)  # lower is served first
+    priority: tuple[int, int] = (0, 0)  # its owner's turn and its arrival; lower is served first
     expected_hit: int = 0  # what the prefix cache held of it when it began to wait
 
     @property
@@ -190,8 +190,9 @@ class Scheduler(Generic[S]):
         # Prompts of like length keep their order, so a prefix that they share is computed once.
         others = sorted((s for s in begun + waiting if s is not oldest), key=_by_priority)
         short = [s for s in others if 2 * s.uncomputed < oldest.uncomputed]
+        short.sort(key=lambda s: (s.priority[0], s.uncomputed))
         rest = [s for s in others if 2 * s.uncomputed >= oldest.uncomputed]
-        self._fill(step, budget, sorted(short, key=attrgetter("uncomputed")))
+        self._fill(step, budget, short)
         # Where steps are kept short for latency, a short prompt does not wait for a full chunk.
         if budget.chunks.keys() <= {oldest} or math.isinf(budget.work):
             self._fill(step, budget, [oldest, *rest])

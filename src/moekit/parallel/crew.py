@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from moekit.engine.runner import Copies, Job, Launch, Runner
 from moekit.errors import MoekitError
+from moekit.hardware import child_environment
 from moekit.parallel.ranks import Ranks, explaining_loss, leave
 
 T = TypeVar("T")
@@ -178,12 +179,11 @@ def _start_followers(size: int, device: str) -> tuple[str, list[Follower]]:
     meeting, followers = f"file://{folder.name}/meeting", []
     command = sys.executable, "-P", "-c", f"from moekit.loading import follow; follow({device!r})"
     shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, MEETING: meeting, LEADER: os.getpid()}
-    shared["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     for rank in range(1, size):
         own = {name: str(v) for name, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
         # In a session of its own, which the terminal's Ctrl-C does not reach.
         follower = Follower(
-            command, env=os.environ | own, stdin=subprocess.DEVNULL, start_new_session=True
+            command, env=child_environment() | own, stdin=subprocess.DEVNULL, start_new_session=True
         )
         atexit.register(_reap, follower)
         followers.append(follower)

@@ -12,7 +12,8 @@ import llguidance
 from moekit.errors import MoekitError
 from moekit.text import gbnf
 from moekit.text.answer import END_THINK, THINK, Thinking
-from moekit.text.constraint import CompiledGrammar, MaskWorkers
+from moekit.text.constraint import CompiledGrammar
+from moekit.text.mask_workers import MaskWorkers
 from moekit.text.schema import check_keywords, check_patterns, check_regex
 from moekit.text.tokenizer import Tokenizer
 from moekit.text.tools import HERMES, CallFormat, Tool, ToolUse

@@ -10,9 +10,12 @@ import subprocess
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from moekit import console, disk_cache
 from moekit.errors import MoekitError
+from moekit.hardware import child_environment
 from moekit.ops.cpu.compiler import HOST, Library, Target, object_code
 from moekit.ops.cpu.tiles import tile_module
 from moekit.ops.cpu.tiles.instruction_sets import INSTRUCTION_SETS, InstructionSet
@@ -57,15 +60,19 @@ def training_kernels() -> Library:
 def _compile_kernels(modules: list[str]) -> bytes:
     """In a process of its own, which spares this one Numba's memory and the user's settings."""
     console.note("Compiling the CPU kernels, once…")
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
+    environment = {
+        key: value for key, value in child_environment().items() if not key.startswith("NUMBA_")
+    }
     environment["NUMBA_OPT"] = "0"  # the linked module is optimised instead
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-    command = [sys.executable, "-P", "-m", "moekit.ops.cpu.kernels.build"]
-    command += [f"moekit.ops.cpu.{module}" for module in modules]
-    result = subprocess.run(command, env=environment, capture_output=True, check=False)
-    if result.returncode:
-        raise RuntimeError(f"compiling the kernels failed:\n{result.stderr.decode()}")
-    return result.stdout
+    with TemporaryDirectory() as folder:
+        # Not through stdout, to which anything that Python imports may print.
+        out = Path(folder, "kernels.o")
+        command = [sys.executable, "-P", "-m", "moekit.ops.cpu.kernels.build", str(out)]
+        command += [f"moekit.ops.cpu.{module}" for module in modules]
+        result = subprocess.run(command, env=environment, capture_output=True, check=False)
+        if result.returncode:
+            raise RuntimeError(f"compiling the kernels failed:\n{result.stderr.decode()}")
+        return out.read_bytes()
 
 
 def _cached(name: str, compile_code: Callable[[], bytes]) -> Library:

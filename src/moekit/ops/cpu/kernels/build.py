@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 import numpy as np
@@ -68,4 +69,4 @@ def build(modules: list[str]) -> bytes:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(build(sys.argv[1:]))
+    Path(sys.argv[1]).write_bytes(build(sys.argv[2:]))

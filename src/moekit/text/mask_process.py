@@ -20,6 +20,9 @@ CALL_SECONDS, CALL_BYTES = 3, 2**29
 TOTAL_BYTES = 2**30
 """Lexers keep every state that they visit. Past this, the process is replaced by a fresh one."""
 
+READY, OVER_LIMIT = b"moekit is ready\n", 3
+"""The last line before the results begin, and an exit status."""
+
 POLL_SECONDS = 0.02
 STACK_BYTES = 2**29  # llguidance recurses along a schema's references
 
@@ -28,11 +31,12 @@ LIMITS = llguidance.LLParserLimits(step_max_items=20_000_000, verbose_errors=Fal
 
 
 class Call(NamedTuple):
-    """Asks for an answer's next mask. With neither a grammar nor tokens, the answer is dropped."""
+    """Asks for an answer's next mask or, without tokens, drops the answer."""
 
     answer: int
-    grammar: str | None = None  # if this process does not know the answer yet
-    tokens: list[int] | None = None  # those that it has not seen
+    tokens: list[int] | None = None  # those that this process has not seen
+    grammar_id: int = 0
+    grammar: str | None = None  # if it does not know the answer yet
 
 
 class Result(NamedTuple):
@@ -42,11 +46,12 @@ class Result(NamedTuple):
     is_full: bool = False  # the process has passed `TOTAL_BYTES`
 
 
-class Worker:
+class Matchers:
     def __init__(self, vocabulary: Any) -> None:
         wrapper = llguidance.TokenizerWrapper(vocabulary)
         self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.eos_ids)
-        self._matchers: dict[int, llguidance.LLMatcher] = {}
+        self._grammars: dict[int, llguidance.LLMatcher] = {}  # before any token
+        self._answers: dict[int, tuple[llguidance.LLMatcher, int]] = {}  # with its grammar's id
         self._process, self._busy = psutil.Process(), threading.Event()
         self._started, self._bytes = 0.0, self._process.memory_info().rss
         self._bytes_before = self._bytes
@@ -73,17 +78,22 @@ class Worker:
                 or self._bytes - self._bytes_before > CALL_BYTES
             )
             if is_over and self._busy.is_set():
-                os._exit(1)
+                os._exit(OVER_LIMIT)
 
     def _answer(self, call: Call) -> Result:
         if call.tokens is None:
-            self._matchers.pop(call.answer, None)
+            _, grammar_id = self._answers.pop(call.answer)
+            if all(other != grammar_id for _, other in self._answers.values()):
+                del self._grammars[grammar_id]
             return Result()
         if call.grammar is not None:
-            self._matchers[call.answer] = llguidance.LLMatcher(
-                self._vocabulary, call.grammar, log_level=0, limits=LIMITS
-            )
-        matcher = self._matchers[call.answer]
+            if call.grammar_id not in self._grammars:
+                self._grammars[call.grammar_id] = llguidance.LLMatcher(
+                    self._vocabulary, call.grammar, log_level=0, limits=LIMITS
+                )
+            start = self._grammars[call.grammar_id].deep_copy()
+            self._answers[call.answer] = start, call.grammar_id
+        matcher, _ = self._answers[call.answer]
         matcher.consume_tokens(call.tokens)
         mask, seconds = matcher.compute_bitmask(), time.process_time() - self._started
         return Result(mask, matcher.get_error(), seconds, self._bytes > TOTAL_BYTES)
@@ -91,10 +101,13 @@ class Worker:
 
 def main() -> None:
     calls, results = sys.stdin.buffer, sys.stdout.buffer
-    worker = Worker(pickle.load(calls))
+    sys.stdout.flush()
+    results.write(READY)
+    results.flush()
+    matchers = Matchers(pickle.load(calls))
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=worker.serve, args=(calls, results)).start()
-    worker.enforce_limits()
+    threading.Thread(target=matchers.serve, args=(calls, results)).start()
+    matchers.enforce_limits()
 
 
 if __name__ == "__main__":
