@@ -1,7 +1,9 @@
 """What a host program may do around a loaded model: hook its modules, and fork."""
 
+import gc
 import multiprocessing
 import threading
+import weakref
 from functools import partial
 
 import pytest
@@ -9,6 +11,7 @@ from checkpoints import CITY, tokens
 
 import moekit
 from moekit import MoekitError
+from moekit.engine import threads
 
 IDS, GREEDY = tokens(40), {"max_tokens": 4, "temperature": 0}
 
@@ -67,6 +70,21 @@ def test_a_fork_can_load_its_own_model(talker):
         return moekit.load(talker.folder, "f32", threads=2).generate(IDS, **GREEDY).token_ids
 
     assert answer() == in_a_fork(answer)
+
+
+def test_the_engines_thread_is_reused_and_keeps_no_model(small):
+    """A thread that ends can hold MKL's lock at the moment of a fork, and the child then hangs."""
+    used = set()
+    for _ in range(3):
+        llm = moekit.load(small().folder, "f32")
+        llm.model.layers[0].register_forward_hook(lambda *_: used.add(threading.current_thread()))
+        llm.generate(IDS, **GREEDY)
+        threads.wait_for_all()
+        engine = weakref.ref(llm.engine)
+        del llm
+        gc.collect()
+        assert engine() is None
+    assert [thread.is_alive() for thread in used] == [True]
 
 
 def test_a_fork_during_an_answer_gets_an_error_and_the_parent_goes_on(talker, monkeypatch):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from moekit.engine import threads
 from moekit.engine.hooks import refuse_hooks
 from moekit.engine.pages import PagePool
 from moekit.engine.placement import Placement
@@ -24,7 +25,6 @@ from moekit.errors import MoekitError
 from moekit.model.transformer import Transformer
 from moekit.ops import PAGE
 
-THREAD_NAME = "moekit-engine"
 FORK_WAIT_SECONDS = 10
 FORKED = (
     "The model cannot run in a process that was forked while it was answering, or if it uses a "
@@ -53,7 +53,7 @@ class Engine:
         self.failure: str | None = None  # the kind of the last step's error, if it had one
         self._planner, self._lock = Planner(runner), threading.Lock()
         self._arrivals: list[Request] = []
-        self._thread: threading.Thread | None = None
+        self._loop_ended: threading.Event | None = None  # None while the engine is idle
         self._ahead: Flight | None = None
         self._load: Load | None = None
         self._is_lost_to_fork = False
@@ -69,9 +69,8 @@ class Engine:
             raise MoekitError(FORKED)
         with self._lock:
             self._arrivals += requests
-            if self._thread is None or not self._thread.is_alive():
-                self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
-                self._thread.start()
+            if self._loop_ended is None or self._loop_ended.is_set():
+                self._loop_ended = threads.start(self._run)
 
     def count_load(self) -> Load:
         """From now on, count the tokens that each expert takes."""
@@ -84,15 +83,15 @@ class Engine:
         self._planner.expects_arrivals = True
 
     def before_fork(self) -> None:
-        """The thread outlives its last answer by a moment, which must not count as being busy."""
-        thread, requests = self._thread, [*self._arrivals, *self._requests()]
-        if thread and all(request.cancelled for request in requests):
-            thread.join(FORK_WAIT_SECONDS)
+        """The loop outlives its last answer by a moment, which must not count as being busy."""
+        ended, requests = self._loop_ended, [*self._arrivals, *self._requests()]
+        if ended and all(request.cancelled for request in requests):
+            ended.wait(FORK_WAIT_SECONDS)
 
     def after_fork(self) -> None:
         """In the child, which has no other threads. Only an idle engine's own memory is whole."""
         is_in_memory = isinstance(self.runner, CpuRunner) and not self.runner.placement.is_paged
-        self._is_lost_to_fork |= self._thread is not None or not is_in_memory
+        self._is_lost_to_fork |= self._loop_ended is not None or not is_in_memory
         self._lock = threading.Lock()
         for request in (*self._arrivals, *self._requests()):
             request.close(MoekitError(FORKED))
@@ -119,7 +118,7 @@ class Engine:
         return [*self.scheduler.running, *self.scheduler.waiting]
 
     def _gather(self) -> bool:
-        """Take in new requests and drop cancelled ones. False ends the thread."""
+        """Take in new requests and drop cancelled ones. False ends the loop."""
         # The lock is left free meanwhile, since a server's event loop takes it to submit.
         for request in (arrivals := self._arrivals.copy()):
             try:
@@ -132,8 +131,8 @@ class Engine:
         with self._lock:
             del self._arrivals[: len(arrivals)]
             if not (self._arrivals or self._requests()):
-                self._thread = self._ahead = None
-            return self._thread is not None
+                self._loop_ended = self._ahead = None
+            return self._loop_ended is not None
 
     def _step(self) -> None:
         flight = self._ahead or self._planner.launch(self.scheduler)
@@ -210,9 +209,7 @@ def _with_experts(
 def _stop_engines() -> None:
     """A thread that is inside torch when the interpreter exits would abort the process."""
     _EXITING.set()
-    for thread in threading.enumerate():
-        if thread.name == THREAD_NAME:
-            thread.join()
+    threads.wait_for_all()
 
 
 @functools.cache
