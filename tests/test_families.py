@@ -162,6 +162,7 @@ def test_rope_scaling(scaling, legacy, tmp_path):
     assert_matches(model, length=1000)
 
 
+@pytest.mark.slow
 def test_whole_32k_context(small):
     model, ids = small("mixtral", max_position_embeddings=32768, num_hidden_layers=1), tokens(32768)
     expected = model.logits(ids)

@@ -35,10 +35,12 @@ def expected(granite, ids):
     return oracle_logits(granite, ids)
 
 
+@pytest.mark.slow
 def test_f32_as_published(granite, ids, expected):
     assert error_of(moekit.load(granite, "f32").logits(ids), expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_f32_folded_into_mixtral(granite, ids, expected, tmp_path):
     tensors = {}
     for name, weight in load_file(granite / "model.safetensors").items():
@@ -78,6 +80,7 @@ def test_f32_folded_into_mixtral(granite, ids, expected, tmp_path):
 
 
 @pytest.mark.parametrize("weights", ["q8", "q4"])
+@pytest.mark.slow
 def test_peak_memory_of_a_first_load(granite, weights, tmp_path):
     """The runtime is what the same program takes for a model of no size."""
 
@@ -119,6 +122,7 @@ class RoundedAsInLlamaCpp(torch.overrides.TorchFunctionMode):
 
 
 @pytest.mark.parametrize(("bits", "allowance"), [(8, 0.005 / 0.0035), (4, 0.06 / 0.053)])
+@pytest.mark.slow
 def test_divergence_from_f32(granite, ids, expected, bits, allowance):
     """Texts differ in how much rounding shows, so plain rounding of the oracle sets the scale.
 

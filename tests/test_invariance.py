@@ -76,6 +76,7 @@ def test_preemption_and_twins_in_a_full_cache(small, weights):
     assert llm.engine.scheduler.pool.available == 6
 
 
+@pytest.mark.slow
 def test_cold_and_warm_caches(small, weights, tmp_path, monkeypatch):
     """Two new processes race to fill one empty cache, and a third finds it warm."""
     folder, ids = small("olmoe").folder, tokens(300)

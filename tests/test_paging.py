@@ -82,6 +82,7 @@ def test_a_small_machine_pages_by_default(small, monkeypatch):
     assert torch.equal(llm.logits(IDS), expected)
 
 
+@pytest.mark.slow
 def test_info_and_bench_under_a_budget(talker):
     options = "-m", talker.folder, "--memory", budget(talker.folder, "q8", 4), "--context", CONTEXT
     facts = json.loads(succeed("info", *options, "--json").stdout)

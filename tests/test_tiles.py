@@ -143,6 +143,7 @@ def test_tiles(name):
         ("portable", Target("aarch64-linux-gnu", "cortex-a53", ""), []),
     ],
 )
+@pytest.mark.slow
 def test_compiles_for_its_processor(name, target, instructions):
     machine = target.machine()
     assembly = machine.emit_assembly(optimise(tile_module(INSTRUCTION_SETS[name]), machine))

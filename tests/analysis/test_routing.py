@@ -143,6 +143,7 @@ def test_version_1_of_a_trace(tmp_path):
     assert (found.pieces, first.document, first.ids.tolist()) == ({7: b"a"}, 5, [[[1, 0]]])
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_corpus(reader, text):
     llm, peaks = moekit.load(reader().folder), []
     for copies in (4, 44):

@@ -20,6 +20,8 @@ from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing
 from moekit.ops.reference import REFERENCE
 from moekit.weights import BITS
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = {"f32": 2e-6, "bf16": 0.006, "q8": 0.012, "q4": 0.012, "q4m": 0.012, "fp8": 0.05}
 KINDS = list(TOLERANCE)
 

@@ -18,6 +18,8 @@ from moekit.engine.wishes import Wishes
 from moekit.generation import Generation
 from moekit.ops.cuda import steps
 
+pytestmark = pytest.mark.slow
+
 VOCABULARY = 23
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 8}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}

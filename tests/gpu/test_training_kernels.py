@@ -9,6 +9,8 @@ import moekit
 from moekit.ops.cuda.training import GpuTraining
 from moekit.training.vocabulary import train_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("routing", "rank", "dtype"),

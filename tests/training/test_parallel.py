@@ -118,6 +118,7 @@ def test_a_run_resumes_on_other_numbers_of_ranks(runs):
     assert not [*(runs / "resumed").glob("state*")]
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_restarted_to_the_same_result(runs, tmp_path):
     """With two agents, as on two machines, which count their restarts apart."""
     job = COMMON | JOBS["deepseek"] | {"expert_parallel": RANKS, "device_groups": RANKS}
