@@ -1,7 +1,9 @@
 """The threads that engines run on. An idle one is reused, and none ever ends.
 
-MKL holds a lock while a thread that used it ends, and so do that thread's OpenMP workers. A process
-that was forked at that moment would wait for the lock for ever, in its first matmul.
+A thread that has used MKL takes one of its locks when it ends. If the process forks at that moment,
+the child inherits the lock as held, and hangs in its first matmul.
+
+`ThreadPoolExecutor` does not fit: it joins its threads before `atexit` can tell an engine to stop.
 """
 
 import os
@@ -23,7 +25,6 @@ def start(work: Callable[[], None]) -> threading.Event:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="moekit-engine", daemon=True).start()
     finished = threading.Event()
-    _unfinished.add(finished)
     inbox.put((work, finished))
     return finished
 
@@ -36,6 +37,7 @@ def wait_for_all() -> None:
 def _serve(inbox: Inbox) -> None:
     while True:
         work, finished = inbox.get()
+        _unfinished.add(finished)  # Here, Ctrl-C cannot leave an event that nobody will set.
         try:
             work()
             del work  # An idle thread must not keep a model in memory.
