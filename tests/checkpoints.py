@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 
-SENTENCEPIECE = files("mistral_common") / "data"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -66,6 +65,11 @@ WEATHER = {
 }
 
 
+def mistral_tokenizer(name):
+    """The path of one of the SentencePiece models that come with mistral-common."""
+    return files("mistral_common") / "data" / name
+
+
 def tokens(count, seed=0, vocabulary=211):
     return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
 
@@ -110,7 +114,7 @@ class Small:
         return shutil.copytree(self.folder, target / "copy")
 
     def add_tokenizer(self):
-        shutil.copy(SENTENCEPIECE / "tokenizer.model.v1", self.folder / "tokenizer.model")
+        shutil.copy(mistral_tokenizer("tokenizer.model.v1"), self.folder / "tokenizer.model")
         (self.folder / "chat_template.jinja").write_text(TEMPLATE)
 
     def add_reasoning_tokenizer(self):

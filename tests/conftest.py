@@ -4,6 +4,8 @@ import shutil
 
 # Workers share the cores, and torch's spinning threads would hold them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Inductor's worker processes would not see the GPU, which `no_gpu` hides from children.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import pytest
 import torch
@@ -11,12 +13,7 @@ from hypothesis import settings
 
 import moekit
 
-if torch.cuda.is_available():
-    # Commands that the tests start stay on the CPU. This process keeps the GPU for `tests/gpu`.
-    torch.cuda.init()
-    torch.cuda.device_count()  # which torch remembers from now on
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-else:
+if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 
 from checkpoints import Small
@@ -44,7 +41,12 @@ def pytest_sessionfinish(session):
 
 @pytest.fixture(scope="session", autouse=True)
 def no_gpu():
+    """Models and the commands that tests start stay on the CPU. Only `tests/gpu` uses the GPU."""
     with pytest.MonkeyPatch.context() as patch:
+        if torch.cuda.is_available():
+            torch.cuda.init()
+            torch.cuda.device_count()  # which torch remembers from now on
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setattr("moekit.engine.placement.find_gpu", lambda index: None)
         yield
 

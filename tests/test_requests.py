@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from checkpoints import SENTENCEPIECE
+from checkpoints import mistral_tokenizer
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from transformers import AutoTokenizer
@@ -53,9 +53,9 @@ def test_endings_equal_transformers(granite_tokenizers, content, trims, monkeypa
     "file", ["tokenizer.model.v1", "mistral_instruct_tokenizer_240323.model.v3"]
 )
 def test_a_continued_message_equals_mistral_common(file, tmp_path):
-    (tmp_path / file.replace(file.split(".")[0], "tokenizer")).symlink_to(SENTENCEPIECE / file)
+    (tmp_path / file.replace(file.split(".")[0], "tokenizer")).symlink_to(mistral_tokenizer(file))
     request = ChatCompletionRequest(messages=[*HELLO, BEGUN[1] | {"prefix": True}])
-    expected = MistralTokenizer.from_file(SENTENCEPIECE / file).encode_chat_completion(request)
+    expected = MistralTokenizer.from_file(mistral_tokenizer(file)).encode_chat_completion(request)
     chat_format = ChatFormat(Tokenizer.from_folder(tmp_path), mistral_by_default=True)
     assert chat_format.encode(BEGUN, ending=Ending.OPEN_MESSAGE) == expected.tokens
 

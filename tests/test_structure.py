@@ -6,7 +6,7 @@ import shutil
 import jsonschema
 import pydantic
 import pytest
-from checkpoints import CITY, MARKERS, SENTENCEPIECE, WEATHER, Small
+from checkpoints import CITY, MARKERS, WEATHER, Small, mistral_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,7 +30,7 @@ def caller(request, llm, tmp_path_factory):
         return llm, CALL
     folder = Small(tmp_path_factory.mktemp("v3"), "mixtral", vocab_size=32768).folder
     shutil.copy(
-        SENTENCEPIECE / "mistral_instruct_tokenizer_240323.model.v3", folder / "tokenizer.model"
+        mistral_tokenizer("mistral_instruct_tokenizer_240323.model.v3"), folder / "tokenizer.model"
     )
     (folder / "chat_template.jinja").write_text(
         "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }}[/INST]"

@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 import sentencepiece
 import transformers
-from checkpoints import SENTENCEPIECE, TEMPLATE, WEATHER
+from checkpoints import TEMPLATE, WEATHER, mistral_tokenizer
 from hypothesis import example, given
 from hypothesis import strategies as st
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -49,7 +49,7 @@ def conversation(*contents, system=None):
 def mistral(request, tmp_path_factory):
     """Mistral's tokenizer, as its own file or as transformers saves it."""
     (version, layout), folder = request.param.split(), tmp_path_factory.mktemp("tokenizer")
-    shutil.copy(SENTENCEPIECE / MODELS[version], folder / "tokenizer.model")
+    shutil.copy(mistral_tokenizer(MODELS[version]), folder / "tokenizer.model")
     if layout == "json":
         converted = transformers.LlamaTokenizer.from_pretrained(
             folder, add_bos_token=True, legacy=False
@@ -109,7 +109,7 @@ ROUND_TRIP = [
 
 @pytest.mark.parametrize("length", [2, 5, 7])
 def test_mistrals_tools_equal_mistral_common(tmp_path, length):
-    shutil.copy(SENTENCEPIECE / MODELS["v3"], tmp_path / "tokenizer.model")
+    shutil.copy(mistral_tokenizer(MODELS["v3"]), tmp_path / "tokenizer.model")
     request = ChatCompletionRequest(messages=ROUND_TRIP[:length], tools=[WEATHER])
     ours = with_template(Tokenizer.from_folder(tmp_path), None).encode(
         ROUND_TRIP[:length], [WEATHER]
@@ -150,7 +150,7 @@ def test_published_vector(v1):
 
 @given(texts)
 def test_sentencepiece_is_converted_exactly(v1, text):
-    oracle = sentencepiece.SentencePieceProcessor(model_file=str(SENTENCEPIECE / MODELS["v1"]))
+    oracle = sentencepiece.SentencePieceProcessor(model_file=str(mistral_tokenizer(MODELS["v1"])))
     assert v1.encode(text) == oracle.encode(text)
 
 
@@ -257,7 +257,7 @@ def test_held_text_is_released_when_the_match_fails():
 
 
 def test_a_fine_tunes_own_tokens_and_spacing(tmp_path):
-    shutil.copy(SENTENCEPIECE / MODELS["v1"], tmp_path / "tokenizer.model")
+    shutil.copy(mistral_tokenizer(MODELS["v1"]), tmp_path / "tokenizer.model")
     added = {32000: {"content": "<|im_end|>", "special": True}, 32001: {"content": "<|im_start|>"}}
     template = (
         "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"

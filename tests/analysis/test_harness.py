@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import datasets
 import pytest
-from checkpoints import SENTENCEPIECE, Small
+from checkpoints import Small, mistral_tokenizer
 from lm_eval import evaluate
 from lm_eval.api.task import ConfigurableTask
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -33,7 +33,7 @@ TRIMMING = (
 @pytest.fixture(scope="module")
 def mistral(tmp_path_factory):
     folder = Small(tmp_path_factory.mktemp("mistral"), "mixtral", vocab_size=32000).folder
-    shutil.copy(SENTENCEPIECE / "tokenizer.model.v1", folder / "tokenizer.model")
+    shutil.copy(mistral_tokenizer("tokenizer.model.v1"), folder / "tokenizer.model")
     (folder / "chat_template.jinja").write_text(MISTRAL_TEMPLATE)
     return moekit.load(folder, "f32")
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
-from checkpoints import SENTENCEPIECE, WEATHER, Small
+from checkpoints import WEATHER, Small, mistral_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
 from runs import LICENSE, NEW, SUMS, write_lines
@@ -146,7 +146,7 @@ def test_granite_learns_its_calls_and_its_end_but_no_spelled_token(granite):
 
 
 def test_mixtral_is_tuned_on_mistrals_own_ids(tmp_path):
-    shutil.copy(SENTENCEPIECE / "tokenizer.model.v1", tmp_path / "tokenizer.model")
+    shutil.copy(mistral_tokenizer("tokenizer.model.v1"), tmp_path / "tokenizer.model")
     tokenizer = Tokenizer.from_folder(tmp_path)
     messages = [USER | {"content": "a"}, ANSWER | {"content": "b"}] * 2
     encoder = Encoder(ConversationEncoder(tokenizer, ChatFormat(tokenizer, True), {2}, 99))
@@ -284,7 +284,7 @@ def test_a_mixture_takes_each_corpus_as_often_as_asked(tmp_path):
 
 def test_a_base_model_gets_a_template_that_it_keeps(tmp_path):
     base = Small(tmp_path / "base", "llama", vocab_size=32000)
-    shutil.copy(SENTENCEPIECE / "tokenizer.model.v1", base.folder / "tokenizer.model")
+    shutil.copy(mistral_tokenizer("tokenizer.model.v1"), base.folder / "tokenizer.model")
     moekit.sft(SUMS, tmp_path / "out", model=base.folder, steps=1)
     prompts = moekit.load(tmp_path / "out").prompts
     assert prompts.tokenizer.decode(prompts.conversation([USER])) == "<s> User: Q\n\nAssistant:"

@@ -1,0 +1,89 @@
+"""The kernels at real models' sizes, where a race would show. These tests need a real GPU."""
+
+import pytest
+import torch
+
+from moekit.ops import PAGE
+from moekit.ops.batch import Batch, Chunk
+from moekit.ops.cuda.cache import cache_shape
+from moekit.ops.cuda.kernels import Kernels
+from moekit.ops.cuda.matrices import Matrices
+from moekit.ops.interface import AttentionSpec, ExpertWeights
+from moekit.ops.reference import REFERENCE
+from moekit.weights import BITS, BLOCK
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter"),
+]
+
+TOLERANCE = {"bf16": 0.008, "q8": 0.02, "q4": 0.02, "fp8": 0.08}
+
+
+def weight(gpu, kind, *shape, swiglu=False):
+    """Packed for the GPU, and then the float32 values of each half."""
+    packed, halves = Matrices.empty(kind, shape, gpu.device, swiglu, False), []
+    for is_up in range(1 + swiglu):
+        values = torch.randn(shape, device=gpu.device) / shape[-1] ** 0.5
+        for index, matrix in enumerate(values.view(-1, *shape[-2:])):
+            rows = packed.span(index, 0, shape[-2], is_up)
+            if kind in BITS:
+                blocks = matrix.view(len(matrix), -1, BLOCK)
+                scales = (blocks.abs().amax(2, True) / (2 ** (BITS[kind] - 1) - 1)).half()
+                levels = (blocks / scales).round()
+                packed.write_blocks(rows, levels.flatten(1).to(torch.int8), scales)
+                blocks.copy_(levels * scales)
+            else:
+                packed.write_floats(rows, matrix)
+        halves.append(values)
+    return packed, *halves
+
+
+def worst_row(ours, expected):
+    """The largest relative error of any row, so that one bad tile cannot hide in a mean."""
+    return ((ours.float() - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+
+
+@pytest.mark.parametrize("kind", TOLERANCE)
+@pytest.mark.parametrize(
+    ("experts", "chosen", "width", "hidden"),
+    [(4, 2, 4096, 14336), (128, 8, 2048, 768)],
+    ids=["mixtral", "qwen3"],
+)
+def test_experts(gpu, kind, experts, chosen, width, hidden):
+    if kind == "fp8" and not gpu.has_fp8:
+        pytest.skip("this GPU has no fp8")
+    torch.manual_seed(0)
+    ops, router = Kernels(gpu, torch.bfloat16), torch.randn(experts, width, device=gpu.device) / 50
+    gate_up, gate, up = weight(gpu, kind, experts, hidden, width, swiglu=True)
+    packed_down, down = weight(gpu, kind, experts, width, hidden)
+    weights = ExpertWeights(gate_up, gate_up, packed_down)
+    for tokens in (1, 2, 7, 64, 600, 4096):
+        x = torch.randn(tokens, width, device=gpu.device).bfloat16()
+        routing = ops.route(x, router, chosen, "softmax", True)
+        scores = REFERENCE.route(x, router, chosen, "softmax", True).scores
+        assert worst_row(routing.scores, scores) < 1e-4
+        expected = REFERENCE.experts(x.float(), ExpertWeights(gate, up, down), routing)
+        ours = ops.experts(x, weights, routing)
+        assert worst_row(ours, expected) < TOLERANCE[kind], tokens
+        assert all(torch.equal(ops.experts(x, weights, routing), ours) for _ in range(10))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (16, 8, 64), (16, 16, 128)])
+def test_attention(gpu, heads, kv_heads, size):
+    """A long prefill, a chunk on top of it, and then decoding, over scattered pages."""
+    torch.manual_seed(0)
+    spec, length = AttentionSpec(0, heads, kv_heads, size, size**-0.5), 4096
+    qkv = torch.randn(length, (heads + 2 * kv_heads) * size, device=gpu.device).bfloat16()
+    whole = Batch.of_ids(torch.zeros(length, dtype=torch.int64, device=gpu.device))
+    rotations = REFERENCE.rotations(whole.positions, 0.9 ** torch.arange(size // 2))
+    expected = REFERENCE.attention(qkv.float(), rotations, whole, spec)
+
+    pages = torch.randperm(length // PAGE).tolist()
+    cache = qkv.new_empty(cache_shape(len(pages), 1, kv_heads, size))
+    for start, stop in ((0, 3500), (3500, 4090), (4090, 4095), (4095, 4096)):
+        fields = vars(Batch.of_chunks([Chunk([0] * (stop - start), start, pages)], cache))
+        batch = Batch(**{name: v.to(gpu.device) for name, v in fields.items() if v is not None})
+        ops, rows = Kernels(gpu, torch.bfloat16, stop - start), slice(start, stop)
+        ours = ops.attention(qkv[rows], rotations[rows], batch, spec)
+        assert worst_row(ours, expected[rows]) < 0.01
