@@ -113,3 +113,15 @@ def test_a_fork_of_a_model_with_experts_on_disk_gets_an_error(small):
     llm.logits(IDS)
     assert llm.paging["misses"]
     assert "spawn" in in_a_fork(lambda: llm.logits(IDS))
+
+
+def test_the_exit_waits_for_running_work_and_a_forked_childs_exit_does_not():
+    started, release, order = threading.Event(), threading.Event(), []
+    threads.start(lambda: (started.set(), release.wait(), order.append("finished")))
+    started.wait()
+    try:
+        assert in_a_fork(threads.wait_for_all) is None
+    finally:
+        threading.Timer(0.1, release.set).start()
+    threads.wait_for_all()
+    assert order == ["finished"]
