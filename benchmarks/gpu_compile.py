@@ -27,7 +27,7 @@ from moekit.ops.batch import Batch, Chunk, Steering
 from moekit.ops.cuda.cache import cache_shape
 from moekit.ops.cuda.gpu import Gpu
 from moekit.ops.cuda.kernels import Kernels
-from moekit.ops.cuda.matrices import Matrices
+from moekit.ops.cuda.matrices import FLOATS, Matrices
 from moekit.ops.cuda.training import GpuTraining
 from moekit.ops.interface import ExpertWeights, Factors
 from moekit.weights import BITS
@@ -91,6 +91,25 @@ def step(gpu: Gpu, config: ModelConfig, weights: str, tokens: int, streams: int 
         choose_all(gpu, logits[:1], [Sampler(options, []).draw()])
 
 
+def adapted_experts(gpu: Gpu, c: ModelConfig, weights: str, tokens: int, rank: int = 64) -> None:
+    """The experts under a LoRA adapter, whose factors are floats whatever the weights are."""
+
+    def stack(kind: str, outputs: int, inputs: int, swiglu: bool = False) -> Matrices:
+        return Matrices.empty(kind, (c.experts, outputs, inputs), META, swiglu, False)
+
+    floats = "f32" if weights == "f32" else "bf16"
+    ops = Kernels(gpu, FLOATS[floats])
+    gate_up = stack(weights, c.expert_width, c.width, swiglu=True)
+    down = stack(weights, c.width, c.expert_width)
+    factors = [
+        Factors(stack(floats, rank, each.shape[-1]), stack(floats, each.rows, rank))
+        for each in (gate_up, down)
+    ]
+    x = torch.empty(tokens, c.width, dtype=ops.dtype, device=META)
+    routing = ops.route(x, torch.empty(c.experts, c.width, device=META), c.chosen, "softmax", True)
+    ops.experts(x, ExpertWeights(gate_up, gate_up, down, None, *factors), routing)
+
+
 def training_step(gpu: Gpu, c: ModelConfig, weights: str, tokens: int) -> None:
     """The experts, forward and backward: under an adapter if they are blocks, and else trained."""
 
@@ -141,6 +160,8 @@ def main() -> None:
             if weights != "fp8" or gpu.has_fp8:
                 for tokens, streams in ((1, 1), (1, 16), (1, 64), (512, 1), (4096, 1)):
                     step(gpu, SHAPES[shape], weights, tokens, streams)
+                for tokens in (16, 128, 4096):
+                    adapted_experts(gpu, SHAPES[shape], weights, tokens)
             for tokens in (32, 128, 8192) if weights != "fp8" else ():
                 training_step(gpu, SHAPES[shape], weights, tokens)
     for kernel in compiled.values():

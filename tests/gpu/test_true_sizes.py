@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from moekit.checkpoint.to_gpu import upload_factors
 from moekit.ops import PAGE
 from moekit.ops.batch import Batch, Chunk
 from moekit.ops.cuda.cache import cache_shape
 from moekit.ops.cuda.kernels import Kernels
 from moekit.ops.cuda.matrices import Matrices
-from moekit.ops.interface import AttentionSpec, ExpertWeights
+from moekit.ops.interface import AttentionSpec, ExpertWeights, Factors
 from moekit.ops.reference import REFERENCE
 from moekit.weights import BITS, BLOCK
 
@@ -67,6 +68,33 @@ def test_experts(gpu, kind, experts, chosen, width, hidden):
         ours = ops.experts(x, weights, routing)
         assert worst_row(ours, expected) < TOLERANCE[kind], tokens
         assert all(torch.equal(ops.experts(x, weights, routing), ours) for _ in range(10))
+
+
+@pytest.mark.parametrize(("kind", "rank"), [("fp8", 16), ("q8", 64), ("bf16", 8), ("q4", 256)])
+def test_experts_with_an_adapter(gpu, kind, rank):
+    if kind == "fp8" and not gpu.has_fp8:
+        pytest.skip("this GPU has no fp8")
+    torch.manual_seed(0)
+    ops, router = Kernels(gpu, torch.bfloat16), torch.randn(4, 2048, device=gpu.device) / 50
+    gate_up, gate, up = weight(gpu, kind, 4, 768, 2048, swiglu=True)
+    packed_down, down = weight(gpu, kind, 4, 2048, 768)
+    sites = {"gate_up": (2048, 2 * 768), "down": (768, 2048)}
+    factors = {
+        site: Factors(
+            torch.randn(4, rank, inputs, device=gpu.device) / inputs**0.5,
+            torch.randn(4, outputs, rank, device=gpu.device) / rank**0.5,
+        )
+        for site, (inputs, outputs) in sites.items()
+    }
+    uploaded = [upload_factors(*each, gpu.device, ops.dtype) for each in factors.items()]
+    for tokens in (1, 16, 80, 600, 4096):
+        x = torch.randn(tokens, 2048, device=gpu.device).bfloat16()
+        routing = ops.route(x, router, 2, "softmax", True)
+        exact = ExpertWeights(gate, up, down, None, *factors.values())
+        ours = ops.experts(
+            x, ExpertWeights(gate_up, gate_up, packed_down, None, *uploaded), routing
+        )
+        assert worst_row(ours, REFERENCE.experts(x.float(), exact, routing)) < 2 * TOLERANCE[kind]
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (16, 8, 64), (16, 16, 128)])

@@ -17,9 +17,11 @@ from moekit.ops.cuda.gpu import Gpu
 from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.cuda.routing import choose
 from moekit.ops.cuda.sorting import Choices, combine, spread
-from moekit.ops.cuda.tiles import BUSY_EXPERT, VECTOR_ROWS, product_tile
+from moekit.ops.cuda.tiles import BUSY_EXPERT, VECTOR_ROWS, factor_tile, product_tile
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Factors, Routing, Scoring
 from moekit.ops.reference import REFERENCE
+
+Matmul = Callable[[Tensor, Matrices], Tensor]
 
 REREAD_BYTES = 2**25
 """A router is too narrow to fill the chip with tiles. Up to this much, each token reads it anew."""
@@ -100,17 +102,23 @@ class Kernels:
         if up is not gate_up or not gate_up.swiglu:
             raise ValueError("this operation needs gate and up packed as one")
         if routing is None:
-            y = _network(self.linear, x, weights)
+            y = _network(self.linear, self.linear, x, weights)
             return y if onto is None else onto + y
 
         choices = Choices(routing.ids, slots, down.count if slots is None else len(slots))
         if len(x) <= VECTOR_ROWS:
-            groups, multiply = None, partial(multiply_vectors, choices=choices)
+            groups = None
+            multiply = multiply_factor = partial(
+                multiply_vectors, out_dtype=self.dtype, choices=choices
+            )
         else:
             tile = product_tile(self.gpu, down.kind, BUSY_EXPERT * routing.ids.numel() / down.count)
             x, groups = spread(x, choices, down.count, tile.rows)
-            multiply = partial(multiply_tiles, self.gpu, tile, groups=groups)
-        y = _network(partial(multiply, out_dtype=self.dtype), x, weights)
+            multiply, multiply_factor = (
+                partial(multiply_tiles, self.gpu, each, out_dtype=self.dtype, groups=groups)
+                for each in (tile, factor_tile(tile.rows))
+            )
+        y = _network(multiply, multiply_factor, x, weights)
         return combine(y, choices, down.count, groups, routing.gates, onto)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -125,11 +133,13 @@ class Kernels:
 
 
 def _network(
-    multiply: Callable[[Tensor, Matrices], Tensor], x: Tensor, weights: ExpertWeights
+    multiply: Matmul, multiply_factor: Matmul, x: Tensor, weights: ExpertWeights
 ) -> Tensor:
     def adapted(rows: Tensor, weight: Matrices, factors: Factors | None) -> Tensor:
         y = multiply(rows, weight)
-        return y.add_(multiply(multiply(rows, factors.a), factors.b)) if factors else y
+        if factors:
+            y += multiply_factor(multiply_factor(rows, factors.a), factors.b)
+        return y
 
     if weights.gate_up_factors:
         # The factors come before the activation, which then cannot be part of the product.

@@ -55,6 +55,11 @@ def product_tile(gpu: Gpu, kind: str, rows_each: float) -> Tile:
     return next(tile for most, tile in _tiles(gpu, kind).items() if rows_each <= most)
 
 
+def factor_tile(rows: int) -> Tile:
+    """For LoRA's factors. They are floats, which would overflow a tile that is sized for codes."""
+    return Tile(rows, 64, 32 if rows > 128 else 64, 4, 3)
+
+
 def tile_of_height(gpu: Gpu, kind: str, rows: int) -> Tile:
     return next(tile for tile in _tiles(gpu, kind).values() if tile.rows == rows)
 
