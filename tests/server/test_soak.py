@@ -156,11 +156,17 @@ main()
 
 SHORT = {"prompt": [777, 5, 6], "max_tokens": 3, "seed": 0}
 UNREAD = {"prompt": "a", "n": 128, "max_tokens": -1, "ignore_eos": True, "stream": True}
+QUOTE = 28739  # the token for a lone quotation mark
 TOO_COSTLY = [
     *[{"prompt": "7" * 8_000_000}] * 3,
     {"prompt": [0.5] * 1_000_000},
     {"prompt": "a", "json_schema": {"type": "string", "pattern": "a?b?" * 30000}},
-    {"prompt": "a", "json_schema": {"type": "string", "pattern": "a?b?" * 2000}},
+    # This one is costly only inside the string, so the answer must not be a single token like "".
+    {
+        "prompt": "a",
+        "json_schema": {"type": "string", "pattern": "a?b?" * 2000},
+        "logit_bias": {QUOTE: 100},
+    },
     {"prompt": "a", "json_schema": {"patternProperties": {f"^a{n}b": {} for n in range(3000)}}},
     {"prompt": "a", "grammar": "root ::= " + '"a"? "b"? ' * 20000},
     {"prompt": "a", "regex": "(?i)" + r"[\s\S]" * 1300},
