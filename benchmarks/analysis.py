@@ -14,7 +14,7 @@ from tables import header, row
 
 import moekit
 from moekit.evaluation.harness import MoekitLM
-from moekit.evaluation.tasks import prepare_tasks, score
+from moekit.evaluation.tasks import evaluate_task, prepare_tasks
 
 WINDOW = 512
 
@@ -72,8 +72,8 @@ def mmlu_speed(folder: Path, limit: int) -> None:
     ours = MoekitLM(device="cpu")
     for name, model in {"moekit": ours, "`hf`": HFLM(moekit.DEFAULT_MODEL, device="cpu")}.items():
         (task,) = prepare_tasks([], {"mmlu": folder}, None, False)
-        task = task._replace(parts={"mmlu_astronomy": task.parts["mmlu_astronomy"]})
-        seconds, result = timed(lambda: score(model, task, limit))  # noqa: B023
+        task = task._replace(subtasks={"mmlu_astronomy": task.subtasks["mmlu_astronomy"]})
+        seconds, result = timed(lambda: evaluate_task(model, task, limit))  # noqa: B023
         row(name, result["samples"], f"{seconds:.1f}", f"{result['score']:.1%}")
 
 
@@ -85,8 +85,8 @@ def equality(text: Path, data: dict[str, Path], limit: int) -> None:
         scores = []
         for model in (ours, theirs):
             (task,) = prepare_tasks([], {name: path}, None, False)
-            parts = dict(sorted(task.parts.items())[:2])
-            found = score(model, task._replace(parts=parts), limit // len(parts))
+            parts = dict(sorted(task.subtasks.items())[:2])
+            found = evaluate_task(model, task._replace(subtasks=parts), limit // len(parts))
             total = sum(each.resps[0][0] for part in parts.values() for each in part.instances)
             scores.append(f"{found['score']:.1%}; log-likelihood {total:.3f}")
         row(f"{name}, {found['samples']} questions", *scores)
@@ -97,9 +97,9 @@ def equality(text: Path, data: dict[str, Path], limit: int) -> None:
     perplexities = (np.exp(-m.loglikelihood_rolling([request])[0] / tokens) for m in (ours, theirs))
     row(f"Perplexity, {tokens:,} tokens", *(f"{value:.4f}" for value in perplexities))
 
-    from moekit.analysis.traces import trace
+    from moekit.analysis.traces import trace_routing
 
-    windows = list(trace(ours.llm, {"": text}, WINDOW, 2 * WINDOW).windows)
+    windows = list(trace_routing(ours.llm, {"": text}, WINDOW, 2 * WINDOW).windows)
     expected = hooked(theirs.model, [token for window in windows for token in window.tokens])
     same = np.concatenate([window.ids for window in windows]) == expected
     row("Choices that are the same, in order", f"{same.sum():,}", f"{same.size:,}")

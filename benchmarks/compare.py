@@ -21,32 +21,38 @@ from random_gguf import random_gguf
 from tables import header, row
 
 import moekit
-from moekit import hardware
-from moekit.bench.cases import CASES, Case, limit, timed
-from moekit.bench.limits import measure_limits
-from moekit.bench.random_model import random_llm
-from moekit.engine.wishes import Wishes
+from moekit.bench.cases import CPU_CASES, BenchmarkCase, estimate_max_throughput, measure_throughput
+from moekit.bench.random_model import build_random_llm
+from moekit.bench.roofline import measure_cpu_roofline
+from moekit.engine.args import EngineArgs
+from moekit.utils import hardware
 
 FORMATS = {"q8": "Q8_0", "q4": "Q4_K_M", "Q4_K_M": "Q4_K_M"}
 """moekit's weights, and the peers' file. The last is that same file for all."""
 # ik_llama.cpp has no DeepSeekMoE, so the peers run it as Qwen2-MoE, which has no dense layer.
 SHAPES = {
-    name: replace(shapes.SHAPES[name], layers=4, context=4096, dense_layers=())
+    name: replace(shapes.SHAPES[name], num_layers=4, max_position_embeddings=4096, dense_layers=())
     for name in ("mixtral", "deepseek")
 }
-SHAPE_CASES = (Case(512, 0), Case())
+SHAPE_CASES = (BenchmarkCase(512, 0), BenchmarkCase())
 THREADS = hardware.usable_cores()
 
 
 def compare(
-    llm: moekit.LLM, weights: str, case: Case, peers: list[Peer], file: Path, rounds: int
+    llm: moekit.LLM, weights: str, case: BenchmarkCase, peers: list[Peer], file: Path, rounds: int
 ) -> list[str]:
     ours, shares, theirs = [], [], {peer: [] for peer in peers}
     for _ in range(rounds):
         # A shared machine's bandwidth drifts, so the limit is taken on both sides.
-        before = limit(llm.engine.runner.placement, case, measure_limits(THREADS))
-        ours.append(timed(llm, case, 3 if case.decoded or case.prompt <= 512 else 1)[0])
-        after = limit(llm.engine.runner.placement, case, measure_limits(THREADS))
+        before = estimate_max_throughput(
+            llm.engine.runner.memory_plan, case, measure_cpu_roofline(THREADS)
+        )
+        ours.append(
+            measure_throughput(llm, case, 3 if case.output_len or case.input_len <= 512 else 1)[0]
+        )
+        after = estimate_max_throughput(
+            llm.engine.runner.memory_plan, case, measure_cpu_roofline(THREADS)
+        )
         shares.append(2 * ours[-1] / (before + after))
         for peer in peers:
             theirs[peer].append(peer.tokens_per_second(file, case))
@@ -73,11 +79,11 @@ def speed(model: str, peers: list[Peer], args: argparse.Namespace) -> None:
         if weights == kind:
             llm = moekit.load(file, device="cpu")
         elif model in SHAPES:
-            llm = random_llm(SHAPES[model], Wishes(weights, "cpu"))
+            llm = build_random_llm(SHAPES[model], EngineArgs(weights, "cpu"))
         else:
             llm = moekit.load(weights=weights, device="cpu")
         llm.generate([1] * 512, max_tokens=2)
-        for case in SHAPE_CASES if model in SHAPES else CASES:
+        for case in SHAPE_CASES if model in SHAPES else CPU_CASES:
             row(*compare(llm, weights, case, peers, file, args.rounds))
         del llm
 
@@ -107,7 +113,7 @@ def contention() -> None:
     for busy in sorted({0, 1, THREADS}):
         others = [subprocess.Popen([sys.executable, "-c", "while 1: pass"]) for _ in range(busy)]
         try:
-            row(busy, *(f"{timed(llm, Case(), 3)[0]:.1f}" for llm in models))
+            row(busy, *(f"{measure_throughput(llm, BenchmarkCase(), 3)[0]:.1f}" for llm in models))
         finally:
             for other in others:
                 other.kill()
@@ -125,7 +131,7 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", choices=FORMATS, default=FORMATS)
     args = parser.parse_args()
 
-    bandwidth, products, _ = measure_limits(THREADS)
+    bandwidth, products, _ = measure_cpu_roofline(THREADS)
     print(f"{THREADS} threads: {bandwidth / 1e9:.0f} GB/s, {products / 1e9:.0f} G multiply-adds/s")
     peers = [LlamaCpp(args.llama, THREADS), IkLlamaCpp(args.ik, THREADS)]
     for part in args.only:

@@ -14,22 +14,26 @@ from gpu_peers import Transformers, grouped_experts, random_experts
 from shapes import SHAPES, TUNED
 from tables import header, row
 
-from moekit.bench import gpu_limits
-from moekit.bench.cases import Case, limit, timed
-from moekit.bench.limits import Limits
-from moekit.bench.random_model import first_layers, random_llm, randomise
+from moekit.backends.cuda.device import HOPPER, Gpu, find_gpu
+from moekit.backends.cuda.ops import CudaOps
+from moekit.backends.cuda.train import CudaTrainingOps
+from moekit.backends.cuda.weights import CudaWeight
+from moekit.bench import gpu_roofline
+from moekit.bench.cases import BenchmarkCase, estimate_max_throughput, measure_throughput
+from moekit.bench.random_model import build_random_llm, randomize_weight, truncate_layers
+from moekit.bench.roofline import Roofline
 from moekit.config import ModelConfig
-from moekit.engine.placement import place
-from moekit.engine.wishes import Wishes
-from moekit.ops.cuda.gpu import HOPPER, Gpu, find_gpu
-from moekit.ops.cuda.kernels import Kernels
-from moekit.ops.cuda.matrices import Matrices
-from moekit.ops.cuda.training import GpuTraining
+from moekit.engine.args import EngineArgs
+from moekit.engine.memory import plan_memory
 from moekit.ops.interface import ExpertWeights
 
 TOKENS = (1, 2, 4, 16, 64, 256, 1024, 4096, 16384)
-PREFILL, DECODE, STREAMS = Case(4096, 0), Case(decoded=256), Case(decoded=128, streams=64)
-CASES = (PREFILL, DECODE, Case(3584, 256), STREAMS)
+PREFILL, DECODE, STREAMS = (
+    BenchmarkCase(4096, 0),
+    BenchmarkCase(output_len=256),
+    BenchmarkCase(output_len=128, batch_size=64),
+)
+CASES = (PREFILL, DECODE, BenchmarkCase(3584, 256), STREAMS)
 TRAINED_TOKENS = 8192
 ROUTINGS = 8
 """Inputs in one timed graph. They choose different experts, so L2 cannot hold the weights."""
@@ -40,7 +44,7 @@ def formats(gpu: Gpu) -> list[str]:
 
 
 def fits(c: ModelConfig, weights: str) -> bool:
-    return place(c, Wishes(weights, "cuda")).holds(PREFILL.prompt)
+    return plan_memory(c, EngineArgs(weights, "cuda")).fits_context(PREFILL.input_len)
 
 
 def release() -> None:
@@ -57,21 +61,25 @@ def microseconds(
         return (y,)
 
     # On other chips `grouped_mm` waits for the host, which a graph cannot hold.
-    run = gpu.record(each) if gpu.capability == HOPPER else each
-    return 1e6 * gpu_limits.seconds(gpu, lambda: run()[0], repeats=3) / len(xs)
+    run = gpu.capture_graph(each) if gpu.capability == HOPPER else each
+    return 1e6 * gpu_roofline.time_gpu_call(gpu, lambda: run()[0], repeats=3) / len(xs)
 
 
 def our_experts(gpu: Gpu, c: ModelConfig, kind: str, router: torch.Tensor) -> Callable:
-    ops = Kernels(gpu, torch.bfloat16)
-    gate_up = Matrices.empty(kind, (c.experts, c.expert_width, c.width), gpu.device, True, False)
-    down = Matrices.empty(kind, (c.experts, c.width, c.expert_width), gpu.device, False, False)
+    ops = CudaOps(gpu, torch.bfloat16)
+    gate_up = CudaWeight.empty(
+        kind, (c.num_experts, c.moe_intermediate_size, c.hidden_size), gpu.device, True, False
+    )
+    down = CudaWeight.empty(
+        kind, (c.num_experts, c.hidden_size, c.moe_intermediate_size), gpu.device, False, False
+    )
     for weight in (gate_up, down):
-        randomise("experts", weight)
+        randomize_weight("experts", weight)
     weights = ExpertWeights(gate_up, gate_up, down)
-    return lambda x: ops.experts(x, weights, ops.route(x, router, c.chosen, "softmax", True))
+    return lambda x: ops.experts(x, weights, ops.route(x, router, c.top_k, "softmax", True))
 
 
-def expert_layer(gpu: Gpu, name: str, c: ModelConfig, limits: Limits) -> None:
+def expert_layer(gpu: Gpu, name: str, c: ModelConfig, limits: Roofline) -> None:
     header(
         f"{name}: routed experts with routing, µs",
         "Tokens",
@@ -80,18 +88,18 @@ def expert_layer(gpu: Gpu, name: str, c: ModelConfig, limits: Limits) -> None:
         *formats(gpu),
     )
     router, values = (
-        torch.randn(c.experts, c.width, device=gpu.device) / 50,
-        3 * c.width * c.expert_width,
+        torch.randn(c.num_experts, c.hidden_size, device=gpu.device) / 50,
+        3 * c.hidden_size * c.moe_intermediate_size,
     )
     layers = [
         grouped_experts(c, router, *random_experts(c, gpu.device)),
         *(our_experts(gpu, c, kind, router) for kind in formats(gpu)),
     ]
     for tokens in TOKENS:
-        xs = torch.randn(ROUTINGS, tokens, c.width, dtype=torch.bfloat16, device=gpu.device)
-        woken = c.experts * (1 - (1 - c.chosen / c.experts) ** tokens)
+        xs = torch.randn(ROUTINGS, tokens, c.hidden_size, dtype=torch.bfloat16, device=gpu.device)
+        woken = c.num_experts * (1 - (1 - c.top_k / c.num_experts) ** tokens)
         floor = values * max(
-            2 * woken / limits.bytes_per_second, tokens * c.chosen / limits.products_per_second
+            2 * woken / limits.bytes_per_second, tokens * c.top_k / limits.products_per_second
         )
         peer, *ours = (microseconds(gpu, layer, xs) for layer in layers)
         row(
@@ -103,50 +111,56 @@ def expert_layer(gpu: Gpu, name: str, c: ModelConfig, limits: Limits) -> None:
 
 
 def expert_gradients(gpu: Gpu, name: str, c: ModelConfig) -> None:
-    router = torch.randn(c.experts, c.width, device=gpu.device) / 50
-    x = torch.randn(TRAINED_TOKENS, c.width, dtype=torch.bfloat16, device=gpu.device)
+    router = torch.randn(c.num_experts, c.hidden_size, device=gpu.device) / 50
+    x = torch.randn(TRAINED_TOKENS, c.hidden_size, dtype=torch.bfloat16, device=gpu.device)
     leaves = [t.requires_grad_() for t in (x, router, *random_experts(c, gpu.device))]
-    ops, weights = GpuTraining(gpu, x.dtype), ExpertWeights(leaves[2], leaves[2], leaves[3])
+    ops, weights = CudaTrainingOps(gpu, x.dtype), ExpertWeights(leaves[2], leaves[2], leaves[3])
 
     def ours(x: torch.Tensor) -> torch.Tensor:
-        return ops.experts(x, weights, ops.route(x, router, c.chosen, "softmax", True))
+        return ops.experts(x, weights, ops.route(x, router, c.top_k, "softmax", True))
 
     def cost(layer: Callable[[torch.Tensor], torch.Tensor]) -> tuple[float, float]:
-        seconds = gpu_limits.seconds(gpu, lambda: torch.autograd.grad(layer(x), leaves, x)[0], 10)
+        seconds = gpu_roofline.time_gpu_call(
+            gpu, lambda: torch.autograd.grad(layer(x), leaves, x)[0], 10
+        )
         before, y = torch.cuda.memory_allocated(), layer(x)
         return seconds, (torch.cuda.memory_allocated() - before - y.nbytes + x.nbytes) / 2**20
 
     (peer, peer_kept), (seconds, kept) = cost(grouped_experts(c, *leaves[1:])), cost(ours)
-    teraflops = 18 * TRAINED_TOKENS * c.chosen * c.width * c.expert_width / seconds / 1e12
+    teraflops = (
+        18 * TRAINED_TOKENS * c.top_k * c.hidden_size * c.moe_intermediate_size / seconds / 1e12
+    )
     shown = f"{1e3 * seconds:.1f} ({kept:,.0f}), {peer / seconds:.2f}×"
     row(name, f"{1e3 * peer:.1f} ({peer_kept:,.0f})", shown, f"{teraflops:.0f}")
 
 
-def our_model(c: ModelConfig, weights: str, limits: Limits, peer: dict[Case, float]) -> None:
+def our_model(
+    c: ModelConfig, weights: str, limits: Roofline, peer: dict[BenchmarkCase, float]
+) -> None:
     start = time.perf_counter()
-    llm = random_llm(c, Wishes(weights, "cuda"))
+    llm = build_random_llm(c, EngineArgs(weights, "cuda"))
     llm.generate([1] * 8, max_tokens=2)
     ready, cells = time.perf_counter() - start, []
     for case in CASES:
-        timed(llm, case, 1)  # compiles
-        rate, _ = timed(llm, case, 3)
-        share = rate / limit(llm.engine.runner.placement, case, limits)
+        measure_throughput(llm, case, 1)  # compiles
+        rate, _ = measure_throughput(llm, case, 3)
+        share = rate / estimate_max_throughput(llm.engine.runner.memory_plan, case, limits)
         cells.append(
             f"**{rate:,.0f}** ({share:.0%}"
             + (f", {rate / peer[case]:.2f}×)" if case in peer else ")")
         )
-    row(f"`{weights}`", *cells, f"{ready:.0f} s, context {llm.context:,}")
+    row(f"`{weights}`", *cells, f"{ready:.0f} s, context {llm.max_model_len:,}")
 
 
-def model(name: str, c: ModelConfig, weights: list[str], limits: Limits, with_peer: bool) -> None:
-    title = f"{name}, {c.layers} layers: tokens a second (of the limit, against transformers)"
+def model(name: str, c: ModelConfig, weights: list[str], limits: Roofline, with_peer: bool) -> None:
+    title = f"{name}, {c.num_layers} layers: tokens a second (of the limit, against transformers)"
     header(title, "Weights", *(case.name for case in CASES), "Ready")
     peer = {}
     if with_peer and fits(c, "bf16"):
         theirs = Transformers(c, torch.device("cuda"))
         peer = {
-            PREFILL: theirs.prefill(PREFILL.prompt),
-            DECODE: theirs.compiled_decode(DECODE.decoded),
+            PREFILL: theirs.prefill(PREFILL.input_len),
+            DECODE: theirs.compiled_decode(DECODE.output_len),
         }
         row("transformers", *(f"{peer[case]:,.0f}" if case in peer else "" for case in CASES), "")
         del theirs
@@ -160,10 +174,10 @@ def model(name: str, c: ModelConfig, weights: list[str], limits: Limits, with_pe
 
 def offloading(c: ModelConfig, memory: str) -> None:
     header(f"Whole Mixtral in `q4` within {memory} of the GPU", "Case", "Tokens a second", "Hits")
-    llm = random_llm(c, Wishes("q4", "cuda", 8192, memory=memory))
+    llm = build_random_llm(c, EngineArgs("q4", "cuda", 8192, memory=memory))
     for case in (PREFILL, DECODE):
-        timed(llm, case, 1)
-        rate, missed = timed(llm, case, 3)
+        measure_throughput(llm, case, 1)
+        rate, missed = measure_throughput(llm, case, 3)
         row(case.name, f"{rate:,.1f}", f"{1 - missed:.0%}")
 
 
@@ -178,7 +192,7 @@ def main() -> None:
     args = parser.parse_args()
     if (gpu := find_gpu(None)) is None:
         parser.error("torch finds no GPU")
-    limits = gpu_limits.measure(gpu)
+    limits = gpu_roofline.measure_gpu_roofline(gpu)
     terabytes, teraflops = limits.bytes_per_second / 1e12, 2 * limits.products_per_second / 1e12
     print(f"{gpu.name}: {terabytes:.2f} TB/s, {teraflops:.0f} TFLOP/s")
     for name in args.shapes if "experts" in args.parts else ():
@@ -192,7 +206,7 @@ def main() -> None:
             release()
     for name in args.shapes if "models" in args.parts else ():
         config = SHAPES[name]
-        halved = first_layers(config, config.layers // 2) if name == "mixtral" else config
+        halved = truncate_layers(config, config.num_layers // 2) if name == "mixtral" else config
         model(name, halved, formats(gpu), limits, not args.no_peer)
         if halved != config:
             model(name, config, formats(gpu)[1:], limits, with_peer=False)

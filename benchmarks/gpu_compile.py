@@ -17,20 +17,19 @@ import triton
 from shapes import SHAPES, TUNED
 from triton.backends.compiler import GPUTarget
 
-from moekit.checkpoint.formats import kinds_of
-from moekit.checkpoint.load import assemble
-from moekit.checkpoint.to_gpu import empty_weights
+from moekit.backends.cuda.device import Gpu
+from moekit.backends.cuda.kernels.kv_cache import get_kv_cache_shape
+from moekit.backends.cuda.kernels.sampling import sample_batch
+from moekit.backends.cuda.ops import CudaOps
+from moekit.backends.cuda.train import CudaTrainingOps
+from moekit.backends.cuda.weights import FLOAT_DTYPES, CudaWeight, allocate_weights
+from moekit.checkpoint.formats import get_quant_types
+from moekit.checkpoint.load import build_model
 from moekit.config import ModelConfig
-from moekit.engine.gpu_sampling import choose_all
-from moekit.engine.sampling import Sampler, Sampling
-from moekit.ops.batch import Batch, Chunk, Steering
-from moekit.ops.cuda.cache import cache_shape
-from moekit.ops.cuda.gpu import Gpu
-from moekit.ops.cuda.kernels import Kernels
-from moekit.ops.cuda.matrices import FLOATS, Matrices
-from moekit.ops.cuda.training import GpuTraining
-from moekit.ops.interface import ExpertWeights, Factors
-from moekit.weights import BITS
+from moekit.engine.sampling import Sampler, SamplingParams
+from moekit.ops.batch import Batch, Chunk, RoutingOverride
+from moekit.ops.interface import ExpertWeights, LoraWeights
+from moekit.quant import QUANT_BITS
 
 META = torch.device("meta")
 MULTIPROCESSORS = {80: 108, 86: 84, 89: 128, 90: 132}
@@ -40,7 +39,7 @@ class Absent(Gpu):
     def upload(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(META)
 
-    def fused(self, function: object) -> object:
+    def torch_compile(self, function: object) -> object:
         return function
 
 
@@ -59,7 +58,7 @@ def compile_only(architecture: int) -> tuple[Gpu, dict[str, object]]:
         shown = {
             k: v
             for k, v in options.items()
-            if k in ("ROWS", "WIDTH", "BITS", "M", "N", "K", "QUERIES")
+            if k in ("ROWS", "WIDTH", "QUANT_BITS", "M", "N", "K", "QUERIES")
         }
         kernel.label = f"{self.__module__.rpartition('.')[2]}.{kernel.name}", shown
         compiled.setdefault(kernel.hash, kernel)
@@ -70,43 +69,47 @@ def compile_only(architecture: int) -> tuple[Gpu, dict[str, object]]:
 
 
 def step(gpu: Gpu, config: ModelConfig, weights: str, tokens: int, streams: int = 1) -> None:
-    config = replace(config, layers=1 + len(config.dense_layers))
-    kinds = kinds_of(config, weights.removesuffix("m"))
+    config = replace(config, num_layers=1 + len(config.dense_layers))
+    kinds = get_quant_types(config, weights.removesuffix("m"))
     kinds = {name: weights if kind == "q4" else kind for name, kind in kinds.items()}
-    model = assemble(config, empty_weights(config, kinds, META))
+    model = build_model(config, allocate_weights(config, kinds, META))
     dtype = torch.float32 if weights == "f32" else torch.bfloat16
-    shape = cache_shape(64, config.layers, config.kv_heads, config.head_size)
-    batch = Batch.of_chunks(
+    shape = get_kv_cache_shape(64, config.num_layers, config.num_kv_heads, config.head_dim)
+    batch = Batch.from_chunks(
         [Chunk([0] * tokens, 0, [0])] * streams, torch.empty(shape, dtype=dtype, device=META)
     )
     indices = {name: v.to(META) for name, v in vars(batch).items() if v is not None}
-    rules = torch.empty(1, config.layers, 1 + config.experts, dtype=torch.uint8, device=META)
-    steering = Steering(rules, indices["ids"], config.chosen) if streams == 16 else None
-    batch = Batch(**indices | {"wanted": None}, steering=steering)
+    rules = torch.empty(
+        1, config.num_layers, 1 + config.num_experts, dtype=torch.uint8, device=META
+    )
+    steering = RoutingOverride(rules, indices["ids"], config.top_k) if streams == 16 else None
+    batch = Batch(**indices | {"wanted": None}, routing_override=steering)
     with torch.no_grad():
         logits = model(
-            batch, Kernels(gpu, dtype, tokens, batch.bounds[:1] if tokens == 1 else None)
+            batch, CudaOps(gpu, dtype, tokens, batch.cu_seqlens[:1] if tokens == 1 else None)
         )
-    for options in (Sampling(), Sampling(top_p=0.9)):
-        choose_all(gpu, logits[:1], [Sampler(options, []).draw()])
+    for options in (SamplingParams(), SamplingParams(top_p=0.9)):
+        sample_batch(gpu, logits[:1], [Sampler(options, []).get_metadata()])
 
 
 def adapted_experts(gpu: Gpu, c: ModelConfig, weights: str, tokens: int, rank: int = 64) -> None:
     """The experts under a LoRA adapter, whose factors are floats whatever the weights are."""
 
-    def stack(kind: str, outputs: int, inputs: int, swiglu: bool = False) -> Matrices:
-        return Matrices.empty(kind, (c.experts, outputs, inputs), META, swiglu, False)
+    def stack(kind: str, outputs: int, inputs: int, swiglu: bool = False) -> CudaWeight:
+        return CudaWeight.empty(kind, (c.num_experts, outputs, inputs), META, swiglu, False)
 
     floats = "f32" if weights == "f32" else "bf16"
-    ops = Kernels(gpu, FLOATS[floats])
-    gate_up = stack(weights, c.expert_width, c.width, swiglu=True)
-    down = stack(weights, c.width, c.expert_width)
+    ops = CudaOps(gpu, FLOAT_DTYPES[floats])
+    gate_up = stack(weights, c.moe_intermediate_size, c.hidden_size, swiglu=True)
+    down = stack(weights, c.hidden_size, c.moe_intermediate_size)
     factors = [
-        Factors(stack(floats, rank, each.shape[-1]), stack(floats, each.rows, rank))
+        LoraWeights(stack(floats, rank, each.shape[-1]), stack(floats, each.rows, rank))
         for each in (gate_up, down)
     ]
-    x = torch.empty(tokens, c.width, dtype=ops.dtype, device=META)
-    routing = ops.route(x, torch.empty(c.experts, c.width, device=META), c.chosen, "softmax", True)
+    x = torch.empty(tokens, c.hidden_size, dtype=ops.dtype, device=META)
+    routing = ops.route(
+        x, torch.empty(c.num_experts, c.hidden_size, device=META), c.top_k, "softmax", True
+    )
     ops.experts(x, ExpertWeights(gate_up, gate_up, down, None, *factors), routing)
 
 
@@ -114,17 +117,24 @@ def training_step(gpu: Gpu, c: ModelConfig, weights: str, tokens: int) -> None:
     """The experts, forward and backward: under an adapter if they are blocks, and else trained."""
 
     def trained(*shape: int) -> torch.Tensor:
-        return torch.empty(c.experts, *shape, device=META, requires_grad=True)
+        return torch.empty(c.num_experts, *shape, device=META, requires_grad=True)
 
-    ops = GpuTraining(gpu, torch.float32 if weights == "f32" else torch.bfloat16)
-    first, last = (2 * c.expert_width, c.width), (c.width, c.expert_width)
+    ops = CudaTrainingOps(gpu, torch.float32 if weights == "f32" else torch.bfloat16)
+    first, last = (
+        (2 * c.moe_intermediate_size, c.hidden_size),
+        (c.hidden_size, c.moe_intermediate_size),
+    )
     gate_up, down, factors = trained(*first), trained(*last), []
-    if weights in BITS:
-        gate_up = Matrices.empty(weights, (c.experts, c.expert_width, c.width), META, True, False)
-        down = Matrices.empty(weights, (c.experts, *last), META, False, False)
-        factors = [Factors(trained(8, width), trained(rows, 8)) for rows, width in (first, last)]
-    x = torch.empty(tokens, c.width, dtype=ops.dtype, device=META, requires_grad=True)
-    routing = ops.route(x, trained(c.width), c.chosen, "softmax", True)
+    if weights in QUANT_BITS:
+        gate_up = CudaWeight.empty(
+            weights, (c.num_experts, c.moe_intermediate_size, c.hidden_size), META, True, False
+        )
+        down = CudaWeight.empty(weights, (c.num_experts, *last), META, False, False)
+        factors = [
+            LoraWeights(trained(8, width), trained(rows, 8)) for rows, width in (first, last)
+        ]
+    x = torch.empty(tokens, c.hidden_size, dtype=ops.dtype, device=META, requires_grad=True)
+    routing = ops.route(x, trained(c.hidden_size), c.top_k, "softmax", True)
     ops.experts(x, ExpertWeights(gate_up, gate_up, down, None, *factors), routing).sum().backward()
 
 

@@ -12,8 +12,11 @@ from moekit.config import ModelConfig
 
 def random_experts(c: ModelConfig, device: torch.device) -> list[torch.Tensor]:
     return [
-        torch.empty(c.experts, *shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
-        for shape in ((2 * c.expert_width, c.width), (c.width, c.expert_width))
+        torch.empty(c.num_experts, *shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
+        for shape in (
+            (2 * c.moe_intermediate_size, c.hidden_size),
+            (c.hidden_size, c.moe_intermediate_size),
+        )
     ]
 
 
@@ -21,15 +24,15 @@ def grouped_experts(
     c: ModelConfig, router: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor
 ) -> Callable[[torch.Tensor], torch.Tensor]:
     """Routing, a sort and two `grouped_mm` calls, with no wait for the host."""
-    experts = torch.arange(c.experts, device=router.device)
+    experts = torch.arange(c.num_experts, device=router.device)
 
     def layer(x: torch.Tensor) -> torch.Tensor:
-        logits, ids = F.linear(x.float(), router).topk(c.chosen)
+        logits, ids = F.linear(x.float(), router).topk(c.top_k)
         ids, order = ids.flatten().sort()
         ends = torch.searchsorted(ids, experts, right=True, out_int32=True)
-        gate, up = F.grouped_mm(x[order // c.chosen], gate_up.mT, offs=ends).chunk(2, -1)
+        gate, up = F.grouped_mm(x[order // c.top_k], gate_up.mT, offs=ends).chunk(2, -1)
         y = F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends)
-        y = torch.empty_like(y).index_copy_(0, order, y).view(len(x), c.chosen, -1)
+        y = torch.empty_like(y).index_copy_(0, order, y).view(len(x), c.top_k, -1)
         return (y * logits.softmax(-1).to(y.dtype)[..., None]).sum(1)
 
     return layer
@@ -39,23 +42,23 @@ def transformers_config(c: ModelConfig) -> transformers.PreTrainedConfig:
     """It has no DeepSeekMoE, so that shape runs as Qwen2-MoE."""
     fields = {
         "vocab_size": c.vocab_size,
-        "hidden_size": c.width,
-        "num_hidden_layers": c.layers,
-        "num_attention_heads": c.heads,
-        "num_key_value_heads": c.kv_heads,
-        "num_experts_per_tok": c.chosen,
-        "tie_word_embeddings": c.tied,
+        "hidden_size": c.hidden_size,
+        "num_hidden_layers": c.num_layers,
+        "num_attention_heads": c.num_heads,
+        "num_key_value_heads": c.num_kv_heads,
+        "num_experts_per_tok": c.top_k,
+        "tie_word_embeddings": c.tie_word_embeddings,
     }
-    if c.shared_width:
+    if c.shared_intermediate_size:
         return transformers.Qwen2MoeConfig(
-            num_experts=c.experts,
-            moe_intermediate_size=c.expert_width,
-            shared_expert_intermediate_size=c.shared_width,
-            intermediate_size=c.dense_width,
+            num_experts=c.num_experts,
+            moe_intermediate_size=c.moe_intermediate_size,
+            shared_expert_intermediate_size=c.shared_intermediate_size,
+            intermediate_size=c.intermediate_size,
             mlp_only_layers=list(c.dense_layers),
             **fields,
         )
-    fields |= {"num_local_experts": c.experts, "intermediate_size": c.expert_width}
+    fields |= {"num_local_experts": c.num_experts, "intermediate_size": c.moe_intermediate_size}
     return transformers.AutoConfig.for_model(c.family, **fields)
 
 

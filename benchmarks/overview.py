@@ -24,10 +24,15 @@ from shapes import SHAPES, TUNED
 from tables import header, row
 
 import moekit
-from moekit.bench.cases import Case, limit, limits_of, timed
-from moekit.bench.random_model import first_layers, random_llm
-from moekit.engine.wishes import Wishes
-from moekit.ops.cpu import libraries
+from moekit.backends.cpu import jit
+from moekit.bench.cases import (
+    BenchmarkCase,
+    estimate_max_throughput,
+    measure_roofline,
+    measure_throughput,
+)
+from moekit.bench.random_model import build_random_llm, truncate_layers
+from moekit.engine.args import EngineArgs
 
 COMMAND = sys.executable, "-m", "moekit"
 NUMBERS = {"type": "array", "items": {"type": "integer", "maximum": 99}, "minItems": 1000}
@@ -45,8 +50,8 @@ class Job(NamedTuple):
 
 
 def jobs(llm: moekit.LLM, text: str, folder: Path, scale: int) -> Iterator[Job]:
-    placement, numbers = llm.engine.runner.placement, count()
-    limits, ids = limits_of(placement), llm.tokenizer.encode(text[:200_000])
+    placement, numbers = llm.engine.runner.memory_plan, count()
+    limits, ids = measure_roofline(placement), llm.tokenizer.encode(text[:200_000])
 
     def fresh(tokens: int) -> str:
         """It begins unlike any other, so that no cache has it."""
@@ -60,7 +65,9 @@ def jobs(llm: moekit.LLM, text: str, folder: Path, scale: int) -> Iterator[Job]:
         return folder / f"out{scale}-{next(numbers)}{suffix}"
 
     def reading(tokens: int, window: int) -> float:
-        return tokens / limit(placement, Case(min(tokens, window), 0), limits)
+        return tokens / estimate_max_throughput(
+            placement, BenchmarkCase(min(tokens, window), 0), limits
+        )
 
     def generating(name: str, prompts: list[str], tokens: int, bound: float, **more: object) -> Job:
         options = SAMPLED | {"max_tokens": tokens}
@@ -75,13 +82,20 @@ def jobs(llm: moekit.LLM, text: str, folder: Path, scale: int) -> Iterator[Job]:
             bound,
         )
 
-    n, decoding = 400 * scale, 40 * scale / limit(placement, Case(decoded=40 * scale), limits)
+    n, decoding = (
+        400 * scale,
+        40
+        * scale
+        / estimate_max_throughput(placement, BenchmarkCase(output_len=40 * scale), limits),
+    )
     yield generating(f"Reading a prompt: {n:,} tokens", [fresh(n)], 1, reading(n, n))
     yield generating(f"Answering: {n // 10} tokens", [fresh(8)], n // 10, decoding)
     name = f"Answering to a schema: {n // 10} tokens"
     yield generating(name, [fresh(8)], n // 10, decoding, json_schema=NUMBERS)
     streams = 4 * scale
-    bound = 32 * streams / limit(placement, Case(streams=streams), limits)
+    bound = (
+        32 * streams / estimate_max_throughput(placement, BenchmarkCase(batch_size=streams), limits)
+    )
     yield generating(
         f"A batch: {streams} × 32 tokens", [fresh(8) for _ in range(streams)], 32, bound
     )
@@ -170,24 +184,29 @@ def features(text: str) -> None:
             )
 
 
-def beside_the_limit(llm: moekit.LLM, case: Case, repeats: int = 3) -> str:
-    placement = llm.engine.runner.placement
-    before = limit(placement, case, limits_of(placement))
-    rate, _ = timed(llm, case, repeats)
-    return f"{rate:,.1f} ({2 * rate / (before + limit(placement, case, limits_of(placement))):.0%})"
+def beside_the_limit(llm: moekit.LLM, case: BenchmarkCase, repeats: int = 3) -> str:
+    placement = llm.engine.runner.memory_plan
+    before = estimate_max_throughput(placement, case, measure_roofline(placement))
+    rate, _ = measure_throughput(llm, case, repeats)
+    return f"{rate:,.1f} ({2 * rate / (before + estimate_max_throughput(placement, case, measure_roofline(placement))):.0%})"
 
 
 def shapes() -> None:
-    cases = Case(512, 0), Case(decoded=32), Case(decoded=16, streams=16)
+    cases = (
+        BenchmarkCase(512, 0),
+        BenchmarkCase(output_len=32),
+        BenchmarkCase(output_len=16, batch_size=16),
+    )
     header(
         "Tokens a second (of the limit)", "Four layers in `q4`", "Kernels", *(c.name for c in cases)
     )
-    forms = [form.name for form in libraries.supported_forms()]
+    forms = [form.name for form in jit.supported_isas()]
     for name in (name for name in SHAPES if name not in TUNED):
         for form in dict.fromkeys([forms[0], *{"avx2"}.intersection(forms)]):
             os.environ["MOEKIT_ISA"] = form
-            llm = random_llm(
-                replace(first_layers(SHAPES[name], 4), context=4096), Wishes("q4", "cpu")
+            llm = build_random_llm(
+                replace(truncate_layers(SHAPES[name], 4), max_position_embeddings=4096),
+                EngineArgs("q4", "cpu"),
             )
             row(name, form, *(beside_the_limit(llm, case) for case in cases))
             del llm, os.environ["MOEKIT_ISA"]
@@ -195,12 +214,18 @@ def shapes() -> None:
 
 def depth() -> None:
     llm, tokens = moekit.load(device="cpu"), 32768 - 64
-    placement, prompt = llm.engine.runner.placement, [i * 7919 % 49000 for i in range(tokens)]
+    placement, prompt = llm.engine.runner.memory_plan, [i * 7919 % 49000 for i in range(tokens)]
     header("Granite in `q8` at 32k", "Case", "Tokens a second", "Of the limit")
-    for case in (Case(tokens, 0), Case(tokens)):
-        taken = seconds(lambda c=case: llm.generate(prompt, max_tokens=c.decoded or 1, **SAMPLED))
-        rate = (case.decoded or tokens) / taken
-        row(case.name, f"{rate:,.1f}", f"{rate / limit(placement, case, limits_of(placement)):.0%}")
+    for case in (BenchmarkCase(tokens, 0), BenchmarkCase(tokens)):
+        taken = seconds(
+            lambda c=case: llm.generate(prompt, max_tokens=c.output_len or 1, **SAMPLED)
+        )
+        rate = (case.output_len or tokens) / taken
+        row(
+            case.name,
+            f"{rate:,.1f}",
+            f"{rate / estimate_max_throughput(placement, case, measure_roofline(placement)):.0%}",
+        )
 
 
 def main() -> None:

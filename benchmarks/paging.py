@@ -20,7 +20,7 @@ from statistics import median
 from tables import header, row
 
 import moekit
-from moekit import disk_cache, hardware
+from moekit.utils import disk_cache, hardware
 
 PROMPT, DECODED, CONTEXT = 512, 128, 1024
 
@@ -28,9 +28,13 @@ PROMPT, DECODED, CONTEXT = 512, 128, 1024
 @contextmanager
 def control_group(limit: int) -> Iterator[Path]:
     """Inside this process's own, so that no limit on it is escaped."""
-    groups = dict(line.split(":", 2)[1:] for line in hardware.MEMBERSHIP.read_text().splitlines())
+    groups = dict(
+        line.split(":", 2)[1:] for line in hardware.PROC_SELF_CGROUP.read_text().splitlines()
+    )
     controller = "memory" if "memory" in groups else ""
-    folder = hardware.CGROUPS / controller / groups[controller].lstrip("/") / f"moekit{os.getpid()}"
+    folder = (
+        hardware.CGROUP_ROOT / controller / groups[controller].lstrip("/") / f"moekit{os.getpid()}"
+    )
     folder.mkdir()
     try:
         (folder / ("memory.limit_in_bytes" if controller else "memory.max")).write_text(str(limit))
@@ -79,10 +83,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     llm = moekit.load(args.gguf, device="cpu", context=CONTEXT)
-    placement, tokenizer = llm.engine.runner.placement, llm.tokenizer
+    placement, tokenizer = llm.engine.runner.memory_plan, llm.tokenizer
     prompt = tokenizer.decode(tokenizer.encode(args.text.read_text("utf-8-sig"))[:PROMPT])
     del llm
-    files, plenty = [args.gguf, *disk_cache.entries()], hardware.available_memory()
+    files, plenty = [args.gguf, *disk_cache.list_entries()], hardware.available_memory()
 
     def ours(budget: int, limit: int) -> tuple[list[float], int]:
         output, peak = run([sys.executable, __file__, "", args.gguf, prompt, budget], limit, files)
@@ -90,16 +94,23 @@ def main() -> None:
 
     def theirs(limit: int) -> tuple[list[float], int]:
         work = "-p", prompt, "-n", DECODED, "-c", CONTEXT, "--temp", 1, "--ignore-eos", "-no-cnv"
-        command = args.llama / "llama-completion", "-m", args.gguf, "-t", placement.threads, *work
+        command = (
+            args.llama / "llama-completion",
+            "-m",
+            args.gguf,
+            "-t",
+            placement.num_threads,
+            *work,
+        )
         output, peak = run([*command, "--no-repack", "--no-warmup"], limit, files)
         return [*map(float, re.findall(r"eval time.*?([\d.]+) tokens per second", output))], peak
 
-    cache = placement.pages * placement.page_bytes
+    cache = placement.num_pages * placement.page_bytes
     our_runtime, their_runtime = ours(0, plenty)[1] - cache, theirs(plenty)[1] - cache
     print(f"Runtimes: {our_runtime / 1e6:.0f} MB and {their_runtime / 1e6:.0f} MB")
     header("Tokens a second", "Experts", "Budget", "Used", "Case", "moekit", "llama.cpp")
     for share in (0.5, 0.25):
-        budget = cache + int(placement.weight_bytes - (1 - share) * placement.routed_bytes)
+        budget = cache + int(placement.weight_bytes - (1 - share) * placement.routed_expert_bytes)
         slack = 2**26  # for code, which is in the page cache
         rounds = [
             (*ours(budget, our_runtime + budget + slack), *theirs(their_runtime + budget + slack))

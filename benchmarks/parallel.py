@@ -18,14 +18,14 @@ from shapes import SHAPES
 from tables import header, row
 
 import moekit
-from moekit.checkpoint.formats import parameter_counts
-from moekit.engine.placement import Placement
-from moekit.engine.wishes import Wishes
-from moekit.ops.cuda.gpu import HOPPER, Gpu
-from moekit.parallel.inference import share_of
-from moekit.parallel.ranks import Ranks
-from moekit.training.memory import Footing
-from moekit.training.settings import SftSettings
+from moekit.backends.cuda.device import HOPPER, Gpu
+from moekit.checkpoint.formats import count_parameters
+from moekit.distributed.group import DistributedContext
+from moekit.distributed.sharding import get_shard_spec
+from moekit.engine.args import EngineArgs
+from moekit.engine.memory import MemoryPlan
+from moekit.training.args import SftArgs
+from moekit.training.memory import TrainMemoryPlan
 
 RUNS = {
     "A new model, by default": {"steps": 16},
@@ -45,38 +45,41 @@ def train(text: str, out: str, options: str) -> list[float]:
     """Tokens a second, and the bytes of the weights and moments on the fullest rank."""
     from unittest.mock import patch
 
-    from moekit.training.optimiser import Optimiser
+    from moekit.training.optimizer import Optimizer
 
-    rates, sizes, state = [], [], Optimiser.state
+    rates, sizes, state = [], [], Optimizer.state_dict
 
-    def measured(optimiser: Optimiser) -> dict[str, torch.Tensor]:
+    def measured(optimiser: Optimizer) -> dict[str, torch.Tensor]:
         parts = [getattr(t, "to_local", t.detach)() for t in state(optimiser).values()]
         sizes.append(sum(part.untyped_storage().nbytes() for part in parts))
         return state(optimiser)
 
     options = {"threads": 1, "held_out": 0, "context": 256, **json.loads(options)}
-    with patch.object(Optimiser, "state", measured):
+    with patch.object(Optimizer, "state", measured):
         moekit.train(
             text, out, callbacks=[lambda m: rates.append(m["tokens_per_second"])], **options
         )
-    return [median(rates[len(rates) // 3 :]), max(Ranks.from_environment().everyones(sizes[0]))]
+    return [
+        median(rates[len(rates) // 3 :]),
+        max(DistributedContext.from_environment().all_gather(sizes[0])),
+    ]
 
 
 def traffic(name: str) -> list[float]:
     """Bytes for each token through one layer and back: on the wire, and the least possible."""
-    from moekit.ops.cpu.training.operations import CpuTraining
-    from moekit.parallel.dispatch import AllToAll
+    from moekit.backends.cpu.train.ops import CpuTrainingOps
+    from moekit.distributed.all_to_all import AllToAllDispatcher
 
-    ranks, c = Ranks.from_environment(), SHAPES[name]
-    ranks.join(False, 600)
-    torch.manual_seed(ranks.index)
-    layer, held = moekit.MoE(c.width, 32, c.experts, c.chosen), c.experts // ranks.count
+    ranks, c = DistributedContext.from_environment(), SHAPES[name]
+    ranks.init_process_group(False, 600)
+    torch.manual_seed(ranks.rank)
+    layer, held = moekit.MoE(c.width, 32, c.experts, c.chosen), c.experts // ranks.world_size
     layer.experts = type(layer.experts)(c.width, 32, held)
-    layer.dispatcher = AllToAll(torch.distributed.group.WORLD, held)
+    layer.dispatcher = AllToAllDispatcher(torch.distributed.group.WORLD, held)
     x = torch.randn(TOKENS, c.width, dtype=torch.bfloat16, requires_grad=True)
     homes = (layer.router(x).ids // held).tolist()
-    trips = sum(len(set(each) - {ranks.index}) for each in homes)
-    least = 4 * x[0].nbytes * sum(ranks.everyones(trips))  # there and back, and the gradients
+    trips = sum(len(set(each) - {ranks.rank}) for each in homes)
+    least = 4 * x[0].nbytes * sum(ranks.all_gather(trips))  # there and back, and the gradients
 
     def sent() -> int:
         ranks.barrier()
@@ -84,8 +87,8 @@ def traffic(name: str) -> list[float]:
 
     before = sent()
     ranks.barrier()
-    layer(x, CpuTraining(x.dtype)).sum().backward()
-    return [each / (TOKENS * ranks.count) for each in (sent() - before, least)]
+    layer(x, CpuTrainingOps(x.dtype)).sum().backward()
+    return [each / (TOKENS * ranks.world_size) for each in (sent() - before, least)]
 
 
 def computed() -> None:
@@ -94,25 +97,29 @@ def computed() -> None:
     for title, name in (("8x7B", "mixtral"), ("8x22B", "mixtral-8x22b")):
         c = SHAPES[name]
         sides = (
-            3 * c.experts * (c.width + c.expert_width) + (6 + 2 * c.kv_heads / c.heads) * c.width
+            3 * c.experts * (c.width + c.moe_intermediate_size)
+            + (6 + 2 * c.kv_heads / c.heads) * c.width
         )
         ways = {"LoRA over `q8`": "q8", "LoRA": "bf16", "every weight": "bf16"}
         for way, weights in ways.items():
             full = "LoRA" not in way
-            trained = parameter_counts(c)[0] if full else int(8 * c.layers * sides)
+            trained = count_parameters(c)[0] if full else int(8 * c.layers * sides)
             settings = (
-                SftSettings(full=full, batch_size=4 * n, expert_parallel=min(n, 8)) for n in counts
+                SftArgs(full=full, batch_size=4 * n, expert_parallel=min(n, 8)) for n in counts
             )
             footings = [
-                Footing(c, s, trained, 2048, card, 0, weights, True, None, n)
+                TrainMemoryPlan(c, s, trained, 2048, card, 0, weights, True, None, n)
                 for s, n in zip(settings, counts, strict=True)
             ]
-            row(f"{title}, training {way}", *(f"{each.needed / 1e9:,.0f}" for each in footings))
+            row(
+                f"{title}, training {way}",
+                *(f"{each.required_bytes / 1e9:,.0f}" for each in footings),
+            )
         cells = []
         for n in counts:
-            wishes = Wishes(tensor_parallel=min(n, 8), expert_parallel=max(n // 8, 1))
-            p = Placement(share_of(wishes, 0).config(c), wishes, "bf16", card, 0)
-            cells.append(f"{(p.fixed_bytes + 512 * p.page_bytes) / 1e9:,.0f}")
+            wishes = EngineArgs(tensor_parallel=min(n, 8), expert_parallel=max(n // 8, 1))
+            p = MemoryPlan(get_shard_spec(wishes, 0).shard_config(c), wishes, "bf16", card, 0)
+            cells.append(f"{(p.non_kv_cache_bytes + 512 * p.page_bytes) / 1e9:,.0f}")
         row(f"{title}, serving `bf16`", *cells)
 
 
@@ -168,6 +175,6 @@ def main() -> None:
 
 if __name__ == "__main__" and sys.argv[1:2] == [""]:
     numbers = {"train": train, "traffic": traffic}[sys.argv[2]](*sys.argv[3:])
-    print(json.dumps(numbers) * Ranks.from_environment().is_leader)
+    print(json.dumps(numbers) * DistributedContext.from_environment().is_main)
 elif __name__ == "__main__":
     main()

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from moekit.bench.cases import Case
+from moekit.bench.cases import BenchmarkCase
 
 
 class Peer:
@@ -17,26 +17,33 @@ class Peer:
 
     def __init__(self, binaries: Path, threads: int) -> None:
         self._binaries, self._threads = binaries.absolute(), threads
-        self._best: dict[tuple[Path, Case], list[str]] = {}
+        self._best: dict[tuple[Path, BenchmarkCase], list[str]] = {}
 
-    def tokens_per_second(self, file: Path, case: Case) -> float:
-        measure = self._batched if case.streams > 1 else self._single
-        candidates = self.batched_settings if case.streams > 1 else self.settings
+    def tokens_per_second(self, file: Path, case: BenchmarkCase) -> float:
+        measure = self._batched if case.batch_size > 1 else self._single
+        candidates = self.batched_settings if case.batch_size > 1 else self.settings
         if (file, case) in self._best:
             candidates = (self._best[file, case],)
         rate, self._best[file, case] = max((measure(file, case, s), s) for s in candidates)
         return rate
 
-    def decode_arguments(self, case: Case) -> list[object]:
+    def decode_arguments(self, case: BenchmarkCase) -> list[object]:
         raise NotImplementedError
 
-    def _single(self, file: Path, case: Case, setting: list[str]) -> float:
-        work = self.decode_arguments(case) if case.decoded else ["-p", case.prompt, "-n", 0]
+    def _single(self, file: Path, case: BenchmarkCase, setting: list[str]) -> float:
+        work = self.decode_arguments(case) if case.output_len else ["-p", case.input_len, "-n", 0]
         output = self._run("llama-bench", file, *work, *setting, "-r", 1, "-o", "json")
         return json.loads(output[output.index("[\n") :])[-1]["avg_ts"]
 
-    def _batched(self, file: Path, case: Case, setting: list[str]) -> float:
-        work = "-npp", case.prompt, "-ntg", case.decoded, "-npl", f"{case.streams},{case.streams}"
+    def _batched(self, file: Path, case: BenchmarkCase, setting: list[str]) -> float:
+        work = (
+            "-npp",
+            case.input_len,
+            "-ntg",
+            case.output_len,
+            "-npl",
+            f"{case.batch_size},{case.batch_size}",
+        )
         output = self._run("llama-batched-bench", file, "-c", 4096, *work, *setting)
         last_row = [line for line in output.splitlines() if line.startswith("|")][-1]
         return float(last_row.split("|")[8])
@@ -55,8 +62,8 @@ class LlamaCpp(Peer):
     settings = ["-fa", "on"], ["-fa", "off"], ["-fa", "on", "--repack", "0"]
     batched_settings = ["-fa", "on"], ["-fa", "off"], ["-fa", "on", "--no-repack"]
 
-    def decode_arguments(self, case: Case) -> list[object]:
-        return ["-p", 0, "-n", case.decoded, "-d", case.prompt]
+    def decode_arguments(self, case: BenchmarkCase) -> list[object]:
+        return ["-p", 0, "-n", case.output_len, "-d", case.input_len]
 
 
 class IkLlamaCpp(Peer):
@@ -64,5 +71,5 @@ class IkLlamaCpp(Peer):
     settings = ["-rtr", "0"], ["-rtr", "1"]
     batched_settings = [], ["-rtr"]
 
-    def decode_arguments(self, case: Case) -> list[object]:
-        return ["-p", 0, "-n", 0, "-gp", f"{case.prompt},{case.decoded}"]
+    def decode_arguments(self, case: BenchmarkCase) -> list[object]:
+        return ["-p", 0, "-n", 0, "-gp", f"{case.input_len},{case.output_len}"]

@@ -15,7 +15,7 @@ import numpy as np
 from tables import header, row
 
 import moekit
-from moekit.weights.residency import Residency
+from moekit.backends.offload.policy import EvictionPolicy
 
 PROMPT, DECODED = 128, 256
 Step = tuple[int, Counter[int], bool]
@@ -36,9 +36,9 @@ def steps_of(llm: moekit.LLM, text: Path) -> list[Step]:
 
 
 def ours(steps: list[Step], shape: tuple[int, int], slots: int) -> Misses:
-    residency, misses = Residency(*shape, len(steps[-1][1]), slots), []
+    residency, misses = EvictionPolicy(*shape, len(steps[-1][1]), slots), []
     for layer, rows, _ in steps:
-        missing = residency.observe(layer, rows)
+        missing = residency.record_access(layer, rows)
         held = [(layer, expert) for expert in rows if expert not in missing]
         residency.admit([(layer, expert) for expert in missing], held)
         misses.append(len(missing))
@@ -111,8 +111,8 @@ def main() -> None:
     args = parser.parse_args()
     llm = moekit.load(args.model)
     steps = [step for text in args.texts for step in steps_of(llm, text)]
-    shape, decoding = (llm.config.layers, llm.config.experts), [step[2] for step in steps]
-    needed = llm.config.chosen * sum(decoding)
+    shape, decoding = (llm.config.num_layers, llm.config.num_experts), [step[2] for step in steps]
+    needed = llm.config.top_k * sum(decoding)
     header("Hits while decoding", "Room for", *POLICIES)
     for share in (0.125, 0.25, 0.5, 0.75):
         runs = (run(steps, shape, int(share * np.prod(shape))) for run in POLICIES.values())

@@ -16,8 +16,8 @@ import torch
 from tables import header, row
 
 import moekit
-from moekit import hardware
-from moekit.checkpoint.formats import FORMATS
+from moekit.checkpoint.formats import WEIGHT_FORMATS
+from moekit.utils import hardware
 
 
 def in_llama_cpp(args: argparse.Namespace, files: list[str]) -> dict[str, str]:
@@ -49,7 +49,7 @@ def main() -> None:
     theirs = in_llama_cpp(args, files) if args.llama else {}
 
     def load(name: str) -> moekit.LLM:
-        model, weights = (args.model, name) if name in FORMATS else (name, "auto")
+        model, weights = (args.model, name) if name in WEIGHT_FORMATS else (name, "auto")
         return moekit.load(model, weights, "cpu", context=args.length)
 
     exact, rounded = load("f32"), {name: load(name) for name in args.others}
@@ -68,7 +68,7 @@ def main() -> None:
     half = args.length // 2
     for name, llm in rounded.items():
         kl, same = torch.stack(divergences[name]), torch.stack(agreements[name]).float()
-        size = f"{llm.engine.runner.placement.weight_bytes / 1e6:,.0f} MB"
+        size = f"{llm.engine.runner.memory_plan.weight_bytes / 1e6:,.0f} MB"
         shown = f"{kl[:, half:].mean():.3g}", theirs.get(name, ""), f"{same[:, half:].mean():.1%}"
         row(f"`{Path(name).name}`", size, *shown, f"{kl.mean():.3g}")
 

@@ -19,7 +19,7 @@ import numpy as np
 from tables import header, row
 
 import moekit
-from moekit import hardware
+from moekit.utils import hardware
 
 CLIENTS, PROMPT, ANSWER, LONG_PROMPT = 16, 512, 128, 2048
 HUGE_PROMPT = 40_000

@@ -20,10 +20,10 @@ import torch
 from tables import header, row
 
 import moekit
-from moekit.training.data import Corpus
-from moekit.training.memory import keeping_freed_memory
-from moekit.training.origin import Origin
-from moekit.training.settings import SftSettings
+from moekit.training.args import SftArgs
+from moekit.training.base_model import BaseModel
+from moekit.training.dataset import Corpus
+from moekit.training.memory import retain_freed_memory
 
 TEXT = Path(__file__).parents[1] / "LICENSE"
 SMALL = {
@@ -58,29 +58,27 @@ Step = Callable[[torch.Tensor], object]
 
 
 def ours(case: str, model: str, setting: str, device: str) -> Step:
-    from moekit.parallel.spread import Spread
-    from moekit.training.balance import Balance
-    from moekit.training.learner import AdapterOnly, WholeModel
-    from moekit.training.memory import find_footing
-    from moekit.training.optimiser import Optimiser
-    from moekit.training.trainer import Trainer
+    from moekit.distributed.single_device import SingleDevice
+    from moekit.training.load_balancing import AuxLossConfig
+    from moekit.training.loss import LossComputer
+    from moekit.training.memory import plan_train_memory
+    from moekit.training.optimizer import Optimizer
+    from moekit.training.trainable_model import FullTrainableModel, LoraTrainableModel
 
-    settings = SftSettings(
-        model=model, weights=setting, device=device, full=case != "lora", raw=True
+    settings = SftArgs(model=model, weights=setting, device=device, full=case != "lora", raw=True)
+    origin, (_, sequences, length) = BaseModel(settings, [Corpus(TEXT)]), CASES[case]
+    footing = plan_train_memory(
+        origin.config, replace(settings, recompute=False), origin.num_trainable_parameters, length
     )
-    origin, (_, sequences, length) = Origin(settings, [Corpus(TEXT)]), CASES[case]
-    footing = find_footing(
-        origin.config, replace(settings, recompute=False), origin.trained, length
-    )
-    ops = footing.back_end()
-    kind, spread = WholeModel if settings.full else AdapterOnly, Spread()
+    ops = footing.build_ops()
+    kind, spread = FullTrainableModel if settings.full else LoraTrainableModel, SingleDevice()
     model = kind(origin, settings, footing.weights, ops, spread).model
-    trainer = Trainer(model, ops, Balance(0.01), sequences * length)
-    optimiser = Optimiser(spread, 0.1, 0.95, 1.0)
+    trainer = LossComputer(model, ops, AuxLossConfig(0.01), sequences * length)
+    optimiser = Optimizer(spread, 0.1, 0.95, 1.0)
 
     def step(ids: torch.Tensor) -> float:
-        measures = trainer.gradients([[each] for each in ids.int().numpy()])
-        optimiser.update(1e-5, optimiser.take_gradients())
+        measures = trainer.forward_backward([[each] for each in ids.int().numpy()])
+        optimiser.step(1e-5, optimiser.collect_gradients())
         return measures["loss"].item()
 
     return step
@@ -122,7 +120,7 @@ def measure(side: str, case: str, model: str, setting: str, device: str, steps: 
     step, (_, sequences, length) = globals()[side](case, model, setting, device), CASES[case]
     torch.manual_seed(0)
     seconds = []
-    with keeping_freed_memory() if side == "ours" else nullcontext():
+    with retain_freed_memory() if side == "ours" else nullcontext():
         for ids in torch.randint(8192, (int(steps) + 2, sequences, length + 1)):
             began = time.perf_counter()
             step(ids)
@@ -138,7 +136,7 @@ def random_model(case: str, folder: Path) -> Path:
     from gpu_peers import transformers_config
     from shapes import SHAPES
 
-    from moekit.training.vocabulary import train_tokenizer
+    from moekit.training.tokenizer_training import train_tokenizer
 
     config = (
         transformers.AutoConfig.for_model(**SMALL)

@@ -13,8 +13,8 @@ import numpy as np
 
 import moekit
 from moekit.evaluation import charts
-from moekit.evaluation.intervals import Clusters
-from moekit.training.settings import gather
+from moekit.evaluation.intervals import RatioEstimator
+from moekit.training.args import resolve_options
 
 ARCHITECTURES = {
     "Dense": {"architecture": "dense"},
@@ -43,7 +43,7 @@ def curve(folder: Path) -> np.ndarray:
 
 
 def over_seeds(values: list[float]) -> str:
-    clusters = Clusters()
+    clusters = RatioEstimator()
     for value in values:
         clusters.add(np.array(value), 1)
     return "{:.3f} ± {:.3f}".format(*clusters.estimate())
@@ -53,7 +53,7 @@ def compare(curves: dict[str, list[np.ndarray]], path: Path) -> None:
     budget = min(seconds[-1] for runs in curves.values() for _, seconds, _ in runs)
     print(f"| Held-out loss | At equal tokens | After {budget:.0f} s | Tokens a second |")
     print("|---|---|---|---|")
-    with charts.panels(
+    with charts.open_figure(
         path, "Architectures of equal size: the mean over seeds, and their range", 2
     ) as panels:
         for index, (name, runs) in enumerate(curves.items()):
@@ -65,10 +65,14 @@ def compare(curves: dict[str, list[np.ndarray]], path: Path) -> None:
             print(f"| {name} | {at_end} | {in_time} | {tokens[-1] / seconds[-1]:,.0f} |")
             late = tokens >= tokens[-1] / 4
             for axes, x in zip(panels, (tokens[late] / 1e6, seconds[late]), strict=True):
-                axes.plot(x, mean[late], label=name, markersize=3, **charts.look(index))
+                axes.plot(x, mean[late], label=name, markersize=3, **charts.get_series_style(index))
                 spread = losses.min(0)[late], losses.max(0)[late]
                 axes.fill_between(
-                    x, *spread, color=charts.look(index)["color"], alpha=0.15, linewidth=0
+                    x,
+                    *spread,
+                    color=charts.get_series_style(index)["color"],
+                    alpha=0.15,
+                    linewidth=0,
                 )
         panels[0].set(xlabel="Millions of tokens", ylabel="Held-out loss, in nats")
         panels[1].set(xlabel="Seconds of training")
@@ -96,7 +100,7 @@ def main() -> None:
             tokenizer = tokenizer or folder
     compare(curves, args.out / "comparison.png")
 
-    window, ablations = gather({"recipe": args.recipe})["context"], {}
+    window, ablations = resolve_options({"recipe": args.recipe})["context"], {}
     for name in ABLATED:
         llm = moekit.load(folder_of(args.out, name, 0))
         ablations[name] = moekit.analysis.ablate(

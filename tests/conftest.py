@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+from pathlib import Path
 
 # Workers share the cores, and torch's spinning threads would hold them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -16,7 +17,9 @@ import moekit
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 
-from checkpoints import Small
+from checkpoints import TEMPLATE, Small
+
+from moekit.training.tokenizer_training import train_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,7 +50,7 @@ def no_gpu():
             torch.cuda.init()
             torch.cuda.device_count()  # which torch remembers from now on
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        patch.setattr("moekit.engine.placement.find_gpu", lambda index: None)
+        patch.setattr("moekit.engine.memory.find_gpu", lambda index: None)
         yield
 
 
@@ -81,12 +84,12 @@ def reasoner(tmp_path_factory):
 @pytest.fixture(scope="session")
 def granite():
     """The default model's folder. The first run downloads it."""
-    from moekit.checkpoint.locate import locate
+    from moekit.checkpoint.resolve import resolve_source
     from moekit.text.tokenizer_files import TOKENIZER_FILES
 
     try:
-        source = locate(moekit.DEFAULT_MODEL)
-        source.fetch([*source.weight_files(), *TOKENIZER_FILES])
+        source = resolve_source(moekit.DEFAULT_MODEL)
+        source.download([*source.weight_files(), *TOKENIZER_FILES])
     except moekit.MoekitError as error:
         if os.environ.get("CI"):
             raise
@@ -106,3 +109,27 @@ def browser():
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         yield browser
+
+
+@pytest.fixture(scope="session")
+def text():
+    return Path(__file__).parents[1] / "LICENSE"
+
+
+@pytest.fixture(scope="session")
+def reader(small, text):
+    """`reader(family)` is a small model with a tokenizer that transformers reads just as we do."""
+
+    def make(family="mixtral", **config):
+        model = small(family, vocab_size=400, eos_token_id=0, **config)
+        if not (model.folder / "tokenizer.json").exists():
+            train_tokenizer([[text.read_text()]], 400, model.folder)
+            (model.folder / "chat_template.jinja").write_text(TEMPLATE)
+        return model
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def exact(reader):
+    return moekit.load(reader().folder, "f32")

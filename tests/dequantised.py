@@ -5,8 +5,8 @@ from checkpoints import error_of
 from packing import unpack
 
 import moekit
+from moekit.backends.cpu.weights import PackedWeight
 from moekit.model.moe import MoE
-from moekit.ops.cpu.panels import Panels
 
 NEAR_TIE = 0.2
 """A gap between two router logits, in standard deviations of a token's."""
@@ -18,7 +18,9 @@ def reference_of(llm, model):
     for name, parameter in reference.named_parameters():
         path, _, attribute = name.rpartition(".")
         held = getattr(llm.model.get_submodule(path), attribute)
-        parameter.data = torch.tensor(unpack(held)) if isinstance(held, Panels) else held.float()
+        parameter.data = (
+            torch.tensor(unpack(held)) if isinstance(held, PackedWeight) else held.float()
+        )
     return reference
 
 
@@ -40,7 +42,7 @@ def largest_error(llm, reference, ids):
         gates = routing.scores.gather(-1, chosen)
         gap = (gates.log() - routing.scores.gather(-1, routing.ids).log()).abs().max()
         assert gap < NEAR_TIE * routing.scores.log().std(-1).mean()
-        gates = gates / gates.sum(-1, keepdim=True) if router.renormalise else gates
+        gates = gates / gates.sum(-1, keepdim=True) if router.renormalize else gates
         return routing._replace(ids=chosen, gates=gates)
 
     for router in routers:

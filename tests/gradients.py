@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from moekit.ops.interface import ExpertWeights, Factors, Routing
+from moekit.ops.interface import ExpertWeights, LoraWeights, Routing
 from moekit.ops.reference import REFERENCE
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
@@ -44,7 +44,7 @@ def check_experts(ops, routing, rank, tokens=45, width=72, hidden=40, experts=5)
     tensors += [torch.randn(experts, *shape) / shape[1] ** 0.5 for shape in shapes]
 
     def run(back_end, x, gates, *stacks):
-        factors = (Factors(*stacks[3:5]), Factors(*stacks[5:])) if rank else ()
+        factors = (LoraWeights(*stacks[3:5]), LoraWeights(*stacks[5:])) if rank else ()
         weights = ExpertWeights(*stacks[:3], None, *factors)
         return [back_end.experts(x, weights, Routing(ids.to(x.device), gates, None))]
 
@@ -61,13 +61,16 @@ def check_rows(ops, tokens=70, width=50):
         torch.randn(width),
     )
     assert_gradients_match(
-        ops, lambda o, x, y, w: o.add_norm(x, y, 0.4, w, 1e-5), [stream, branch, gain], rounded=[1]
+        ops,
+        lambda o, x, y, w: o.add_rms_norm(x, y, 0.4, w, 1e-5),
+        [stream, branch, gain],
+        rounded=[1],
     )
-    assert_gradients_match(ops, lambda o, x, w: o.add_norm(x, None, 1, w, 1e-5), [stream, gain])
-    rotations = REFERENCE.rotations(torch.arange(tokens), torch.rand(20))
+    assert_gradients_match(ops, lambda o, x, w: o.add_rms_norm(x, None, 1, w, 1e-5), [stream, gain])
+    rotations = REFERENCE.rope_cos_sin(torch.arange(tokens), torch.rand(20))
     assert_gradients_match(
         ops,
-        lambda o, heads: [o.rotate(heads, rotations.to(heads.device), 3)],
+        lambda o, heads: [o.apply_rope(heads, rotations.to(heads.device), 3)],
         [torch.randn(tokens, 5, 40)],
         rounded=[0],
     )
@@ -76,11 +79,13 @@ def check_rows(ops, tokens=70, width=50):
 def check_loss(ops, tokens=150, width=24, vocabulary=211):
     torch.manual_seed(0)
     targets, weights = torch.randint(vocabulary, (tokens,)), torch.rand(tokens)
-    ops.logits_at_once = 64 * vocabulary
+    ops.max_logits_per_chunk = 64 * vocabulary
 
     def run(back_end, x, head):
         if back_end is ops:
-            return ops.loss(x, head, targets.to(x.device), weights.to(x.device), 0.5)
+            return ops.linear_cross_entropy(
+                x, head, targets.to(x.device), weights.to(x.device), 0.5
+            )
         losses = F.cross_entropy(x @ head.T * 0.5, targets, reduction="none")
         return losses @ weights, losses.detach()
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import moekit
 from moekit.cli import app
-from moekit.training.vocabulary import train_tokenizer
+from moekit.training.tokenizer_training import train_tokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

@@ -12,7 +12,7 @@ from checkpoints import WEATHER, Small, error_of
 from safetensors.torch import load_file, save_file
 
 import moekit
-from moekit.describe import describe
+from moekit.cli.model_info import describe_model
 from moekit.text.tokenizer import Tokenizer
 
 
@@ -95,7 +95,7 @@ print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split
     if sys.platform != "linux":
         pytest.skip("reads /proc")
     runtime = peak(Small(tmp_path, "mixtral").folder)
-    assert peak(granite) - runtime < 1.2 * describe(granite)["weight_bytes"][weights]
+    assert peak(granite) - runtime < 1.2 * describe_model(granite)["weight_bytes"][weights]
 
 
 class RoundedAsInLlamaCpp(torch.overrides.TorchFunctionMode):
@@ -139,7 +139,7 @@ def test_divergence_from_f32(granite, ids, expected, bits, allowance):
 
 
 def test_q4_is_no_larger_than_q4_k_m(granite):
-    assert describe(granite)["weight_bytes"]["q4"] <= 821_847_456
+    assert describe_model(granite)["weight_bytes"]["q4"] <= 821_847_456
 
 
 @pytest.mark.parametrize("opening", [[], [{"role": "system", "content": "Be brief."}]])

@@ -102,8 +102,8 @@ def test_a_dropped_stream_stops_and_frees_its_pages(talker):
     del dropped
     assert closed.result().finish_reason == "cancelled"
     llm.generate("Hello", max_tokens=2)
-    pool = llm.engine.scheduler.pool
-    assert pool.available == pool.pages
+    pool = llm.engine.scheduler.prefix_cache
+    assert pool.num_available_pages == pool.num_pages
 
 
 def test_a_failed_step_reaches_its_caller_and_the_engine_goes_on(llm, monkeypatch):

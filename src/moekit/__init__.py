@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 from moekit.errors import MoekitError
 
 if TYPE_CHECKING:
-    from moekit.completion import Completion
     from moekit.conversion.convert import convert
-    from moekit.llm import LLM
-    from moekit.loading import load, load_model
+    from moekit.engine.outputs import Completion
+    from moekit.llm import LLM, load, load_model
     from moekit.model.moe import MoE
-    from moekit.training.tasks import dpo, sft, train
+    from moekit.training.api import dpo, sft, train
     from moekit.transformers_experts import register_experts
 
 __version__ = "0.1.0"
@@ -34,14 +33,14 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Importing torch takes seconds, which `moekit --help` should not pay.
 _HOMES = {
-    "load": "loading",
+    "load": "llm",
     "LLM": "llm",
-    "Completion": "completion",
-    "load_model": "loading",
+    "Completion": "engine.outputs",
+    "load_model": "llm",
     "MoE": "model.moe",
-    "train": "training.tasks",
-    "sft": "training.tasks",
-    "dpo": "training.tasks",
+    "train": "training.api",
+    "sft": "training.api",
+    "dpo": "training.api",
     "convert": "conversion.convert",
     "register_experts": "transformers_experts",
 }

@@ -1,9 +1,30 @@
 """One description of a model's shape, which covers every family."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from moekit.errors import MoekitError
+
+SERIALIZED_NAMES = {
+    "hidden_size": "width",
+    "num_layers": "layers",
+    "max_position_embeddings": "context",
+    "tie_word_embeddings": "tied",
+    "num_heads": "heads",
+    "num_kv_heads": "kv_heads",
+    "head_dim": "head_size",
+    "sliding_windows": "windows",
+    "num_experts": "experts",
+    "top_k": "chosen",
+    "moe_intermediate_size": "expert_width",
+    "norm_topk_prob": "renormalise",
+    "shared_intermediate_size": "shared_width",
+    "shared_expert_gate": "shared_gate",
+    "hash_routing": "hashed",
+    "intermediate_size": "dense_width",
+}
+"""The keys under which stored configs, `run.json` and `moekit info --json` hold these fields."""
 
 
 @dataclass(frozen=True)
@@ -19,33 +40,33 @@ class RopeScaling:
 class ModelConfig:
     family: str
     vocab_size: int
-    width: int
-    layers: int
-    context: int
+    hidden_size: int
+    num_layers: int
+    max_position_embeddings: int
     norm_eps: float = 1e-5
-    tied: bool = False
+    tie_word_embeddings: bool = False
 
-    heads: int
-    kv_heads: int
-    head_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     rope_theta: float = 1e6
     rope_scaling: RopeScaling | None = None
-    windows: tuple[int | None, ...] = (None,)  # repeated over the layers
+    sliding_windows: tuple[int | None, ...] = (None,)  # repeated over the layers
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: Literal["head", "projection"] | None = None
     clip_qkv: float | None = None
 
-    experts: int = 0
-    chosen: int = 0
-    expert_width: int = 0
-    renormalise: bool = True
-    shared_width: int = 0
-    shared_gate: bool = False
+    num_experts: int = 0
+    top_k: int = 0
+    moe_intermediate_size: int = 0
+    norm_topk_prob: bool = True
+    shared_intermediate_size: int = 0
+    shared_expert_gate: bool = False
     router_bias: bool = False
-    hashed: bool = False  # a token's id alone decides its expert
+    hash_routing: bool = False  # a token's id alone decides its expert
     dense_layers: tuple[int, ...] = ()
-    dense_width: int = 0
+    intermediate_size: int = 0
 
     embedding_scale: float = 1.0
     attention_scale: float | None = None  # by default, one over the root of the head size
@@ -53,38 +74,63 @@ class ModelConfig:
     logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
-        sizes = ["vocab_size", "width", "layers", "context", "heads", "kv_heads", "head_size"]
+        sizes = [
+            "vocab_size",
+            "hidden_size",
+            "num_layers",
+            "max_position_embeddings",
+            "num_heads",
+            "num_kv_heads",
+            "head_dim",
+        ]
         sizes += ["norm_eps", "rope_theta"]
-        sizes += ["dense_width"] if self.dense_layers else []
-        sizes += ["experts", "chosen", "expert_width"] if self.sparse_layers else []
+        sizes += ["intermediate_size"] if self.dense_layers else []
+        sizes += ["num_experts", "top_k", "moe_intermediate_size"] if self.num_moe_layers else []
         faults = [
             f"{name} is {getattr(self, name)}" for name in sizes if not getattr(self, name) > 0
         ]
-        if self.kv_heads > 0 and self.heads % self.kv_heads:
-            faults.append(f"{self.heads} heads cannot share {self.kv_heads} key-value heads")
-        if self.head_size % 2:
-            faults.append(f"RoPE cannot pair up a head of size {self.head_size}")
-        if self.chosen > self.experts:
-            faults.append(f"{self.chosen} experts cannot be chosen from {self.experts}")
-        if any(window is not None and window < 1 for window in self.windows):
+        if self.num_kv_heads > 0 and self.num_heads % self.num_kv_heads:
+            faults.append(
+                f"{self.num_heads} heads cannot share {self.num_kv_heads} key-value heads"
+            )
+        if self.head_dim % 2:
+            faults.append(f"RoPE cannot pair up a head of size {self.head_dim}")
+        if self.top_k > self.num_experts:
+            faults.append(f"{self.top_k} experts cannot be chosen from {self.num_experts}")
+        if any(window is not None and window < 1 for window in self.sliding_windows):
             faults.append("the sliding window is not positive")
         if faults:
             raise MoekitError(f"The model's shape is impossible: {faults[0]}. Correct its config.")
 
-    @property
-    def sparse_layers(self) -> int:
-        return self.layers - len(self.dense_layers)
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "ModelConfig":
+        """Build a config from the result of `to_dict`, which may have passed through JSON."""
+        names = {key: name for name, key in SERIALIZED_NAMES.items()}
+        fields: dict[str, Any] = {
+            names.get(k, k): tuple(v) if isinstance(v, list) else v for k, v in values.items()
+        }
+        scaling = values.get("rope_scaling")
+        fields["rope_scaling"] = scaling and RopeScaling(**scaling)
+        return cls(**fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields under their serialised names, which never change."""
+        return {SERIALIZED_NAMES.get(name, name): value for name, value in asdict(self).items()}
 
     @property
-    def held_experts(self) -> int:
+    def num_moe_layers(self) -> int:
+        return self.num_layers - len(self.dense_layers)
+
+    @property
+    def num_local_experts(self) -> int:
         """Those of a layer whose weights this process has."""
-        return self.experts
+        return self.num_experts
 
     @property
     def qkv_rows(self) -> dict[str, range]:
         """Where the queries, keys and values lie in a layer's one projection."""
-        q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
+        q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         return {"q": range(q), "k": range(q, q + kv), "v": range(q + kv, q + 2 * kv)}
 
-    def window(self, layer: int) -> int | None:
-        return self.windows[layer % len(self.windows)]
+    def sliding_window(self, layer: int) -> int | None:
+        return self.sliding_windows[layer % len(self.sliding_windows)]

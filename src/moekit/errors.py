@@ -9,7 +9,7 @@ class MoekitError(ValueError):
     """Input that moekit cannot use. The message is one line: the cause, then the remedy."""
 
 
-class PromptTooLong(MoekitError):
+class PromptTooLongError(MoekitError):
     pass
 
 
@@ -18,7 +18,7 @@ class SchemaError(MoekitError):
 
 
 @contextmanager
-def needing_extra(extra: str) -> Iterator[None]:
+def require_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

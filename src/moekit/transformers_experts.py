@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.backends.cpu.train.ops import CpuTrainingOps
+from moekit.backends.cuda.device import GpuUnavailableError, find_gpu
 from moekit.errors import MoekitError
-from moekit.ops.cpu.training.operations import CpuTraining
-from moekit.ops.cuda.gpu import NoGpu, find_gpu
+from moekit.ops.autograd.base import TrainingOps
 from moekit.ops.interface import ExpertWeights, Routing
-from moekit.ops.training.operations import Training
 
-_BACK_ENDS: dict[tuple[torch.device, torch.dtype], Training] = {}
+_BACK_ENDS: dict[tuple[torch.device, torch.dtype], TrainingOps] = {}
 
 
 def register_experts() -> None:
@@ -48,18 +48,18 @@ def _experts(
         return _BACK_ENDS[x.device, dtype].experts(x.to(dtype), weights, routing).to(x.dtype)
 
 
-def _back_end(device: torch.device, dtype: torch.dtype) -> Training:
+def _back_end(device: torch.device, dtype: torch.dtype) -> TrainingOps:
     if dtype not in (torch.float32, torch.bfloat16) or device.type not in ("cpu", "cuda"):
         raise MoekitError(
             f"The experts cannot run in {dtype} on {device}. Use bfloat16 or float32."
         )
     if device.type == "cpu":
-        return CpuTraining(dtype)
-    from moekit.ops.cuda.training import GpuTraining
+        return CpuTrainingOps(dtype)
+    from moekit.backends.cuda.train import CudaTrainingOps
 
     try:
         gpu = find_gpu(device.index)
-    except NoGpu as error:
+    except GpuUnavailableError as error:
         raise MoekitError(f"The experts cannot run on {device}: {error}. Use grouped_mm.") from None
     assert gpu is not None
-    return GpuTraining(gpu, dtype)
+    return CudaTrainingOps(gpu, dtype)

@@ -14,23 +14,29 @@ from selenium.webdriver.support.ui import WebDriverWait
 
 import moekit
 from moekit import analysis
-from moekit.analysis.ablation import altered
-from moekit.analysis.comparison import Comparison
-from moekit.analysis.report import plain
-from moekit.analysis.statistics import Statistics, explained, random_repeats
-from moekit.analysis.traces import Setting, Window, read_trace, trace
-from moekit.evaluation.intervals import Rate
+from moekit.analysis.ablation import build_ablated_llm
+from moekit.analysis.report import to_jsonable
+from moekit.analysis.statistics import (
+    RoutingComparison,
+    RoutingStatistics,
+    explained_entropy,
+    random_repeat_rates,
+)
+from moekit.analysis.traces import TraceMetadata, TraceWindow, read_trace, trace_routing
+from moekit.evaluation.intervals import RateEstimator
 
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>{{ 7 * 7 }}</b>"
 
 
 def setting(experts=4, chosen=2, domains=("a",)):
-    return Setting({}, 8, list(domains), [0], experts, chosen, {n: b"%d" % n for n in range(9)})
+    return TraceMetadata(
+        {}, 8, list(domains), [0], experts, chosen, {n: b"%d" % n for n in range(9)}
+    )
 
 
 def window(tokens, choices, domain=0, document=0):
     ids = np.array(choices)[:, None]
-    return Window(domain, document, np.array(tokens), ids, np.full(ids.shape, 0.5))
+    return TraceWindow(domain, document, np.array(tokens), ids, np.full(ids.shape, 0.5))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "deepseek"])
@@ -42,7 +48,7 @@ def test_a_trace_is_what_hooks_on_transformers_see(reader, text, family):
     hooks = [
         router.register_forward_hook(lambda _, __, out: seen.append(out)) for router in routers
     ]
-    windows = list(trace(llm, {"a": text}, 100, 450).windows)
+    windows = list(trace_routing(llm, {"a": text}, 100, 450).windows)
     assert [len(each.tokens) for each in windows] == [100] * 4 + [50]
     for each in windows:
         seen.clear()
@@ -55,10 +61,10 @@ def test_a_trace_is_what_hooks_on_transformers_see(reader, text, family):
 
 
 def test_statistics_on_paper():
-    statistics = Statistics(setting())
+    statistics = RoutingStatistics(setting())
     statistics.add(window([1, 1, 2, 1], [[0, 1], [0, 2], [1, 3], [0, 1]]))
     statistics.add(window([1, 2], [[0, 1], [1, 0]]))
-    n = plain(statistics.numbers())
+    n = to_jsonable(statistics.summarize())
     (domain,) = n["domains"]
     assert domain["shares"]["first"] == [pytest.approx([4 / 6, 2 / 6, 0, 0], abs=1e-5)]
     assert domain["shares"]["second"] == [pytest.approx([1 / 6, 3 / 6, 1 / 6, 1 / 6], abs=1e-5)]
@@ -76,32 +82,32 @@ def test_statistics_on_paper():
 
 
 def test_mixtrals_random_baselines():
-    assert random_repeats(8, 2) == pytest.approx({"first": 0.125, "any": 1 - 6 / 8 * 5 / 7})
-    assert random_repeats(4, 3)["any"] == 1
+    assert random_repeat_rates(8, 2) == pytest.approx({"first": 0.125, "any": 1 - 6 / 8 * 5 / 7})
+    assert random_repeat_rates(4, 3)["any"] == 1
 
 
 def test_tokens_that_occur_once_explain_nothing():
-    assert explained(np.tile(np.eye(4), (50, 1))) == 0
-    assert explained(np.array([[3, 0], [0, 3]])) == pytest.approx(1 + np.log2(2.5 / 3))
+    assert explained_entropy(np.tile(np.eye(4), (50, 1))) == 0
+    assert explained_entropy(np.array([[3, 0], [0, 3]])) == pytest.approx(1 + np.log2(2.5 / 3))
 
 
 @given(st.lists(st.integers(0, 9), min_size=8, max_size=40))
 def test_intervals_are_students_over_documents(hits):
     from scipy import stats
 
-    rate = Rate()
+    rate = RateEstimator()
     for document, count in enumerate(hits):
         for part in (count, 0):
             rate.add(document, np.array(part), 10)
     expected = stats.t.ppf(0.975, len(hits) - 1) * stats.sem(hits) / 20
     assert rate.estimate() == pytest.approx((np.mean(hits) / 20, expected), rel=5e-3, abs=1e-7)
-    assert rate.clusters()[0] == "documents"
+    assert rate.select_clusters()[0] == "documents"
 
 
 def test_a_comparison_on_paper():
-    comparison = Comparison(setting(), setting())
+    comparison = RoutingComparison(setting(), setting())
     comparison.add(window([1, 2], [[0, 1], [2, 3]]), window([1, 2], [[0, 2], [3, 2]]))
-    (domain,) = plain(comparison.numbers())["domains"]
+    (domain,) = to_jsonable(comparison.summarize())["domains"]
     assert (domain["agreement"]["first"], domain["agreement"]["any"]) == ([0.5], [0.75])
     assert domain["largest_share_difference"] == [1]  # expert 2, as the second choice
     with pytest.raises(moekit.MoekitError, match="different tokens"):
@@ -153,7 +159,7 @@ def test_memory_does_not_grow_with_the_corpus(reader, text):
         tracemalloc.stop()
     # The windows in flight vary by about 1 MB. Keeping them all would take over 10 MB more.
     assert peaks[1] - peaks[0] < 2e6
-    assert llm.engine.scheduler.pool.cached == 0
+    assert llm.engine.scheduler.prefix_cache.num_evictable_pages == 0
 
 
 @pytest.mark.parametrize("weights", ["f32", "q8"])
@@ -167,7 +173,7 @@ def test_ablations_choose_as_the_paper_says(reader, weights):
 
     model.layers[1].ffn.router.register_forward_hook(ablated)
     model.layers[1].ffn.shared = None
-    errors = (altered(llm, 64, 2, 4, False).logits(ids) - model(torch.tensor(ids))).abs()
+    errors = (build_ablated_llm(llm, 64, 2, 4, False).logits(ids) - model(torch.tensor(ids))).abs()
     assert errors.median() < (1e-5 if weights == "f32" else 0.03)
     assert torch.equal(llm.logits(ids), before)
 

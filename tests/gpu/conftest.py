@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moekit.ops.cuda.gpu import ADA, HOPPER, find_gpu
+from moekit.backends.cuda.device import ADA, HOPPER, find_gpu
 
 pytest.importorskip("triton")
 
@@ -25,7 +25,7 @@ def chips():
 @pytest.fixture
 def gpu(chips, monkeypatch):
     """Loading finds it. Fresh tensors hold NaN, to expose a read of what was never written."""
-    monkeypatch.setattr("moekit.engine.placement.find_gpu", lambda index: chips[0])
+    monkeypatch.setattr("moekit.engine.memory.find_gpu", lambda index: chips[0])
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield chips[0]
     torch.use_deterministic_algorithms(False)

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from moekit.ops.cuda.gpu import Gpu
+from moekit.backends.cuda.device import Gpu
 
 NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
 
@@ -20,10 +20,10 @@ NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8
 class Interpreted(Gpu):
     memory: int = 4 * 2**30
 
-    def free_memory(self):
+    def get_free_memory(self):
         return self.memory
 
-    def current(self):
+    def device_guard(self):
         return contextlib.nullcontext()
 
     def upload(self, values):
@@ -33,10 +33,10 @@ class Interpreted(Gpu):
         copy = values.clone()
         return lambda: copy
 
-    def fused(self, function):
+    def torch_compile(self, function):
         return function
 
-    def record(self, step):
+    def capture_graph(self, step):
         """As with a graph, every replay has the same arguments and writes to the same place."""
         results = step()
         return lambda: tuple(old.copy_(new) for old, new in zip(results, step(), strict=True))

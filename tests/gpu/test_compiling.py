@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from moekit.ops.cuda import tiles
+from moekit.backends.cuda.kernels import configs
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu_compile.py"
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
@@ -26,7 +26,7 @@ def test_mixtral_in_every_format(architecture):
 
     assert {"gradients._outer", "gradients._expand"} <= {k["kernel"] for k in kernels}
     products = [k for k in kernels if k["kernel"] == "gemm._multiply"]
-    table = tiles.ON_HOPPER if architecture == 90 else tiles.ELSEWHERE
+    table = configs.HOPPER_GEMM_CONFIGS if architecture == 90 else configs.DEFAULT_GEMM_CONFIGS
     kinds = table.keys() - ({"fp8"} if architecture == 80 else set())
     reached = {(k["sizes"]["M"], k["sizes"]["N"], k["sizes"]["K"]) for k in products}
     assert reached >= {tile[:3] for kind in kinds for tile in table[kind].values()}

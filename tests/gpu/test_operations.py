@@ -8,17 +8,16 @@ import torch
 from checkpoints import error_of
 from packing import pack, unpack
 
-from moekit.checkpoint.to_gpu import upload_panels
-from moekit.ops import PAGE
+from moekit.backends.cuda.kernels import configs, gemm, moe_permute
+from moekit.backends.cuda.kernels.gemv import grouped_gemv
+from moekit.backends.cuda.kernels.kv_cache import get_kv_cache_shape
+from moekit.backends.cuda.ops import CudaOps
+from moekit.backends.cuda.weights import CudaWeight, upload_packed_matrix
+from moekit.ops import PAGE_SIZE
 from moekit.ops.batch import Batch, Chunk
-from moekit.ops.cuda import gemm, sorting, tiles
-from moekit.ops.cuda.cache import cache_shape
-from moekit.ops.cuda.gemv import multiply_vectors
-from moekit.ops.cuda.kernels import Kernels
-from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.interface import AttentionSpec, ExpertWeights, Routing
 from moekit.ops.reference import REFERENCE
-from moekit.weights import BITS
+from moekit.quant import QUANT_BITS
 
 pytestmark = pytest.mark.slow
 
@@ -33,19 +32,19 @@ def normal(*shape, seed=0):
 def kernels(gpu, kind, **options):
     if kind == "fp8" and not gpu.has_fp8:
         pytest.skip("this GPU has no fp8")
-    return Kernels(gpu, torch.float32 if kind == "f32" else torch.bfloat16, **options)
+    return CudaOps(gpu, torch.float32 if kind == "f32" else torch.bfloat16, **options)
 
 
 def weight(gpu, kind, *shape, swiglu=False, precise=False):
     """Packed for the GPU, and then the values of each half as the CPU's unpacking gives them."""
-    packed, halves = Matrices.empty(kind, shape, gpu.device, swiglu, precise), []
+    packed, halves = CudaWeight.empty(kind, shape, gpu.device, swiglu, precise), []
     for is_up in range(1 + swiglu):
         values = normal(*shape, seed=1 + is_up) / shape[-1] ** 0.5
         for index, matrix in enumerate(values.view(-1, *shape[-2:])):
-            rows = packed.span(index, 0, shape[-2], is_up)
-            if kind in BITS:
+            rows = packed.row_slice(index, 0, shape[-2], is_up)
+            if kind in QUANT_BITS:
                 panels = pack(matrix.numpy(), kind)
-                upload_panels(panels.data[0], packed, index, is_up)
+                upload_packed_matrix(panels.data[0], packed, index, is_up)
                 matrix.copy_(torch.from_numpy(unpack(panels)))
             else:
                 packed.write_floats(rows, matrix.to(gpu.device))
@@ -70,7 +69,7 @@ def test_linear(each_gpu, kind, rows, width, outputs):
     ops, x, bias = kernels(each_gpu, kind), normal(rows, width), normal(outputs)
     packed, w = weight(each_gpu, kind, outputs, width, precise=outputs == 211)
     ours = ops.linear(*moved(ops, x), packed, bias.to(each_gpu.device), 0.5)
-    assert ours.dtype == (torch.float32 if packed.precise else ops.dtype)
+    assert ours.dtype == (torch.float32 if packed.fp32_output else ops.dtype)
     assert close(ours, REFERENCE.linear(x, w, bias, 0.5), TOLERANCE[kind])
 
 
@@ -111,13 +110,13 @@ def test_experts(each_gpu, kind, tokens):
     ("table", "kind", "tile"),
     [
         (table, kind, tile)
-        for table, kinds in enumerate((tiles.ON_HOPPER, tiles.ELSEWHERE))
+        for table, kinds in enumerate((configs.HOPPER_GEMM_CONFIGS, configs.DEFAULT_GEMM_CONFIGS))
         for kind in KINDS
-        for tile in kinds["blocks" if kind in BITS else kind].values()
+        for tile in kinds["blocks" if kind in QUANT_BITS else kind].values()
     ],
 )
 def test_every_tile(gpu, chips, table, kind, tile, monkeypatch):
-    monkeypatch.setattr("moekit.ops.cuda.kernels.product_tile", lambda *_: tile)
+    monkeypatch.setattr("moekit.backends.cuda.ops.product_tile", lambda *_: tile)
     monkeypatch.setattr(gemm, "narrowed", lambda tile, *_: tile)
     if table == 0 and gpu.capability != (9, 0):
         pytest.skip("these tiles are for Hopper")
@@ -137,7 +136,7 @@ def test_every_tile(gpu, chips, table, kind, tile, monkeypatch):
     ids=["one takes all", "most are empty", "spread", "skips", "one token skips", "nobody"],
 )
 def test_uneven_routing_over_60_experts(gpu, ids, monkeypatch):
-    monkeypatch.setattr(sorting, "RANKED", 32)
+    monkeypatch.setattr(moe_permute, "RANKED", 32)
     assert experts_agree(gpu, "f32", ids, 60, width=24, hidden=8)
 
 
@@ -159,19 +158,19 @@ def test_weights_past_two_to_the_31(chips, gpu, kind, tokens):
     torch.use_deterministic_algorithms(False)
     ops, count, x = kernels(chips[1], kind), 2**31 // (16 * 128) + 2, normal(tokens, 128)
     small, w = weight(gpu, kind, 16, 128)
-    stack = Matrices.empty(kind, (count, 16, 128), gpu.device, False, False)
+    stack = CudaWeight.empty(kind, (count, 16, 128), gpu.device, False, False)
     stack.values[-16:] = small.values
-    if kind in BITS:
+    if kind in QUANT_BITS:
         stack.scales[-16:] = small.scales
     last = torch.full((tokens, 1), count - 1, device=gpu.device)
     if tokens == 1:
-        ours = multiply_vectors(
-            *moved(ops, x), stack, ops.dtype, sorting.Choices(last, None, count)
+        ours = grouped_gemv(
+            *moved(ops, x), stack, ops.dtype, moe_permute.ExpertSelection(last, None, count)
         )
     else:
-        groups = sorting.Groups(None, last[0].int(), torch.ones_like(last[0]).int())
-        tile = tiles.product_tile(ops.gpu, kind, tokens)
-        ours = gemm.multiply_tiles(ops.gpu, tile, *moved(ops, x), stack, ops.dtype, groups)
+        groups = moe_permute.PermutedLayout(None, last[0].int(), torch.ones_like(last[0]).int())
+        tile = configs.get_gemm_config(ops.gpu, kind, tokens)
+        ours = gemm.grouped_gemm(ops.gpu, tile, *moved(ops, x), stack, ops.dtype, groups)
     assert close(ours, x @ w.T, TOLERANCE[kind])
 
 
@@ -179,11 +178,11 @@ def test_rows_past_two_to_the_31(chips, gpu):
     """Two experts' tiles lie so far apart that the second's rows start past 2^31 values."""
     torch.use_deterministic_algorithms(False)
     x, ids = normal(3, 128), torch.tensor([[0], [1], [1]], device=gpu.device)
-    choices, (rows,) = sorting.Choices(ids, None, 2), moved(kernels(gpu, "bf16"), x)
-    copies, groups = sorting.spread(rows, choices, 2, tile_rows=2**24)
-    assert groups.places.tolist() == [0, 2**24, 2**24 + 1]
+    choices, (rows,) = moe_permute.ExpertSelection(ids, None, 2), moved(kernels(gpu, "bf16"), x)
+    copies, groups = moe_permute.permute_tokens(rows, choices, 2, tile_rows=2**24)
+    assert groups.row_indices.tolist() == [0, 2**24, 2**24 + 1]
     gates = torch.ones(3, 1, device=gpu.device)
-    assert torch.equal(sorting.combine(copies, choices, 2, groups, gates, None), rows)
+    assert torch.equal(moe_permute.unpermute_tokens(copies, choices, 2, groups, gates, None), rows)
 
 
 @pytest.mark.parametrize(
@@ -215,13 +214,13 @@ def test_embed_and_add_norm(gpu, kind):
     packed, table = weight(gpu, kind, 70, 50)
     stream, expected = ops.embed(ids.to(gpu.device), packed, 3.0), REFERENCE.embed(ids, table, 3.0)
     for added in (None, branch):
-        ours = ops.add_norm(stream, *moved(ops, added), 0.5, gain.to(gpu.device), 0.1)
-        theirs = REFERENCE.add_norm(expected, added, 0.5, gain, 0.1)
+        ours = ops.add_rms_norm(stream, *moved(ops, added), 0.5, gain.to(gpu.device), 0.1)
+        theirs = REFERENCE.add_rms_norm(expected, added, 0.5, gain, 0.1)
         assert all(close(a, b, TOLERANCE[kind]) for a, b in zip(ours, theirs, strict=True))
     assert not ops.embed(torch.tensor([-1, 70], device=gpu.device), packed, 1.0).any()
 
 
-SPEC = AttentionSpec(layer=1, heads=6, kv_heads=2, head_size=24, scale=0.3, norm_eps=1e-6)
+SPEC = AttentionSpec(layer=1, num_heads=6, num_kv_heads=2, head_dim=24, scale=0.3, norm_eps=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -237,24 +236,28 @@ SPEC = AttentionSpec(layer=1, heads=6, kv_heads=2, head_size=24, scale=0.3, norm
 def test_attention(gpu, kind, changes, norm, multiprocessors, longest):
     """Chunks of prefill and decode share steps, over scattered pages with a history."""
     spec, gpu = SPEC._replace(**changes), dataclasses.replace(gpu, multiprocessors=multiprocessors)
-    ops, size = kernels(gpu, kind, longest=longest), spec.head_size
-    lengths = [(h * size if norm == "projection" else size) for h in (spec.heads, spec.kv_heads)]
+    ops, size = kernels(gpu, kind, longest=longest), spec.head_dim
+    lengths = [
+        (h * size if norm == "projection" else size) for h in (spec.num_heads, spec.num_kv_heads)
+    ]
     norms = norm and tuple(normal(length, seed=length) for length in lengths)
     frequencies, pages = 0.7 ** torch.arange(size // 2), [[7, 2, 5], [0, 6], [3], [1, 4]]
 
-    reference_cache = normal(8, 2, PAGE, 2 * spec.kv_heads, size, seed=9).to(ops.dtype).float()
+    reference_cache = (
+        normal(8, 2, PAGE_SIZE, 2 * spec.num_kv_heads, size, seed=9).to(ops.dtype).float()
+    )
     cache = reference_cache.transpose(2, 3).to(gpu.device, ops.dtype).contiguous()
-    assert cache.shape == cache_shape(8, 2, spec.kv_heads, size)
+    assert cache.shape == get_kv_cache_shape(8, 2, spec.num_kv_heads, size)
     starts = [150, 55, 0, 63]
     for start, owned in zip(starts, pages, strict=True):
-        for position in range(start, PAGE * len(owned)):
-            cache[owned[position // PAGE], :, :, position % PAGE] = torch.nan
+        for position in range(start, PAGE_SIZE * len(owned)):
+            cache[owned[position // PAGE_SIZE], :, :, position % PAGE_SIZE] = torch.nan
 
     for counts in ([1, 23, 3, 1], [2, 1, 1, 1]):
         chunks = [Chunk([0] * n, s, p) for n, s, p in zip(counts, starts, pages, strict=True)]
-        batch, starts = Batch.of_chunks(chunks, reference_cache), np.add(starts, counts).tolist()
-        qkv = normal(sum(counts), (spec.heads + 2 * spec.kv_heads) * size, seed=sum(counts))
-        angles = REFERENCE.rotations(batch.positions, frequencies)
+        batch, starts = Batch.from_chunks(chunks, reference_cache), np.add(starts, counts).tolist()
+        qkv = normal(sum(counts), (spec.num_heads + 2 * spec.num_kv_heads) * size, seed=sum(counts))
+        angles = REFERENCE.rope_cos_sin(batch.positions, frequencies)
         expected = REFERENCE.attention(qkv, angles, batch, spec, norms)
 
         there = Batch(

@@ -6,17 +6,17 @@ import torch
 from checkpoints import FAMILIES, Small, edit_tensors, error_of, tokens
 
 import moekit
-from moekit.checkpoint.adapters import Adapter
+from moekit.backends.cuda import graphs
+from moekit.backends.cuda.kernels.sampling import sample_batch
+from moekit.backends.offload.hybrid import OffloadCosts
 from moekit.checkpoint.families import read_config
-from moekit.checkpoint.locate import locate
+from moekit.checkpoint.lora import LoraAdapter
 from moekit.checkpoint.peft import write_adapter
-from moekit.engine.gpu_sampling import choose_all
-from moekit.engine.offloading import Costs
-from moekit.engine.placement import Placement
-from moekit.engine.sampling import NOT_FINITE, Sampler, Sampling, choose
-from moekit.engine.wishes import Wishes
-from moekit.generation import Generation
-from moekit.ops.cuda import steps
+from moekit.checkpoint.resolve import resolve_source
+from moekit.engine.args import EngineArgs
+from moekit.engine.memory import MemoryPlan
+from moekit.engine.request import GenerationRequest
+from moekit.engine.sampling import INVALID_TOKEN_ID, Sampler, SamplingParams, sample_token
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +64,7 @@ def test_formats(gpu, tiny, weights, tolerance, capsys):
 
 def test_chunks_batches_and_prefixes_match_the_cpu(gpu, tiny, monkeypatch):
     """Eager chunks, one without logits, then graphs with padding, and a copied page."""
-    monkeypatch.setattr(steps, "LONGEST_CHUNK", 4)
+    monkeypatch.setattr(graphs, "LONGEST_CHUNK", 4)
     folder = tiny(num_hidden_layers=1, sliding_window=40).folder
     options = {"temperature": 1, "seed": 5, "top_k": 9, "logprobs": 2, "ignore_eos": True}
     results = {}
@@ -72,7 +72,10 @@ def test_chunks_batches_and_prefixes_match_the_cpu(gpu, tiny, monkeypatch):
         llm = moekit.load(folder, "f32", device, step_tokens=40, context=256)
         first = llm.generate([prompt(62), prompt(2, 1), prompt(3, 2)], max_tokens=4, **options)
         again = llm.generate([*prompt(30), 0, 1], max_tokens=2, presence_penalty=1, **options)
-        assert (again.cached_tokens, llm.engine.scheduler.pool.available) == (30, 4)
+        assert (again.cached_tokens, llm.engine.scheduler.prefix_cache.num_available_pages) == (
+            30,
+            4,
+        )
         results[device] = [entry for done in (*first, again) for entry in done.logprobs]
     for ours, expected in zip(*results.values(), strict=True):
         assert (ours.token_id, list(ours.top)) == (expected.token_id, list(expected.top))
@@ -81,13 +84,16 @@ def test_chunks_batches_and_prefixes_match_the_cpu(gpu, tiny, monkeypatch):
 
 @pytest.mark.parametrize("longest", [2, 32], ids=["eager", "graphs"])
 def test_steering_matches_the_cpu(gpu, tiny, longest, monkeypatch):
-    monkeypatch.setattr(steps, "LONGEST_CHUNK", longest)
+    monkeypatch.setattr(graphs, "LONGEST_CHUNK", longest)
     folder, options = tiny().folder, {"max_tokens": 1, "temperature": 0, "return_experts": True}
     rules = [{"experts_per_token": 3, "disabled_experts": {1: [0, 1, 2, 3]}}, {}]
     results = []
     for device in ("cuda", "cpu"):
         llm = moekit.load(folder, "f32", device)
-        generations = [Generation(llm.prepare(prompt(3), False, options | rule)) for rule in rules]
+        generations = [
+            GenerationRequest(llm.prepare_request(prompt(3), False, options | rule))
+            for rule in rules
+        ]
         llm.engine.submit(generations)
         results.append([generation.result() for generation in generations])
     assert results[0] == results[1]
@@ -105,7 +111,7 @@ def test_running_out_of_memory_is_one_line(gpu, tiny, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate\n...")
 
     llm = moekit.load(tiny().folder, "f32")
-    monkeypatch.setattr(steps.Steps, "__call__", exhausted)
+    monkeypatch.setattr(graphs.CudaGraphRunner, "__call__", exhausted)
     with pytest.raises(moekit.MoekitError, match=r"^\S+ ran out of memory: .*--weights bf16 .*\.$"):
         llm.generate([1], max_tokens=1)
 
@@ -127,31 +133,31 @@ def test_sampling_matches_the_hosts(gpu, vocabulary):
     logits[-1, 1], logits[-2, 2], logits[-3, :3] = np.nan, np.inf, -np.inf
     draws = []
     for seed, row in enumerate(logits):
-        sampler = Sampler(Sampling(seed=seed, **choices[seed % len(choices)]), [0, 4])
-        sampler.draw()
+        sampler = Sampler(SamplingParams(seed=seed, **choices[seed % len(choices)]), [0, 4])
+        sampler.get_metadata()
         sampler.accept(int(row.argmax()))
-        draws.append(sampler.draw())
-    expected = [choose(row, draw) for row, draw in zip(logits, draws, strict=True)]
-    assert choose_all(gpu, torch.tensor(logits, device=gpu.device), draws).tolist() == expected
-    assert expected[-2:] == [NOT_FINITE] * 2
+        draws.append(sampler.get_metadata())
+    expected = [sample_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    assert sample_batch(gpu, torch.tensor(logits, device=gpu.device), draws).tolist() == expected
+    assert expected[-2:] == [INVALID_TOKEN_ID] * 2
 
 
 @pytest.mark.parametrize("copy_seconds", [0, 0.5, 1e9])
 def test_experts_beside_the_gpu_are_copied_or_computed_on_the_cpu(gpu, tmp_path, copy_seconds):
     model = Small(tmp_path / "base", "deepseek", vocab_size=300)
-    config = read_config(locate(model.folder))
-    adapter = Adapter({}, 1.0).completed(config, 16, torch.Generator().manual_seed(0))
-    for _, b in adapter.factors.values():
+    config = read_config(resolve_source(model.folder))
+    adapter = LoraAdapter({}, 1.0).with_all_targets(config, 16, torch.Generator().manual_seed(0))
+    for _, b in adapter.lora_weights.values():
         b.data.normal_(0, 0.1)
     (tmp_path / "adapter").mkdir()
-    write_adapter(tmp_path / "adapter", adapter, config, locate(model.folder), "")
+    write_adapter(tmp_path / "adapter", adapter, config, resolve_source(model.folder), "")
     options = {"weights": "q4", "adapter": tmp_path / "adapter", "context": 64, "step_tokens": 32}
-    p = Placement(config, Wishes(), "q4", gpu, 0, is_paged=True)
-    budget = p.least_weight_bytes + p.page_bytes + 2 * p.slot_bytes
+    p = MemoryPlan(config, EngineArgs(), "q4", gpu, 0, offloads_experts=True)
+    budget = p.min_weight_bytes + p.page_bytes + 2 * p.slot_bytes
     llm = moekit.load(model.folder, memory=budget, **options)
-    assert "25% of the experts, the rest in the host's memory" in str(llm.engine.runner.placement)
+    assert "25% of the experts, the rest in the host's memory" in str(llm.engine.runner.memory_plan)
     experts = llm.model.layers[1].ffn.experts
-    experts.costs = Costs(copy_seconds, 0.01, 0.1)
+    experts.costs = OffloadCosts(copy_seconds, 0.01, 0.1)
 
     ids = tokens(33)
     logits, expected = (

@@ -6,8 +6,8 @@ import torch
 from checkpoints import Small, error_of, tokens
 
 import moekit
-from moekit.ops.cuda.training import GpuTraining
-from moekit.training.vocabulary import train_tokenizer
+from moekit.backends.cuda.train import CudaTrainingOps
+from moekit.training.tokenizer_training import train_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -23,18 +23,18 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_experts(each_gpu, routing, rank, dtype):
-    gradients.check_experts(GpuTraining(each_gpu, dtype), routing, rank)
+    gradients.check_experts(CudaTrainingOps(each_gpu, dtype), routing, rank)
 
 
 def test_experts_of_many_tiles(each_gpu):
-    ops = GpuTraining(each_gpu, torch.bfloat16)
+    ops = CudaTrainingOps(each_gpu, torch.bfloat16)
     gradients.check_experts(ops, "spread", 0, tokens=150, width=264, hidden=136, experts=3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_rows_and_loss(gpu, dtype):
-    gradients.check_rows(GpuTraining(gpu, dtype))
-    gradients.check_loss(GpuTraining(gpu, dtype))
+    gradients.check_rows(CudaTrainingOps(gpu, dtype))
+    gradients.check_loss(CudaTrainingOps(gpu, dtype))
 
 
 TINY = {

@@ -5,8 +5,8 @@ from commands import refuse
 from serving import Server
 
 from moekit.errors import MoekitError
-from moekit.server.access import Access
-from moekit.server.admission import Admission
+from moekit.server.admission import AdmissionController
+from moekit.server.auth import AccessPolicy
 from moekit.server.errors import ApiError
 
 KEYS = "first-key", "second-key"
@@ -77,24 +77,26 @@ def test_an_empty_key_is_refused(variable, monkeypatch):
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
 def test_an_address_that_others_can_reach_needs_a_key(address):
-    (key,), (other,) = (Access.of(address, [], False, []).api_keys for _ in range(2))
+    (key,), (other,) = (
+        AccessPolicy.from_options(address, [], False, []).api_keys for _ in range(2)
+    )
     assert key != other
     assert len(key) > 30
-    assert Access.of(address, ["mine"], False, []).api_keys == ["mine"]
-    assert Access.of(address, [], True, []).api_keys == []
-    assert Access.of("127.0.0.1", [], False, []).api_keys == []
+    assert AccessPolicy.from_options(address, ["mine"], False, []).api_keys == ["mine"]
+    assert AccessPolicy.from_options(address, [], True, []).api_keys == []
+    assert AccessPolicy.from_options("127.0.0.1", [], False, []).api_keys == []
     for keys, runs_open in ((["mine", ""], False), (["mine"], True)):
         with pytest.raises(MoekitError):
-            Access.of(address, keys, runs_open, [])
+            AccessPolicy.from_options(address, keys, runs_open, [])
 
 
 @pytest.mark.parametrize(("count", "has_several_keys"), [(16, False), (1, True)])
 def test_neither_bulk_requests_nor_one_key_can_fill_the_queue(count, has_several_keys):
-    admission, held = Admission(64, has_several_keys), []
+    admission, held = AdmissionController(64, has_several_keys), []
     for _ in range(48 // count):
-        held.append(admission.answers(count, 0))
+        held.append(admission.reserve_queue(count, 0))
         held[-1].__enter__()
-    with pytest.raises(ApiError, match="no room"), admission.answers(count, 0):
+    with pytest.raises(ApiError, match="no room"), admission.reserve_queue(count, 0):
         pass
-    with admission.answers(8, int(has_several_keys)):
+    with admission.reserve_queue(8, int(has_several_keys)):
         pass

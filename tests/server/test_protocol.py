@@ -47,7 +47,7 @@ def test_chat(server, llm):
         length + 3,
     )
     # The cache gives whole messages, which leaves the generation prompt to compute.
-    ids = llm.prompts.conversation(HELLO)
+    ids = llm.input_processor.encode_chat(HELLO)
     assert usage.prompt_tokens_details.cached_tokens == ids.index(llm.tokenizer.eos_id) + 1
 
 
@@ -65,7 +65,7 @@ def test_streams_join_to_the_whole(server, llm):
 
 def test_forms_of_a_prompt(server, llm):
     ids, texts = (
-        llm.prompts.raw("Hello"),
+        llm.input_processor.encode_prompt("Hello"),
         [llm.generate(p, **SEEDED).text for p in ("Hello", "Bye")],
     )
     for prompt, expected in (
@@ -82,7 +82,7 @@ def test_stop_and_logit_bias(server, llm):
     text = server.complete(**SEEDED).choices[0].text
     (stopped,) = server.complete(stop=["never", text[14:22]], **SEEDED).choices
     assert (stopped.text, stopped.finish_reason) == (text[:14], "stop")
-    bias = {str(llm.tokenizer.id_of("▁the")): 100}
+    bias = {str(llm.tokenizer.token_to_id("▁the")): 100}
     assert server.complete(max_tokens=3, logit_bias=bias).choices[0].text == " the the the"
 
 
@@ -90,7 +90,7 @@ def test_stop_and_logit_bias(server, llm):
 def test_echo_scores_the_prompt(server, llm, more):
     prompt = "One two 🦜"
     ids, (choice,) = (
-        llm.prompts.raw(prompt),
+        llm.input_processor.encode_prompt(prompt),
         server.complete(prompt, echo=True, logprobs=1, max_tokens=more, seed=0).choices,
     )
     expected = llm.logits(ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()

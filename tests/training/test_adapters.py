@@ -16,10 +16,10 @@ from safetensors.torch import load_file, save_file
 import moekit
 from moekit.checkpoint import export
 from moekit.checkpoint.families import read_config
-from moekit.checkpoint.locate import locate
-from moekit.checkpoint.tensors import Checkpoint
-from moekit.describe import describe
-from moekit.files import write_tensors
+from moekit.checkpoint.reader import Checkpoint
+from moekit.checkpoint.resolve import resolve_source
+from moekit.cli.model_info import describe_model
+from moekit.utils.files import write_safetensors
 
 IDS = tokens(40)
 THEIRS = [family for family in FAMILIES if family != "deepseek"]
@@ -156,7 +156,7 @@ def test_adapters_that_do_not_fit_are_refused(tuned, small, tmp_path):
     moved, changed = shutil.copytree(adapter, tmp_path / "moved"), base.copy(tmp_path)
     edit_tensors(changed, lambda t: t | {"model.norm.weight": t["model.norm.weight"] * 2})
     edit_json(moved / "adapter_config.json", base_model_name_or_path=str(changed))
-    assert "has changed since" in describe(moved)["faults"][0]
+    assert "has changed since" in describe_model(moved)["faults"][0]
     shutil.rmtree(changed)
     with pytest.raises(moekit.MoekitError, match="use -m BASE --adapter"):
         logits(moved)
@@ -170,7 +170,7 @@ def test_what_an_adapters_folder_may_also_hold(tuned, tmp_path):
     (bare / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
     moekit.convert(bare, tmp_path / "merged")
     for folder in (bare, tmp_path / "merged"):
-        templates = locate(folder).tokenizer().settings["chat_template"]
+        templates = resolve_source(folder).load_tokenizer().config["chat_template"]
         assert [(t["name"], t["template"]) for t in templates] == [
             ("default", "own"),
             ("tool_use", "tools"),
@@ -188,15 +188,15 @@ def test_what_an_adapters_folder_may_also_hold(tuned, tmp_path):
 def test_a_fingerprint_never_changes(small, tmp_path):
     folder = small().copy(tmp_path)
     edit_tensors(folder, lambda t: {k: torch.full_like(v, len(k)) for k, v in t.items()})
-    checkpoint = Checkpoint(locate(folder), read_config(locate(folder)))
+    checkpoint = Checkpoint(resolve_source(folder), read_config(resolve_source(folder)))
     assert checkpoint.fingerprint == "2c0d7175db5d4d95ddaf"
     assert checkpoint.checksum == "05f54c562c53315fe058"
 
 
 def test_the_checksum_is_the_same_in_every_layout(small, tmp_path):
     small().oracle.save_pretrained(tmp_path, max_shard_size="300KB", save_original_format=False)
-    per_expert, stacked = (locate(folder) for folder in (small().folder, tmp_path))
-    assert per_expert.tensors().keys() != stacked.tensors().keys()
+    per_expert, stacked = (resolve_source(folder) for folder in (small().folder, tmp_path))
+    assert per_expert.read_tensor_infos().keys() != stacked.read_tensor_infos().keys()
     assert len({Checkpoint(s, read_config(s)).checksum for s in (per_expert, stacked)}) == 1
 
 
@@ -217,12 +217,14 @@ def test_an_adapter_from_before_checksums(tuned, tmp_path):
     Small(base, "mixtral", vocab_size=260, intermediate_size=48)
     moekit.sft(SUMS[:8], out := tmp_path / "out", model=base, steps=2, lr=0.01)
     expected, path = their_logits(base, out), out / "adapter_model.safetensors"
-    fingerprint = Checkpoint(locate(base), read_config(locate(base))).fingerprint
-    write_tensors(path, load_file(path, backend="pread"), format=1, base_fingerprint=fingerprint)
+    fingerprint = Checkpoint(resolve_source(base), read_config(resolve_source(base))).fingerprint
+    write_safetensors(
+        path, load_file(path, backend="pread"), format=1, base_fingerprint=fingerprint
+    )
     edit_json(out / "adapter_config.json", "peft_version", "bias", "modules_to_save")
     assert error_of(logits(out), expected) < 1e-4
     edit_tensors(base, lambda t: t | {"model.norm.weight": t["model.norm.weight"] * 2})
-    assert "has changed since" in describe(out)["faults"][0]
+    assert "has changed since" in describe_model(out)["faults"][0]
 
 
 def test_small_updates_survive_bf16(tmp_path):
@@ -267,7 +269,7 @@ def test_upcycling_keeps_the_logits(small, tmp_path, dense, family):
         small(dense).logits(IDS),
     )
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == family
-    assert (describe(tmp_path)["experts"], report["conversion_kl"] < 1e-9) == (4, True)
+    assert (describe_model(tmp_path)["experts"], report["conversion_kl"] < 1e-9) == (4, True)
     assert error_of((their_logits if family == "mixtral" else logits)(tmp_path), expected) < 1e-4
 
 
@@ -286,6 +288,6 @@ def test_our_experts_inside_transformers(small, family, adapted):
                 target_modules=[], target_parameters=STACKS, init_lora_weights=False
             )
             model = peft.get_peft_model(model, config)
-        model(ids, labels=ids).loss.backward()
+        model(ids, labels=ids).linear_cross_entropy.backward()
         gradients.append(gradients_of(model))
     assert_same(*gradients)

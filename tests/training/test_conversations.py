@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from runs import SUMS
 
 import moekit
+from moekit.data.dataset_formats import Conversation
 from moekit.text.chat import ChatFormat
-from moekit.text.layouts import Dialogue
 from moekit.text.tokenizer import Tokenizer
-from moekit.training.conversations import ConversationEncoder, unmarked
+from moekit.training.conversations import ConversationEncoder, unmask_ids
 
 
 def template(content="m.content", label="m.role", prompt="assistant:\\n"):
@@ -52,7 +52,7 @@ def dialogues(draw):
         for _ in range(draw(st.sampled_from([0, 0, 0, 2]))):
             messages += [message("assistant", tool_calls=[CALL]), message("tool")]
         messages.append(message("assistant", weight=draw(st.sampled_from([1, 1, 1, 0]))))
-    return Dialogue(messages, draw(st.sampled_from([(), (WEATHER,)])))
+    return Conversation(messages, draw(st.sampled_from([(), (WEATHER,)])))
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def tokenizers(granite, reasoner):
 
 
 def encoder_with(tokenizer, source, context=10**6, **options):
-    tokenizer.settings["chat_template"] = source
+    tokenizer.config["chat_template"] = source
     chat = ChatFormat(tokenizer)
     return chat, ConversationEncoder(tokenizer, chat, {tokenizer.eos_id}, context, **options)
 
@@ -79,7 +79,7 @@ def turn_by_turn(encoder, dialogue):
     sequences = []
     for sequence in (encoder.turn(dialogue, index) for index in answers_of(dialogue)):
         before = sequences[-1] if sequences else []
-        if sequences and np.array_equal(unmarked(before), unmarked(sequence[: len(before)])):
+        if sequences and np.array_equal(unmask_ids(before), unmask_ids(sequence[: len(before)])):
             sequence[: len(before)] = sequences.pop()
         sequences.append(sequence)
     return sequences
@@ -110,14 +110,14 @@ def test_each_answer_follows_the_served_prompt(tokenizers, name, dialogue, kind)
         edges = np.flatnonzero(np.diff(sequence >= 0, append=False)) + 1
         for start, stop in edges.reshape(-1, 2):
             answer = b"".join(map(tokenizer.token_bytes, sequence[start:stop].tolist())).decode()
-            found.append((unmarked(sequence[:start]).tolist(), answer))
+            found.append((unmask_ids(sequence[:start]).tolist(), answer))
     for index, (prompt, answer) in zip(answers_of(dialogue), found, strict=True):
         content = dialogue.messages[index]["content"]
         closing = "</think>" if name == "opens a thought" and "</think>" not in content else ""
         assert prompt == chat.encode(dialogue.messages[:index], dialogue.tools)
         # SentencePiece puts a space after an added token.
         assert answer.replace("</think> y", "</think>y").startswith(closing + content)
-        assert answer.endswith(tokenizer.named("eos_token"))
+        assert answer.endswith(tokenizer.get_special_token("eos_token"))
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_work_is_linear_in_the_turns(tokenizers, monkeypatch, name, context, rol
         chat, "encode", lambda m, *a, **k: sizes.append(len(m)) or encode(m, *a, **k)
     )
     exchange = [{"role": "assistant", "content": "A"}, {"role": role, "content": "Q"}]
-    encoder.sequences(Dialogue([{"role": "user", "content": "Q"}, *exchange * 200]))
+    encoder.sequences(Conversation([{"role": "user", "content": "Q"}, *exchange * 200]))
     assert sum(sizes) < 20 * 200  # turn by turn, it is 400 for each
 
 
@@ -145,7 +145,7 @@ def test_work_is_linear_where_each_first_answer_is_not_learned(tokenizers, monke
         {"role": role, "content": "A"} for role in ("user", "assistant", "tool", "assistant")
     ]
     exchange[1]["weight"] = 0
-    encoder.sequences(Dialogue(exchange * 100))
+    encoder.sequences(Conversation(exchange * 100))
     assert sum(sizes) < 4 * 100
 
 

@@ -12,14 +12,13 @@ from hypothesis import strategies as st
 from runs import LICENSE, NEW, SUMS, write_lines
 
 import moekit
+from moekit.data.reader import DatasetReader
 from moekit.text.chat import ChatFormat
-from moekit.text.long_text import encode_in_pieces
-from moekit.text.records import DatasetReader
-from moekit.text.tokenizer import Tokenizer
-from moekit.training import store
-from moekit.training.conversations import ConversationEncoder, unmarked
-from moekit.training.data import Corpus, Examples
-from moekit.training.encoding import Encoder
+from moekit.text.tokenizer import Tokenizer, encode_in_chunks
+from moekit.training import token_store
+from moekit.training.conversations import ConversationEncoder, unmask_ids
+from moekit.training.dataset import Corpus, TrainingDataset
+from moekit.training.encoding import ExampleEncoder
 
 USER, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 REFUSAL = {"role": "assistant", "content": "No"}
@@ -28,11 +27,13 @@ REFUSAL = {"role": "assistant", "content": "No"}
 def encoder_of(folder, context=2048):
     tokenizer = Tokenizer.from_folder(folder)
     chat = ChatFormat(tokenizer)
-    return tokenizer, Encoder(ConversationEncoder(tokenizer, chat, {tokenizer.eos_id}, context))
+    return tokenizer, ExampleEncoder(
+        ConversationEncoder(tokenizer, chat, {tokenizer.eos_id}, context)
+    )
 
 
 def dialogue_of(fields):
-    ((_, dialogue),) = DatasetReader([fields]).examples(lambda *_: True)
+    ((_, dialogue),) = DatasetReader([fields]).iter_examples(lambda *_: True)
     return dialogue
 
 
@@ -79,7 +80,7 @@ def test_layouts_of_conversations(fields):
     ],
 )
 def test_layouts_of_preferences(fields):
-    ((_, sides),) = DatasetReader([fields]).preferences(lambda *_: True)
+    ((_, sides),) = DatasetReader([fields]).iter_preference_pairs(lambda *_: True)
     assert sides == [([USER, ANSWER], (), 1), ([USER, REFUSAL], (), 1)]
 
 
@@ -149,10 +150,10 @@ def test_mixtral_is_tuned_on_mistrals_own_ids(tmp_path):
     shutil.copy(mistral_tokenizer("tokenizer.model.v1"), tmp_path / "tokenizer.model")
     tokenizer = Tokenizer.from_folder(tmp_path)
     messages = [USER | {"content": "a"}, ANSWER | {"content": "b"}] * 2
-    encoder = Encoder(ConversationEncoder(tokenizer, ChatFormat(tokenizer, True), {2}, 99))
-    ((sequence,),) = encoder.answers(dialogue_of({"messages": messages}))
+    encoder = ExampleEncoder(ConversationEncoder(tokenizer, ChatFormat(tokenizer, True), {2}, 99))
+    ((sequence,),) = encoder.encode_sft(dialogue_of({"messages": messages}))
     turn = [733, 16289, 28793, 264, 733, 28748, 16289, 28793, 287, 2]
-    assert unmarked(sequence).tolist() == [1, *turn, *turn]
+    assert unmask_ids(sequence).tolist() == [1, *turn, *turn]
     assert sequence[sequence >= 0].tolist() == [287, 2, 287, 2]
 
 
@@ -190,8 +191,11 @@ def test_what_is_skipped_or_cut_is_counted(talker, tmp_path, capsys):
 
 def test_a_shared_opening_stays_on_one_side(talker):
     records = [{"prompt": f"Q{n % 30}", "completion": f"A{n}"} for n in range(90)]
-    examples = Examples("sft", encoder_of(talker.folder)[1], [Corpus(records)], [], 0.2, 0)
-    held, kept = examples.held_out, examples.indices(0, examples.per_epoch)
+    examples = TrainingDataset("sft", encoder_of(talker.folder)[1], [Corpus(records)], [], 0.2, 0)
+    held, kept = (
+        examples.eval_indices,
+        examples.get_shuffled_indices(0, examples.examples_per_epoch),
+    )
     assert (len(held), sorted([*held, *kept])) == (18, list(range(90)))
     assert not {index % 30 for index in held} & {index % 30 for index in kept}
 
@@ -199,11 +203,11 @@ def test_a_shared_opening_stays_on_one_side(talker):
 def test_a_long_text_is_the_same_in_pieces(talker, monkeypatch):
     def tokens():
         encoder = encoder_of(talker.folder, 100)[1]
-        examples = Examples("train", encoder, [Corpus(LICENSE)], [], 0, 0)
-        return [t for i in range(examples.per_epoch) for t in examples[i][0][1:].tolist()]
+        examples = TrainingDataset("train", encoder, [Corpus(LICENSE)], [], 0, 0)
+        return [t for i in range(examples.examples_per_epoch) for t in examples[i][0][1:].tolist()]
 
     whole = tokens()
-    monkeypatch.setattr("moekit.text.data_files.PIECE_CHARACTERS", 500)
+    monkeypatch.setattr("moekit.data.file_formats.TEXT_CHUNK_CHARS", 500)
     assert tokens() == whole == [*encoder_of(talker.folder)[0].encode(LICENSE.read_text()), 2]
 
 
@@ -230,16 +234,16 @@ PARTS = [
 
 @given(st.lists(st.sampled_from(PARTS), min_size=30, max_size=200).map("".join))
 def test_a_text_has_the_same_ids_however_it_is_cut(tokenizer, text):
-    whole = tokenizer.encode_markup(text), tokenizer.encode(text)
+    whole = tokenizer.encode_with_special_tokens(text), tokenizer.encode(text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("moekit.text.long_text.PIECE_CHARACTERS", 9)
-        assert (tokenizer.encode_markup(text), tokenizer.encode(text)) == whole
+        patch.setattr("moekit.text.tokenizer.ENCODE_CHUNK_CHARS", 9)
+        assert (tokenizer.encode_with_special_tokens(text), tokenizer.encode(text)) == whole
 
 
 @pytest.mark.parametrize("unit", ["Some words. ", "x", "7"])
 def test_a_long_text_is_never_tokenized_at_once(unit):
     sizes, text = [], unit * (500_000 // len(unit))
-    ids = encode_in_pieces(lambda piece: sizes.append(len(piece)) or [*piece], text)
+    ids = encode_in_chunks(lambda piece: sizes.append(len(piece)) or [*piece], text)
     assert ids == [*text]
     assert max(sizes) < 140_000
     assert sum(sizes) < 1.02 * len(text)
@@ -247,9 +251,14 @@ def test_a_long_text_is_never_tokenized_at_once(unit):
 
 def test_a_long_record_is_hashed_once(talker, monkeypatch):
     hashed = []
-    monkeypatch.setattr(store, "_group_of", lambda key: hashed.append(key) or 0)
+    monkeypatch.setattr(token_store, "_group_of", lambda key: hashed.append(key) or 0)
     corpus = Corpus([{"text": LICENSE.read_text()}])
-    assert Examples("sft", encoder_of(talker.folder, 32)[1], [corpus], [], 0, 0).per_epoch > 50
+    assert (
+        TrainingDataset(
+            "sft", encoder_of(talker.folder, 32)[1], [corpus], [], 0, 0
+        ).examples_per_epoch
+        > 50
+    )
     assert len(hashed) == 1
 
 
@@ -286,7 +295,7 @@ def test_a_base_model_gets_a_template_that_it_keeps(tmp_path):
     base = Small(tmp_path / "base", "llama", vocab_size=32000)
     shutil.copy(mistral_tokenizer("tokenizer.model.v1"), base.folder / "tokenizer.model")
     moekit.sft(SUMS, tmp_path / "out", model=base.folder, steps=1)
-    prompts = moekit.load(tmp_path / "out").prompts
-    assert prompts.tokenizer.decode(prompts.conversation([USER])) == "<s> User: Q\n\nAssistant:"
+    prompts = moekit.load(tmp_path / "out").input_processor
+    assert prompts.tokenizer.decode(prompts.encode_chat([USER])) == "<s> User: Q\n\nAssistant:"
     (pieces,) = moekit.sft(SUMS[:1], model=base.folder, raw=True, dry_run=True)["example"]
     assert [piece["text"] for piece in pieces] == ["<s> What is 0 and 0?", "It is 0.</s>"]

@@ -12,20 +12,24 @@ from runs import LICENSE, SUMS, assert_same, example, gradients_of, metrics, tra
 
 import moekit
 from moekit.checkpoint.families import read_config
-from moekit.checkpoint.locate import locate
+from moekit.checkpoint.resolve import resolve_source
 from moekit.ops.interface import Routing
-from moekit.training.balance import Balance, balance_losses, with_drops
-from moekit.training.conversations import unmarked
-from moekit.training.optimiser import Schedule
-from moekit.training.trainer import Preference
-from moekit.training.vocabulary import train_tokenizer
+from moekit.training.conversations import unmask_ids
+from moekit.training.load_balancing import (
+    AuxLossConfig,
+    apply_token_dropping,
+    compute_load_balancing_losses,
+)
+from moekit.training.loss import DpoInputs
+from moekit.training.optimizer import LrSchedule
+from moekit.training.tokenizer_training import train_tokenizer
 
 STEP = [example(30, 1, given=9), example(7, 2), example(30, 3, given=2), example(30, 4)]
 SPARSE = [family for family in FAMILIES if family not in ("llama", "mistral")]
 
 
 def log_probability(model, sequence):
-    ids = torch.from_numpy(unmarked(sequence)).long()
+    ids = torch.from_numpy(unmask_ids(sequence)).long()
     each = -F.cross_entropy(model(ids[:-1]), ids[1:], reduction="none")
     return each[sequence[1:] >= 0].sum()
 
@@ -36,7 +40,7 @@ def test_a_packed_step_is_its_sequences_one_by_one(small, family):
     learned = sum((sequence[1:] >= 0).sum() for (sequence,) in STEP)
     loss = -sum(log_probability(plain, sequence) for (sequence,) in STEP) / learned
     loss.backward()
-    assert ours.gradients(STEP)["loss"].item() == pytest.approx(loss.item(), 1e-5)
+    assert ours.forward_backward(STEP)["loss"].item() == pytest.approx(loss.item(), 1e-5)
     assert_same(gradients_of(ours.model), gradients_of(plain))
 
 
@@ -47,7 +51,7 @@ def test_dpo_is_its_formula(small):
     reference = scores.detach() + torch.tensor([[3.0, -1], [-2, 5]])
     loss = -F.logsigmoid(0.3 * (scores - reference) @ torch.tensor([1.0, -1])).mean()
     loss.backward()
-    measures = ours.gradients(pairs, Preference(0.3, reference))
+    measures = ours.forward_backward(pairs, DpoInputs(0.3, reference))
     found = [measures[name].item() for name in ("loss", "margin", "accuracy")]
     assert found == pytest.approx([loss.item(), 0.3 * (7 - 4) / 2, 0.5], 1e-4)
     assert_same(gradients_of(ours.model), gradients_of(plain))
@@ -67,7 +71,7 @@ def test_how_a_step_is_computed_changes_nothing(small, settings, copies):
     balance = {"expert": 0.1, "device": 0.1, "device_groups": 2, "z": 0.01} | settings
     whole = trainer(small().folder, **balance | {"micro_batch_tokens": 1000, "recompute": False})
     other = trainer(small().folder, **balance)
-    expected, measures = whole.gradients(STEP), other.gradients(STEP * copies)
+    expected, measures = whole.forward_backward(STEP), other.forward_backward(STEP * copies)
     assert_same(measures, expected | {"load": expected["load"] * copies})
     assert expected["load"].sum(1).tolist() == [2 * 93] * 2
     assert_same(gradients_of(other.model), gradients_of(whole.model))
@@ -78,7 +82,9 @@ def test_balance_on_paper():
         """Four experts. Those that every token chooses score 0.4, and the others 0.1."""
         picks = F.one_hot(torch.tensor(chosen_by_layer), 4).sum(-2).float()
         devices = torch.eye(groups).repeat_interleave(4 // groups, 0)
-        levels = balance_losses(picks.sum(1, True), 0.1 + 0.3 * picks.mean(1, True), devices)
+        levels = compute_load_balancing_losses(
+            picks.sum(1, True), 0.1 + 0.3 * picks.mean(1, True), devices
+        )
         return [level.item() for level in levels]
 
     assert losses([[[0, 1], [2, 3]]]) == pytest.approx([1, 1])
@@ -88,9 +94,13 @@ def test_balance_on_paper():
 
 
 def test_sequences_are_balanced_one_by_one(small):
-    alone = [trainer(small().folder).gradients([each])["balance_loss"] for each in STEP]
-    assert trainer(small().folder).gradients(STEP)["balance_loss"] == pytest.approx(np.mean(alone))
-    assert trainer(small().folder, by_sequence=False).gradients(STEP)["balance_loss"] < min(alone)
+    alone = [trainer(small().folder).forward_backward([each])["balance_loss"] for each in STEP]
+    assert trainer(small().folder).forward_backward(STEP)["balance_loss"] == pytest.approx(
+        np.mean(alone)
+    )
+    assert trainer(small().folder, by_sequence=False).forward_backward(STEP)["balance_loss"] < min(
+        alone
+    )
 
 
 @pytest.mark.parametrize("family", SPARSE)
@@ -98,7 +108,7 @@ def test_sequences_are_balanced_one_by_one(small):
 def test_a_positive_factor_moves_the_routers(small, family, loss):
     runs = [trainer(small(family).folder, device_groups=2, **{loss: f}) for f in (0, 1)]
     for run in runs:
-        run.gradients(STEP)
+        run.forward_backward(STEP)
     without, balanced = (run.model.layers[1].ffn.router.weight.grad for run in runs)
     assert (balanced - without).norm() > 0.01 * without.norm()
 
@@ -115,37 +125,45 @@ def test_balance_reaches_an_adapter(talker, tmp_path, task):
 def test_a_checkpoints_coefficient_keeps_its_strength(small):
     """With one layer, transformers' pooling does no harm."""
     model = small(num_hidden_layers=1, router_aux_loss_coef=0.02)
-    config, (ids,) = read_config(locate(model.folder)), STEP[3]
-    balance = Balance.of_checkpoint(config, model.oracle.config.to_dict())
+    config, (ids,) = read_config(resolve_source(model.folder)), STEP[3]
+    balance = AuxLossConfig.from_checkpoint(config, model.oracle.config.to_dict())
     theirs = model.oracle(torch.from_numpy(ids[None, :-1]).long(), output_router_logits=True)
-    ours = trainer(model.folder, by_sequence=balance.by_sequence).gradients([[ids]])
-    assert balance.expert * ours["balance_loss"] == pytest.approx(0.02 * theirs.aux_loss.item())
-    deep = read_config(locate(small().folder))
-    assert Balance.of_checkpoint(deep, {"router_aux_loss_coef": 0.02}).expert == 0.02 * 2 / 2
-    assert Balance(0.02).as_fields(deep) == {"router_aux_loss_coef": 0.02}
+    ours = trainer(model.folder, by_sequence=balance.by_sequence).forward_backward([[ids]])
+    assert balance.aux_loss_coef * ours["balance_loss"] == pytest.approx(
+        0.02 * theirs.aux_loss.item()
+    )
+    deep = read_config(resolve_source(small().folder))
+    assert (
+        AuxLossConfig.from_checkpoint(deep, {"router_aux_loss_coef": 0.02}).aux_loss_coef
+        == 0.02 * 2 / 2
+    )
+    assert AuxLossConfig(0.02).to_config_fields(deep) == {"router_aux_loss_coef": 0.02}
 
 
 def test_capacity_serves_first_choices_first():
     ids = torch.tensor([[0, 1], [0, 2], [0, 1], [1, 0]])
     routing = Routing(ids, torch.full((4, 2), 0.5), torch.zeros(4, 4))
-    kept = with_drops(routing, Balance(capacity_factor=1), 0).ids
+    kept = apply_token_dropping(routing, AuxLossConfig(capacity_factor=1), 0).ids
     assert kept.tolist() == [[0, 1], [0, 2], [-1, -1], [1, -1]]
 
 
 def test_the_second_expert_is_taken_with_twice_its_gate():
     ids, gates = (torch.tensor([pair]).expand(9000, 2) for pair in ([0, 1], [0.9, 0.1]))
-    kept = with_drops(Routing(ids, gates, gates), Balance(random_second=True), 0).ids >= 0
+    kept = (
+        apply_token_dropping(Routing(ids, gates, gates), AuxLossConfig(random_second=True), 0).ids
+        >= 0
+    )
     assert kept.float().mean(0).tolist() == pytest.approx([1, 0.2], abs=0.02)
 
 
 def test_nothing_is_dropped_in_evaluation(small):
     dropping, plain = trainer(small().folder, capacity_factor=0.5), trainer(small().folder)
-    assert dropping.gradients(STEP)["loss"] != plain.gradients(STEP)["loss"]
+    assert dropping.forward_backward(STEP)["loss"] != plain.forward_backward(STEP)["loss"]
     assert dropping.evaluate(STEP, None) == plain.evaluate(STEP, None)
 
 
 def test_deepseeks_schedule():
-    rates = map(Schedule("steps", 1.0, 10, 100).rate, (1, 10, 80, 81, 91))
+    rates = map(LrSchedule("steps", 1.0, 10, 100).get_lr, (1, 10, 80, 81, 91))
     assert list(rates) == pytest.approx([0.1, 1, 1, 0.316, 0.316**2])
 
 

@@ -15,12 +15,12 @@ from runs import LICENSE, NEW, SUMS, metrics, write_lines
 from safetensors.torch import load_file
 
 import moekit
-from moekit.checkpoint.formats import parameter_counts
-from moekit.ops.cuda.gpu import Gpu
+from moekit.backends.cuda.device import Gpu
+from moekit.checkpoint.formats import count_parameters
 from moekit.training import memory
-from moekit.training.architectures import new_config
-from moekit.training.progress import Progress
-from moekit.training.settings import SftSettings, TrainSettings, checked, gather
+from moekit.training.architectures import build_model_config
+from moekit.training.args import PretrainArgs, SftArgs, resolve_options, validate_args
+from moekit.training.loggers import ProgressLogger
 
 ARCHITECTURES = {
     "dense": "llama",
@@ -33,8 +33,8 @@ ARCHITECTURES = {
 
 
 def config_of(**given):
-    settings = checked(TrainSettings, gather(given))
-    return new_config(settings, settings.vocab_size, 64)
+    settings = validate_args(PretrainArgs, resolve_options(given))
+    return build_model_config(settings, settings.vocab_size, 64)
 
 
 def weights_in(folder):
@@ -65,7 +65,7 @@ def test_each_architecture_learns_and_then_runs(tmp_path, architecture, family):
 
 
 def test_architectures_are_equal_in_size():
-    sizes = {name: parameter_counts(config_of(architecture=name)) for name in ARCHITECTURES}
+    sizes = {name: count_parameters(config_of(architecture=name)) for name in ARCHITECTURES}
     total, active = sizes["mixtral"]
     assert sizes.pop("dense")[1] == pytest.approx(active, 0.01)
     sizes["hash"] = tuple(count - 4 * 8192 * 8 for count in sizes["hash"])  # its tables
@@ -82,7 +82,7 @@ def test_architectures_are_equal_in_size():
     ],
 )
 def test_presets_have_the_papers_sizes(preset, total, active, error):
-    assert parameter_counts(config_of(preset=preset)) == pytest.approx((total, active), error, 0)
+    assert count_parameters(config_of(preset=preset)) == pytest.approx((total, active), error, 0)
 
 
 def test_a_bias_balances_without_a_loss(tmp_path):
@@ -102,7 +102,7 @@ def test_a_bias_balances_without_a_loss(tmp_path):
 
 
 def test_collapse_is_said_once(capsys):
-    progress = Progress(config_of(architecture="mixtral", layers=2, experts=4), 9)
+    progress = ProgressLogger(config_of(architecture="mixtral", layers=2, experts=4), 9)
     for step in (1, 2):
         progress(
             {"step": step, "loss": 1, "tokens_per_second": 1, "load": [[5] * 4, [10, 10, 0, 0]]}
@@ -115,7 +115,7 @@ def test_mixtral_tunes_on_one_card(monkeypatch):
     card = Gpu(torch.device("cuda"), "a card", (9, 0), 132)
     monkeypatch.setattr(Gpu, "free_memory", lambda _: 79 * 10**9)
     monkeypatch.setattr(memory, "gpu_for", lambda _: (card, ""))
-    footing = memory.find_footing(config_of(preset="mixtral-8x7b"), SftSettings(), 10**8, 2048)
+    footing = memory.plan_train_memory(config_of(preset="mixtral-8x7b"), SftArgs(), 10**8, 2048)
     assert (footing.weights, footing.recompute, footing.fits) == ("q8", True, True)
 
 
@@ -211,7 +211,7 @@ def test_a_resumed_run_keeps_its_split_and_its_precision(talker, tmp_path, monke
         moekit.sft(SUMS[:30], eval_data=SUMS[30:], callbacks=[stop], **options)
     with pytest.raises(moekit.MoekitError, match="other data"):
         moekit.sft(SUMS[:10], eval_data=SUMS[10:], **options)
-    monkeypatch.setattr(memory.Footing, "fits", property(lambda self: self.weights == "q8"))
+    monkeypatch.setattr(memory.TrainMemoryPlan, "fits", property(lambda self: self.weights == "q8"))
     with pytest.raises(moekit.MoekitError, match="This run needs"):
         moekit.sft(SUMS[:30], eval_data=SUMS[30:], **options)
 

@@ -6,25 +6,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moekit import console
 from moekit.analysis.report import routing
-from moekit.checkpoint.tensors import Band, Reader
+from moekit.checkpoint.reader import RowSlice, WeightReader
+from moekit.data.reader import DatasetLike
+from moekit.data.token_chunks import iter_token_chunks
 from moekit.errors import MoekitError
 from moekit.evaluation.perplexity import perplexity
 from moekit.llm import LLM
-from moekit.text.documents import passages
-from moekit.text.records import Data
+from moekit.utils import console
 
 WINDOW, HELD_OUT_EVERY = 512, 5
 
 
-class Pruning:
+class ExpertPruner:
     """An expert's worth is the sum of its gates. Every fifth window is kept to measure the cost."""
 
-    def __init__(self, llm: LLM, keep: int, data: Data, max_tokens: int) -> None:
-        tokenizer, self._window = llm.prompts.require_tokenizer(), min(WINDOW, llm.context - 1)
+    def __init__(self, llm: LLM, keep: int, data: DatasetLike, max_tokens: int) -> None:
+        tokenizer, self._window = (
+            llm.input_processor.require_tokenizer(),
+            min(WINDOW, llm.max_model_len - 1),
+        )
         texts = [
-            tokenizer.decode(p.ids) for p in passages(data, tokenizer, self._window, max_tokens)
+            tokenizer.decode(p.ids)
+            for p in iter_token_chunks(data, tokenizer, self._window, max_tokens)
         ]
         self._held_out = texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
         if not self._held_out:
@@ -33,7 +37,7 @@ class Pruning:
                 f"Give {HELD_OUT_EVERY} windows of {self._window} tokens or more."
             )
         del texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
-        with console.counting("Tracing", "tokens") as advance:
+        with console.progress_counter("Tracing", "tokens") as advance:
             numbers = routing(llm, {"": texts}, window=self._window, advance=advance).numbers
         worth = np.array(numbers["mean_gate"])
         best = np.sort(np.argsort(-worth, kind="stable")[:, :keep])
@@ -41,10 +45,10 @@ class Pruning:
         self._gate_share = float(np.take_along_axis(worth, best, 1).sum() / worth.sum())
         self._before = perplexity(llm, self._held_out, window=self._window)
 
-    def reading(self, read: Reader) -> Reader:
+    def wrap_reader(self, read: WeightReader) -> WeightReader:
         """The kept experts, and their rows of each router."""
 
-        def pruned(band: Band) -> Tensor:
+        def pruned(band: RowSlice) -> Tensor:
             if ".ffn.experts." not in band.parameter and ".ffn.router." not in band.parameter:
                 return read(band)
             kept = self._kept[int(band.parameter.split(".")[1])]
@@ -55,7 +59,7 @@ class Pruning:
 
         return pruned
 
-    def cost(self, pruned: LLM) -> dict[str, Any]:
+    def evaluate(self, pruned: LLM) -> dict[str, Any]:
         after = perplexity(pruned, self._held_out, window=self._window)
         return {
             "kept": self._kept,

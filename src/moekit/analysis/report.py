@@ -14,13 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from moekit.analysis.comparison import Comparison
-from moekit.analysis.statistics import Statistics
-from moekit.analysis.traces import Setting, Trace, Window, read_trace, saving, trace
-from moekit.errors import MoekitError, needing_extra
+from moekit.analysis.statistics import RoutingComparison, RoutingStatistics
+from moekit.analysis.traces import (
+    Trace,
+    TraceMetadata,
+    TraceWindow,
+    read_trace,
+    tee_to_file,
+    trace_routing,
+)
+from moekit.data.columns import ColumnMap, ColumnNames
+from moekit.data.reader import DatasetLike, DatasetReader, get_dataset_name
+from moekit.errors import MoekitError, require_extra
 from moekit.llm import LLM
-from moekit.text.columns import ColumnMap, Names
-from moekit.text.records import Data, DatasetReader, name_of
 
 SAMPLE_TOKENS, SAMPLE_CHOICES = 1024, 400_000
 """The most of each domain's text that the page shows, and of all its tokens' choices together."""
@@ -37,7 +43,7 @@ class Report:
     def html(self) -> str:
         from jinja2 import Template
 
-        with needing_extra("analysis"):
+        with require_extra("analysis"):
             from plotly.offline import get_plotlyjs
 
         shown = self.numbers | {"coactivation": np.round(self.numbers["coactivation"], 2).tolist()}
@@ -53,15 +59,15 @@ class Report:
 
 
 def domains_of(
-    data: Mapping[str, Data] | Sequence[Data] | str | os.PathLike[str],
-) -> dict[str, Data]:
+    data: Mapping[str, DatasetLike] | Sequence[DatasetLike] | str | os.PathLike[str],
+) -> dict[str, DatasetLike]:
     """Files are named by their stems, unless two would then be named alike."""
     if isinstance(data, Mapping):
         return dict(data)
     sources = [data] if isinstance(data, str | os.PathLike) else list(data)
     for names in (
-        [Path(name_of(each)).absolute().stem for each in sources],
-        [*map(name_of, sources)],
+        [Path(get_dataset_name(each)).absolute().stem for each in sources],
+        [*map(get_dataset_name, sources)],
     ):
         if sources and len(set(names)) == len(sources):
             return dict(zip(names, sources, strict=True))
@@ -72,7 +78,7 @@ def domains_of(
 
 def routing(
     source: Source,
-    data: Mapping[str, Data] | Sequence[Data] | str | os.PathLike[str] = (),
+    data: Mapping[str, DatasetLike] | Sequence[DatasetLike] | str | os.PathLike[str] = (),
     *,
     window: int | None = None,
     max_tokens: int | None = None,
@@ -80,27 +86,27 @@ def routing(
     save_trace: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     columns: ColumnMap | None = None,
-    ignore_columns: Names | None = None,
+    ignore_columns: ColumnNames | None = None,
     advance: Callable[[int], object] = lambda _: None,
 ) -> Report:
     """What the routers do with each domain, of which `max_tokens` are read at most."""
 
     def traced(each: Source) -> Trace:
         if isinstance(each, LLM):
-            return trace(each, domains, window, max_tokens)
+            return trace_routing(each, domains, window, max_tokens)
         return read_trace(Path(each))
 
     reads_data = any(isinstance(each, LLM) for each in (source, against))
     domains = {
-        name: DatasetReader.of(each, columns, ignore_columns)
+        name: DatasetReader.from_data(each, columns, ignore_columns)
         for name, each in (domains_of(data) if reads_data else {}).items()
     }
     if (window or max_tokens) and not reads_data:
         raise MoekitError("A saved trace has its own windows. Leave out --window and --max-tokens.")
     ours, theirs = traced(source), None if against is None else traced(against)
-    setting, windows = saving(ours, Path(save_trace), overwrite) if save_trace else ours
-    statistics, sample = Statistics(setting), Sample(setting)
-    comparison = theirs and Comparison(setting, theirs.setting)
+    setting, windows = tee_to_file(ours, Path(save_trace), overwrite) if save_trace else ours
+    statistics, sample = RoutingStatistics(setting), TextSampleCollector(setting)
+    comparison = theirs and RoutingComparison(setting, theirs.metadata)
     for one, other in zip_longest(windows, theirs.windows if theirs else ()):
         if comparison:
             comparison.add(one, other)
@@ -108,15 +114,15 @@ def routing(
         sample.add(one, other)
         advance(len(one.tokens))
     shape = {name: getattr(setting, name) for name in ("window", "layers", "experts", "chosen")}
-    numbers = setting.identity | shape | statistics.numbers()
-    numbers |= {"comparison": comparison.numbers()} if comparison else {}
-    return Report(plain(numbers), plain(sample.domains))
+    numbers = setting.identity | shape | statistics.summarize()
+    numbers |= {"comparison": comparison.summarize()} if comparison else {}
+    return Report(to_jsonable(numbers), to_jsonable(sample.domains))
 
 
-class Sample:
+class TextSampleCollector:
     """The opening of each domain."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: TraceMetadata) -> None:
         choices = len(setting.domains) * len(setting.layers) * setting.chosen
         self._most, self._pieces = min(SAMPLE_TOKENS, SAMPLE_CHOICES // choices), setting.pieces
         self.domains: list[dict[str, Any]] = [
@@ -124,7 +130,7 @@ class Sample:
             for _ in setting.domains
         ]
 
-    def add(self, window: Window, other: Window | None) -> None:
+    def add(self, window: TraceWindow, other: TraceWindow | None) -> None:
         kept = self.domains[window.domain]
         if room := self._most - len(kept["texts"]):
             # A character that is split over tokens goes to the last of them.
@@ -138,12 +144,12 @@ class Sample:
             kept["other"] += [*other.ids[:room, :, 0]] if other else []
 
 
-def plain(value: Any) -> Any:
+def to_jsonable(value: Any) -> Any:
     """For JSON: lists for arrays, five decimals, and null for what is not known."""
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [plain(item) for item in value]
+        return [to_jsonable(item) for item in value]
     if isinstance(value, np.ndarray | np.generic | float):
         rounded = np.asarray(value).round(5)
         unknown, cells = np.isnan(rounded), np.asarray(rounded, object)

@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moekit.engine.runner import Prediction
+from moekit.data.reader import DatasetLike
+from moekit.data.token_chunks import TokenChunk, iter_token_chunks
+from moekit.engine.request import WaitableRequest
+from moekit.engine.runners.base import RunnerOutput
 from moekit.errors import MoekitError
-from moekit.files import require_version
-from moekit.generation import Awaited
 from moekit.llm import LLM
-from moekit.outputs import publishing, require_vacant
-from moekit.text.documents import Passage, passages
-from moekit.text.records import Data
+from moekit.utils.files import require_version
+from moekit.utils.output_paths import require_output_path, stage_output
 
 WINDOW = 512
 VERSION, DESCRIPTION = 1, "trace.json"
 
 
-class Window(NamedTuple):
+class TraceWindow(NamedTuple):
     domain: int
     document: int
     tokens: np.ndarray
@@ -35,7 +35,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setting:
+class TraceMetadata:
     identity: dict[str, Any]
     window: int
     domains: list[str]
@@ -46,73 +46,84 @@ class Setting:
 
 
 class Trace(NamedTuple):
-    setting: Setting
-    windows: Iterator[Window]
+    metadata: TraceMetadata
+    windows: Iterator[TraceWindow]
 
 
-class Tracing(Awaited):
+class TraceRequest(WaitableRequest):
     """Records every token's routing, and asks for no logits."""
 
-    wants_experts = True
+    needs_routing = True
 
-    def __init__(self, domain: int, passage: Passage, opening: list[int]) -> None:
+    def __init__(self, domain: int, passage: TokenChunk, opening: list[int]) -> None:
         super().__init__(opening + passage.ids, len(opening) + len(passage.ids))
-        self.is_private, self.domain, self.passage = True, domain, passage
+        self.skip_prefix_cache, self.domain, self.passage = True, domain, passage
         self._chunks: list[tuple[np.ndarray, ...]] = []
 
-    def observe(self, prediction: Prediction) -> None:
-        if self.cached == len(prediction.trace[0]):  # also after it has had to start again
+    def on_chunk(self, prediction: RunnerOutput) -> None:
+        if self.num_computed_tokens == len(
+            prediction.chunk_routing[0]
+        ):  # also after it has had to start again
             self._chunks.clear()
-        self._chunks.append(prediction.trace)
+        self._chunks.append(prediction.chunk_routing)
 
-    def receive(self, prediction: Prediction) -> None:
+    def on_output(self, prediction: RunnerOutput) -> None:
         raise AssertionError("no row was wanted")
 
-    def window(self, chosen: int) -> Window:
+    def window(self, chosen: int) -> TraceWindow:
         ids, gates = (
             np.concatenate([chunk[i][..., :chosen] for chunk in self._chunks])[
                 -len(self.passage.ids) :
             ]
             for i in range(2)
         )
-        return Window(self.domain, self.passage.document, np.array(self.passage.ids), ids, gates)
+        return TraceWindow(
+            self.domain, self.passage.document_index, np.array(self.passage.ids), ids, gates
+        )
 
 
-def trace(
-    llm: LLM, domains: Mapping[str, Data], window: int | None = None, max_tokens: int | None = None
+def trace_routing(
+    llm: LLM,
+    domains: Mapping[str, DatasetLike],
+    window: int | None = None,
+    max_tokens: int | None = None,
 ) -> Trace:
     """A window starts afresh, after a BOS if the model takes one. That token is left out."""
-    config, tokenizer = llm.config, llm.prompts.require_tokenizer()
-    if not config.sparse_layers:
+    config, tokenizer = llm.config, llm.input_processor.require_tokenizer()
+    if not config.num_moe_layers:
         raise MoekitError("This model has no experts. Give one that has.")
     opening = tokenizer.encode_prompt("")
-    window = min(WINDOW, llm.context - len(opening)) if window is None else window
-    if not 2 <= window <= llm.context - len(opening):
+    window = min(WINDOW, llm.max_model_len - len(opening)) if window is None else window
+    if not 2 <= window <= llm.max_model_len - len(opening):
         raise MoekitError(
-            f"The window is {window}. Give 2 to {llm.context - len(opening):,} tokens."
+            f"The window is {window}. Give 2 to {llm.max_model_len - len(opening):,} tokens."
         )
-    layers = [layer for layer in range(config.layers) if layer not in config.dense_layers]
-    setting = Setting(llm.identity, window, list(domains), layers, config.experts, config.chosen)
+    layers = [layer for layer in range(config.num_layers) if layer not in config.dense_layers]
+    setting = TraceMetadata(
+        llm.model_info, window, list(domains), layers, config.num_experts, config.top_k
+    )
 
-    def requests() -> Iterator[Tracing]:
+    def requests() -> Iterator[TraceRequest]:
         for domain, data in enumerate(domains.values()):
-            for passage in passages(data, tokenizer, window, max_tokens):
-                llm.prompts.check_vocabulary(passage.ids)
+            for passage in iter_token_chunks(data, tokenizer, window, max_tokens):
+                llm.input_processor.validate_token_ids(passage.ids)
                 new = set(passage.ids) - setting.pieces.keys()
                 setting.pieces.update({token: tokenizer.token_bytes(token) for token in new})
-                yield Tracing(domain, passage, opening)
+                yield TraceRequest(domain, passage, opening)
 
-    at_once = 2 + 4 * llm.engine.scheduler.step_tokens // min(window, 128)
-    return Trace(setting, (done.window(config.chosen) for done in llm.in_turn(requests(), at_once)))
+    at_once = 2 + 4 * llm.engine.scheduler.max_num_batched_tokens // min(window, 128)
+    return Trace(
+        setting, (done.window(config.top_k) for done in llm.run_requests(requests(), at_once))
+    )
 
 
-def saving(source: Trace, path: Path, overwrite: bool) -> Trace:
+def tee_to_file(source: Trace, path: Path, overwrite: bool) -> Trace:
     """The same trace, which is in the file once it has been read to its end."""
-    require_vacant(path, overwrite)
+    require_output_path(path, overwrite)
 
-    def windows() -> Iterator[Window]:
+    def windows() -> Iterator[TraceWindow]:
         with (
-            publishing(path, overwrite) as staged,
+            stage_output(path, overwrite) as staged,
             zipfile.ZipFile(staged, "w", zipfile.ZIP_DEFLATED) as file,
         ):
             for number, window in enumerate(source.windows):
@@ -121,11 +132,11 @@ def saving(source: Trace, path: Path, overwrite: bool) -> Trace:
                 with file.open(f"{number}-{window.domain}-{window.document}.npy", "w") as entry:
                     np.save(entry, rows)
                 yield window
-            pieces = {token: piece.hex() for token, piece in source.setting.pieces.items()}
-            fields = asdict(source.setting) | {"moekit_format": VERSION, "pieces": pieces}
+            pieces = {token: piece.hex() for token, piece in source.metadata.pieces.items()}
+            fields = asdict(source.metadata) | {"moekit_format": VERSION, "pieces": pieces}
             file.writestr(DESCRIPTION, json.dumps(fields))
 
-    return Trace(source.setting, windows())
+    return Trace(source.metadata, windows())
 
 
 def is_trace(path: object) -> bool:
@@ -142,7 +153,7 @@ def read_trace(path: str | Path) -> Trace:
     require_version(fields.pop("moekit_format", None), VERSION, path)
     pieces = {int(token): bytes.fromhex(piece) for token, piece in fields["pieces"].items()}
 
-    def windows() -> Iterator[Window]:
+    def windows() -> Iterator[TraceWindow]:
         with zipfile.ZipFile(path) as file:
             for name in file.namelist()[:-1]:
                 _, domain, document = map(int, name.removesuffix(".npy").split("-"))
@@ -151,11 +162,11 @@ def read_trace(path: str | Path) -> Trace:
                         rows = np.load(entry)
                 except (zipfile.BadZipFile, zlib.error, ValueError):
                     raise damaged from None
-                yield Window(
+                yield TraceWindow(
                     domain, document, rows["token"], rows["ids"].astype(int), rows["gates"]
                 )
 
-    return Trace(Setting(**fields | {"pieces": pieces}), windows())
+    return Trace(TraceMetadata(**fields | {"pieces": pieces}), windows())
 
 
 def _row(layers: int, chosen: int) -> np.dtype[Any]:

@@ -10,93 +10,103 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moekit import console, disk_cache
-from moekit.checkpoint.formats import FLOAT_TYPES, is_routed
-from moekit.checkpoint.load import assemble
-from moekit.checkpoint.packed import Layout, Packed
-from moekit.checkpoint.tensors import parameter_shapes
-from moekit.checkpoint.to_gpu import empty_weights
+from moekit.backends.cpu.buffers import aligned_zeros
+from moekit.backends.cpu.packed_file import PackedFile, PackedLayout
+from moekit.backends.cpu.weights import PackedWeight, packed_matrix_bytes
+from moekit.backends.cuda.weights import CudaWeight, allocate_weights
+from moekit.backends.offload.hybrid import offload_experts
+from moekit.backends.offload.policy import EvictionPolicy
+from moekit.checkpoint.formats import FLOAT_DTYPES, is_routed_expert
+from moekit.checkpoint.load import build_model
+from moekit.checkpoint.reader import parameter_shapes
 from moekit.config import ModelConfig
+from moekit.engine.args import EngineArgs
 from moekit.engine.engine import Engine
-from moekit.engine.offloading import offload
-from moekit.engine.placement import Placement, place
-from moekit.engine.sampling import Sampling
-from moekit.engine.wishes import Wishes
+from moekit.engine.inputs import InputProcessor
+from moekit.engine.memory import MemoryPlan, plan_memory
+from moekit.engine.sampling import SamplingParams
 from moekit.llm import LLM
-from moekit.ops.cpu.buffers import allocate
-from moekit.ops.cpu.panels import Panels, matrix_bytes
-from moekit.ops.cuda.matrices import Matrices
 from moekit.ops.interface import Weight
-from moekit.prompts import Prompts
-from moekit.weights import BITS, Shape
-from moekit.weights.residency import Residency
+from moekit.quant import QUANT_BITS, Shape
+from moekit.utils import console, disk_cache
 
 STD = 0.02
 PATTERN_BYTES = 2**20
 """Codes are copied from random places in a pattern, which is far quicker than drawing them all."""
 
 
-def first_layers(config: ModelConfig, layers: int) -> ModelConfig:
+def truncate_layers(config: ModelConfig, layers: int) -> ModelConfig:
     dense = tuple(layer for layer in config.dense_layers if layer < layers)
-    return replace(config, layers=layers, dense_layers=dense)
+    return replace(config, num_layers=layers, dense_layers=dense)
 
 
-def random_llm(config: ModelConfig, wishes: Wishes) -> LLM:
-    placement, residencies = place(config, wishes), list[Residency]()
-    placement.require_room("This shape")
-    with placement.explaining_memory():
-        if placement.is_paged and not placement.gpu:
-            residencies = [placement.residency()]
+def build_random_llm(config: ModelConfig, wishes: EngineArgs) -> LLM:
+    placement, residencies = plan_memory(config, wishes), list[EvictionPolicy]()
+    placement.check_fits("This shape")
+    with placement.explain_oom():
+        if placement.offloads_experts and not placement.gpu:
+            residencies = [placement.build_eviction_policy()]
             weights = _on_disk(placement, *residencies)
         else:
             weights = _in_memory(placement)
-        model = assemble(config, weights)
-        if placement.is_paged and placement.gpu:
-            residencies = offload(model, placement)
-        engine = Engine.around(model, placement)
-    return LLM(engine, Prompts(config, placement.context), Sampling(), model, None, residencies)
+        model = build_model(config, weights)
+        if placement.offloads_experts and placement.gpu:
+            residencies = offload_experts(model, placement)
+        engine = Engine.from_model(model, placement)
+    return LLM(
+        engine,
+        InputProcessor(config, placement.max_model_len),
+        SamplingParams(),
+        model,
+        None,
+        residencies,
+    )
 
 
-def _in_memory(placement: Placement) -> dict[str, Weight]:
+def _in_memory(placement: MemoryPlan) -> dict[str, Weight]:
     shapes, weights = parameter_shapes(placement.config), dict[str, Weight]()
     if gpu := placement.gpu:
         kinds = {
-            n: k for n, k in placement.kinds.items() if not (placement.is_paged and is_routed(n))
+            n: k
+            for n, k in placement.quant_types.items()
+            if not (placement.offloads_experts and is_routed_expert(n))
         }
-        weights |= empty_weights(placement.config, kinds, gpu.device)
+        weights |= allocate_weights(placement.config, kinds, gpu.device)
         for name, weight in weights.items():
-            randomise(name, weight)
-    for name, kind in placement.kinds.items():
+            randomize_weight(name, weight)
+    for name, kind in placement.quant_types.items():
         if name not in weights:
             weights[name] = _cpu_weight(name, shapes[name], kind)
     return weights
 
 
-def _on_disk(placement: Placement, residency: Residency) -> dict[str, Weight]:
+def _on_disk(placement: MemoryPlan, residency: EvictionPolicy) -> dict[str, Weight]:
     """The file has no name by the time that it is used, so it goes with the process."""
-    layout = Layout(placement.config, placement.kinds)
-    disk_cache.folder().mkdir(parents=True, exist_ok=True)
+    layout = PackedLayout(placement.config, placement.quant_types)
+    disk_cache.get_cache_dir().mkdir(parents=True, exist_ok=True)
     with (
-        NamedTemporaryFile(dir=disk_cache.folder()) as file,
-        console.progress(f"Writing {console.size(layout.size)} at random", layout.size) as advance,
+        NamedTemporaryFile(dir=disk_cache.get_cache_dir()) as file,
+        console.progress_bar(
+            f"Writing {console.format_bytes(layout.size)} at random", layout.size
+        ) as advance,
     ):
-        disk_cache.reserve(Path(file.name), layout.size)
-        for name, (offset, size, stride, shape, kind) in layout.places.items():
+        disk_cache.preallocate(Path(file.name), layout.size)
+        for name, (offset, size, stride, shape, kind) in layout.entries.items():
             weight = _cpu_weight(name, shape, kind)
-            for index, matrix in enumerate(weight.data if kind in BITS else [weight.numpy()]):
+            for index, matrix in enumerate(weight.data if kind in QUANT_BITS else [weight.numpy()]):
                 file.seek(offset + index * stride)
                 file.write(matrix.data)
                 advance(size)
         file.flush()
         os.fsync(file.fileno())
-        return Packed(Path(file.name), layout).paged(residency)
+        return PackedFile(Path(file.name), layout).load_offloaded(residency)
 
 
-def randomise(name: str, weight: Tensor | Matrices) -> None:
+def randomize_weight(name: str, weight: Tensor | CudaWeight) -> None:
     if isinstance(weight, Tensor):
         weight.fill_("norm" in name) if weight.ndim == 1 else weight.normal_(0, _std(name))
     elif weight.scales is None:
-        randomise(name, weight.values)
+        randomize_weight(name, weight.values)
     elif weight.bits:
         weight.values.view(torch.int8).random_(-127, 128)
         weight.scales.random_(2).sub_(0.5).mul_(2 * _step(name, weight.bits))
@@ -117,13 +127,13 @@ def _step(name: str, bits: int) -> float:
 
 
 def _cpu_weight(name: str, shape: Shape, kind: str) -> Weight:
-    if kind not in BITS:
-        tensor = torch.empty(shape, dtype=FLOAT_TYPES[kind])
-        randomise(name, tensor)
+    if kind not in QUANT_BITS:
+        tensor = torch.empty(shape, dtype=FLOAT_DTYPES[kind])
+        randomize_weight(name, tensor)
         return tensor
-    data = allocate((math.prod(shape[:-2]), matrix_bytes(shape, kind)), np.uint8)
-    panels, random = Panels(data, shape, kind), np.random.default_rng([*name.encode()])
-    scales, codes = panels.parts()
+    data = aligned_zeros((math.prod(shape[:-2]), packed_matrix_bytes(shape, kind)), np.uint8)
+    panels, random = PackedWeight(data, shape, kind), np.random.default_rng([*name.encode()])
+    scales, codes = panels.scales_and_codes()
     scales[:] = random.choice([-1, 1], scales.shape[1:]) * _step(name, panels.bits)
     pattern = random.integers(1, 256, PATTERN_BYTES, np.uint8)
     for matrix in codes.reshape(len(codes), -1):

@@ -1,6 +1,5 @@
 """Writing a checkpoint as transformers does, with a shard in memory at a time."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,17 +9,22 @@ import torch
 from torch import Tensor
 
 from moekit.checkpoint import formats
-from moekit.checkpoint.encoder import Encoder
-from moekit.checkpoint.families import OWN_VERSION, QUANTISED_VERSION, Settings, from_config
-from moekit.checkpoint.names import NAMES, STACKED, split_layer
-from moekit.checkpoint.source import Source
-from moekit.checkpoint.tensors import parameter_shapes
+from moekit.checkpoint.families import (
+    NATIVE_CONFIG_VERSION,
+    QUANTIZED_FORMAT_VERSION,
+    JsonDict,
+    parse_hf_config,
+)
+from moekit.checkpoint.reader import parameter_shapes
+from moekit.checkpoint.source import CheckpointSource
+from moekit.checkpoint.weight_encoder import WeightEncoder
+from moekit.checkpoint.weight_map import STACKED_EXPERT_NAMES, TENSOR_NAMES, split_layer_prefix
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.files import read_json, replacing, write_json, write_tensors
-from moekit.text.mistral import MISTRAL_TEMPLATE
-from moekit.text.tokenizer import end_of_text_ids, stated_eos_ids
-from moekit.text.tokenizer_files import TEMPLATE_FILE
+from moekit.text.mistral import MISTRAL_CHAT_TEMPLATE
+from moekit.text.tokenizer import load_declared_eos_ids, load_eos_ids
+from moekit.text.tokenizer_files import CHAT_TEMPLATE_FILE
+from moekit.utils.files import atomic_replace, read_json, write_json, write_safetensors
 
 GENERATION = "generation_config.json"
 SHARD_BYTES = 2 * 10**9
@@ -41,56 +45,56 @@ TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 CARRIED = (*TOKEN_IDS, "rope_scaling", "rope_parameters")
 
 
-def config_fields(config: ModelConfig, inherited: Settings) -> Settings:
+def build_hf_config(config: ModelConfig, inherited: JsonDict) -> JsonDict:
     """The inherited config, else the family's own, else moekit's: the first that says it all."""
     carried = {name: inherited[name] for name in CARRIED if name in inherited}
-    resized = {"vocab_size": config.vocab_size, "tie_word_embeddings": config.tied}
+    resized = {"vocab_size": config.vocab_size, "tie_word_embeddings": config.tie_word_embeddings}
     for fields in (inherited, inherited | resized, _family_fields(config) | carried):
         with suppress(MoekitError):
-            if from_config(fields) == config:
+            if parse_hf_config(fields) == config:
                 return fields
     tokens = {name: value for name, value in carried.items() if name in TOKEN_IDS}
-    own = {name: value for name, value in dataclasses.asdict(config).items() if name != "family"}
-    return {"model_type": "moekit", "format_version": OWN_VERSION, "model": own} | tokens
+    own = {name: value for name, value in config.to_dict().items() if name != "family"}
+    return {"model_type": "moekit", "format_version": NATIVE_CONFIG_VERSION, "model": own} | tokens
 
 
-def _family_fields(c: ModelConfig) -> Settings:
+def _family_fields(c: ModelConfig) -> JsonDict:
     fields = {
         "architectures": [f"{CLASSES.get(c.family)}ForCausalLM"],
         "model_type": c.family if c.family in CLASSES else None,
         "vocab_size": c.vocab_size,
-        "hidden_size": c.width,
-        "num_hidden_layers": c.layers,
-        "max_position_embeddings": c.context,
+        "hidden_size": c.hidden_size,
+        "num_hidden_layers": c.num_layers,
+        "max_position_embeddings": c.max_position_embeddings,
         "rms_norm_eps": c.norm_eps,
-        "tie_word_embeddings": c.tied,
-        "num_attention_heads": c.heads,
-        "num_key_value_heads": c.kv_heads,
-        "head_dim": c.head_size,
+        "tie_word_embeddings": c.tie_word_embeddings,
+        "num_attention_heads": c.num_heads,
+        "num_key_value_heads": c.num_kv_heads,
+        "head_dim": c.head_dim,
         "rope_theta": c.rope_theta,
-        "sliding_window": c.windows[0],
+        "sliding_window": c.sliding_windows[0],
         "hidden_act": "silu",
-        "intermediate_size": c.dense_width or c.expert_width,
+        "intermediate_size": c.intermediate_size or c.moe_intermediate_size,
     }
     if c.family == "mixtral":
-        fields |= {"num_local_experts": c.experts, "num_experts_per_tok": c.chosen}
+        fields |= {"num_local_experts": c.num_experts, "num_experts_per_tok": c.top_k}
     if c.family == "deepseek":
         fields |= {
-            "n_routed_experts": c.experts,
-            "num_experts_per_tok": c.chosen,
-            "moe_intermediate_size": c.expert_width,
-            "n_shared_experts": c.shared_width // c.expert_width or None,
+            "n_routed_experts": c.num_experts,
+            "num_experts_per_tok": c.top_k,
+            "moe_intermediate_size": c.moe_intermediate_size,
+            "n_shared_experts": c.shared_intermediate_size // c.moe_intermediate_size or None,
             "first_k_dense_replace": len(c.dense_layers),
-            "norm_topk_prob": c.renormalise,
+            "norm_topk_prob": c.norm_topk_prob,
         }
     return fields
 
 
-def write_checkpoint(folder: Path, fields: Settings, encoder: Encoder) -> None:
+def write_checkpoint(folder: Path, fields: JsonDict, encoder: WeightEncoder) -> None:
     """The config is written last, so a folder that has one is whole."""
     config, index, size = encoder.config, dict[str, str](), 0
-    shards = _shards(formats.cpu_sizes(config, encoder.kinds))
-    with encoder.working() as whole:
+    shards = _shards(formats.cpu_parameter_bytes(config, encoder.quant_types))
+    with encoder.open_session() as whole:
         for number, names in enumerate(shards, 1):
             file = (
                 "model" + f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1) + ".safetensors"
@@ -102,7 +106,9 @@ def write_checkpoint(folder: Path, fields: Settings, encoder: Encoder) -> None:
                 if tensor.dtype == torch.uint8
             }
             own = {"widths": widths} if widths else {}
-            write_tensors(folder / file, {theirs: tensor for _, theirs, tensor in stored}, **own)
+            write_safetensors(
+                folder / file, {theirs: tensor for _, theirs, tensor in stored}, **own
+            )
             index |= {theirs: file for _, theirs, _ in stored}
             size += sum(tensor.nbytes for *_, tensor in stored)
             del stored
@@ -110,34 +116,34 @@ def write_checkpoint(folder: Path, fields: Settings, encoder: Encoder) -> None:
         listing = {"metadata": {"total_size": size}, "weight_map": index}
         write_json(folder / "model.safetensors.index.json", listing)
     kept = {k: v for k, v in fields.items() if k not in ("torch_dtype", "quantization_config")}
-    if encoder.weights in formats.FLOAT_TYPES:
-        kept["dtype"] = str(formats.FLOAT_TYPES[encoder.weights]).removeprefix("torch.")
+    if encoder.weights in formats.FLOAT_DTYPES:
+        kept["dtype"] = str(formats.FLOAT_DTYPES[encoder.weights]).removeprefix("torch.")
     else:
-        version = {"quant_method": "moekit", "format_version": QUANTISED_VERSION}
+        version = {"quant_method": "moekit", "format_version": QUANTIZED_FORMAT_VERSION}
         kept["quantization_config"] = version | {"weights": encoder.weights}
     write_json(folder / "config.json", kept)
 
 
-def copy_text_files(source: Source, folder: Path) -> None:
+def copy_tokenizer_files(source: CheckpointSource, folder: Path) -> None:
     """The tokenizer, the chat template and the defaults for sampling."""
-    files = {name: path.read_bytes() for name, path in source.text_files().items()}
+    files = {name: path.read_bytes() for name, path in source.get_tokenizer_files().items()}
     files |= {path.name: path.read_bytes() for path in source.folder.glob(GENERATION)}
-    tokenizer = source.tokenizer()
+    tokenizer = source.load_tokenizer()
     # transformers stops only at the tokens that this file lists.
-    ends = end_of_text_ids(source.folder, tokenizer)
-    if ends != stated_eos_ids(source.folder, None if source.adapter else tokenizer):
+    ends = load_eos_ids(source.folder, tokenizer)
+    if ends != load_declared_eos_ids(source.folder, None if source.adapter else tokenizer):
         config = read_json(source.folder / "config.json")
         implied = {name: config[name] for name in TOKEN_IDS if name in config}
         generation = read_json(source.folder / GENERATION) or implied
         generation["eos_token_id"] = sorted(ends)
         files[GENERATION] = json.dumps(generation, indent=2).encode()
-    if source.is_mistrals and tokenizer:
-        files[TEMPLATE_FILE] = (
-            tokenizer.settings.get("chat_template") or MISTRAL_TEMPLATE
+    if source.is_mistral_format and tokenizer:
+        files[CHAT_TEMPLATE_FILE] = (
+            tokenizer.config.get("chat_template") or MISTRAL_CHAT_TEMPLATE
         ).encode()
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        with replacing(folder / name) as partial:
+        with atomic_replace(folder / name) as partial:
             partial.write_bytes(content)
 
 
@@ -157,12 +163,12 @@ def _stored(
     config: ModelConfig, name: str, whole: Callable[[str], Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """The tensors that hold a parameter."""
-    layer, key = split_layer(name)
-    pattern = NAMES[key][0] if key == "head" else f"model.{layer}{NAMES[key][0]}"
+    layer, key = split_layer_prefix(name)
+    pattern = TENSOR_NAMES[key][0] if key == "head" else f"model.{layer}{TENSOR_NAMES[key][0]}"
     for usual, own in SPELLINGS.get(config.family, {}).items():
         pattern = pattern.replace(usual, own)
 
-    if config.family == "granitemoe" and key in STACKED:
+    if config.family == "granitemoe" and key in STACKED_EXPERT_NAMES:
         stem = pattern.partition("experts")[0]
         if key.endswith("gate"):
             halves = whole(name), whole(name.removesuffix("gate") + "up")

@@ -4,20 +4,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from moekit.checkpoint.fields import Fields
-from moekit.checkpoint.names import NAMES
-from moekit.checkpoint.peft_files import peft_files
-from moekit.checkpoint.saved_weights import SavedWeights
-from moekit.checkpoint.source import Source
-from moekit.checkpoint.tensors import Checkpoint
+from moekit.checkpoint.config_reader import ConfigReader
+from moekit.checkpoint.peft_files import read_peft_files
+from moekit.checkpoint.peft_saved_weights import AdapterSavedWeights
+from moekit.checkpoint.reader import Checkpoint
+from moekit.checkpoint.source import CheckpointSource
+from moekit.checkpoint.weight_map import TENSOR_NAMES
 from moekit.config import ModelConfig, RopeScaling
 from moekit.errors import MoekitError
-from moekit.files import read_json, require_version
+from moekit.utils.files import read_json, require_version
 
-Settings = dict[str, Any]
+JsonDict = dict[str, Any]
 
-OWN_VERSION = QUANTISED_VERSION = 1
-EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
+NATIVE_CONFIG_VERSION = QUANTIZED_FORMAT_VERSION = 1
+NUM_EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
 
 ROPE_FIELDS = {
     "default": (),
@@ -42,37 +42,37 @@ IMPLEMENTED: dict[str, tuple[object, ...]] = {
 """Fields that change the mathematics, and the values besides null that are implemented."""
 
 
-def _decoder(f: Fields, theta: float = 1e4, eps: float = 1e-6) -> Settings:
-    width, heads = f.need("hidden_size"), f.need("num_attention_heads")
+def _decoder(f: ConfigReader, theta: float = 1e4, eps: float = 1e-6) -> JsonDict:
+    width, heads = f.get_required("hidden_size"), f.get_required("num_attention_heads")
     bias = f.get("attention_bias", bool, False)
     return {
-        "vocab_size": f.need("vocab_size"),
-        "width": width,
-        "layers": f.need("num_hidden_layers"),
-        "context": f.need("max_position_embeddings"),
+        "vocab_size": f.get_required("vocab_size"),
+        "hidden_size": width,
+        "num_layers": f.get_required("num_hidden_layers"),
+        "max_position_embeddings": f.get_required("max_position_embeddings"),
         "norm_eps": f.get("rms_norm_eps", float, eps),
-        "tied": f.get("tie_word_embeddings", bool, False),
-        "heads": heads,
-        "kv_heads": f.get("num_key_value_heads", int, heads),
-        "head_size": f.get("head_dim", int, width // max(heads, 1)),
+        "tie_word_embeddings": f.get("tie_word_embeddings", bool, False),
+        "num_heads": heads,
+        "num_kv_heads": f.get("num_key_value_heads", int, heads),
+        "head_dim": f.get("head_dim", int, width // max(heads, 1)),
         "qkv_bias": bias,
         "out_bias": bias,
         **_rope(f, theta),
     }
 
 
-def _rope(f: Fields, theta: float) -> Settings:
+def _rope(f: ConfigReader, theta: float) -> JsonDict:
     field = "rope_scaling" if f.get("rope_scaling", dict) else "rope_parameters"
     nested = f.get(field, dict, {})
     values = {name: value for name, value in nested.items() if value is not None}
-    rope = Fields({"rope_type": values.get("type")} | values, f"{f.file} ({field})")
-    rope.require(IMPLEMENTED)
+    rope = ConfigReader({"rope_type": values.get("type")} | values, f"{f.file} ({field})")
+    rope.check_supported(IMPLEMENTED)
     kind = rope.get("rope_type", str, "default")
     for name in values.keys() - {"type", "rope_theta", *IMPLEMENTED, *ROPE_FIELDS[kind]}:
-        rope.refuse(name)
+        rope.raise_unsupported(name)
     for name in ROPE_FIELDS[kind]:
-        if not rope.need(name, float) > 0:
-            rope.refuse(name)
+        if not rope.get_required(name, float) > 0:
+            rope.raise_unsupported(name)
     scaling = None
     if kind == "linear":
         scaling = RopeScaling(values["factor"])
@@ -89,91 +89,104 @@ def _rope(f: Fields, theta: float) -> Settings:
     return {"rope_theta": theta, "rope_scaling": scaling}
 
 
-def _window(f: Fields, default: int | None = None) -> Settings:
-    window = f.nullable("sliding_window", int, default)
+def _window(f: ConfigReader, default: int | None = None) -> JsonDict:
+    window = f.get_nullable("sliding_window", int, default)
     kinds = f.get("layer_types", list) or ["sliding_attention"]
     if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        f.refuse("layer_types")
-    return {"windows": tuple(None if kind == "full_attention" else window for kind in kinds)}
-
-
-def _experts(f: Fields, width: str, renormalise: bool | None = None) -> Settings:
-    counts = [name for name in EXPERT_COUNTS if f.get(name, int) is not None]
+        f.raise_unsupported("layer_types")
     return {
-        "experts": f.need(counts[0] if counts else EXPERT_COUNTS[-1]),
-        "chosen": f.need("num_experts_per_tok"),
-        "expert_width": f.need(width),
-        "renormalise": f.get("norm_topk_prob", bool, False) if renormalise is None else renormalise,
+        "sliding_windows": tuple(None if kind == "full_attention" else window for kind in kinds)
     }
 
 
-def _dense(f: Fields, is_sparse: Callable[[int], bool] = lambda _: False) -> Settings:
-    layers = tuple(layer for layer in range(f.need("num_hidden_layers")) if not is_sparse(layer))
-    return {"dense_layers": layers, "dense_width": f.need("intermediate_size") if layers else 0}
+def _experts(f: ConfigReader, width: str, renormalise: bool | None = None) -> JsonDict:
+    counts = [name for name in NUM_EXPERTS_KEYS if f.get(name, int) is not None]
+    return {
+        "num_experts": f.get_required(counts[0] if counts else NUM_EXPERTS_KEYS[-1]),
+        "top_k": f.get_required("num_experts_per_tok"),
+        "moe_intermediate_size": f.get_required(width),
+        "norm_topk_prob": f.get("norm_topk_prob", bool, False)
+        if renormalise is None
+        else renormalise,
+    }
 
 
-def mixtral(f: Fields) -> Settings:
-    f.require({"attention_bias": (False,)})  # transformers would drop the biases
-    if set(_window(f)["windows"]) != {f.get("sliding_window", int)}:
-        f.refuse("layer_types")  # transformers would give every layer the window
+def _dense(f: ConfigReader, is_sparse: Callable[[int], bool] = lambda _: False) -> JsonDict:
+    layers = tuple(
+        layer for layer in range(f.get_required("num_hidden_layers")) if not is_sparse(layer)
+    )
+    return {
+        "dense_layers": layers,
+        "intermediate_size": f.get_required("intermediate_size") if layers else 0,
+    }
+
+
+def mixtral(f: ConfigReader) -> JsonDict:
+    f.check_supported({"attention_bias": (False,)})  # transformers would drop the biases
+    if set(_window(f)["sliding_windows"]) != {f.get("sliding_window", int)}:
+        f.raise_unsupported("layer_types")  # transformers would give every layer the window
     return _decoder(f, 1e6, 1e-5) | _window(f) | _experts(f, "intermediate_size", renormalise=True)
 
 
-def deepseek(f: Fields) -> Settings:
+def deepseek(f: ConfigReader) -> JsonDict:
     first, every = f.get("first_k_dense_replace", int, 0), max(f.get("moe_layer_freq", int, 1), 1)
     settings = _decoder(f) | _experts(f, "moe_intermediate_size")
-    settings["renormalise"] &= settings["chosen"] > 1
-    settings["shared_width"] = f.get("n_shared_experts", int, 0) * settings["expert_width"]
+    settings["norm_topk_prob"] &= settings["top_k"] > 1
+    settings["shared_intermediate_size"] = (
+        f.get("n_shared_experts", int, 0) * settings["moe_intermediate_size"]
+    )
     return settings | _dense(f, lambda layer: layer >= first and layer % every == 0)
 
 
-def granitemoe(f: Fields) -> Settings:
+def granitemoe(f: ConfigReader) -> JsonDict:
     scales = {
         "embedding_scale": f.get("embedding_multiplier", float, 1.0),
-        "attention_scale": f.nullable("attention_multiplier", float, 1.0),
+        "attention_scale": f.get_nullable("attention_multiplier", float, 1.0),
         "residual_scale": f.get("residual_multiplier", float, 1.0),
         "logit_scale": 1 / (f.get("logits_scaling", float) or 1),
     }
     return _decoder(f) | _experts(f, "intermediate_size", renormalise=True) | scales
 
 
-def olmoe(f: Fields) -> Settings:
+def olmoe(f: ConfigReader) -> JsonDict:
     attention = {"qk_norm": "projection", "clip_qkv": f.get("clip_qkv", float)}
     return _decoder(f, eps=1e-5) | _experts(f, "intermediate_size") | attention
 
 
-def _qwen(f: Fields) -> Settings:
+def _qwen(f: ConfigReader) -> JsonDict:
     if "sliding_attention" in f.get("layer_types", list, []):
-        f.refuse("layer_types")
+        f.raise_unsupported("layer_types")
     dense, every = f.get("mlp_only_layers", list, []), max(f.get("decoder_sparse_step", int, 1), 1)
     layers = _dense(f, lambda layer: layer not in dense and (layer + 1) % every == 0)
     return _decoder(f) | _experts(f, "moe_intermediate_size") | layers
 
 
-def qwen2_moe(f: Fields) -> Settings:
-    shared = {"shared_width": f.need("shared_expert_intermediate_size"), "shared_gate": True}
+def qwen2_moe(f: ConfigReader) -> JsonDict:
+    shared = {
+        "shared_intermediate_size": f.get_required("shared_expert_intermediate_size"),
+        "shared_expert_gate": True,
+    }
     return _qwen(f) | shared | {"qkv_bias": f.get("qkv_bias", bool, True), "out_bias": False}
 
 
-def qwen3_moe(f: Fields) -> Settings:
+def qwen3_moe(f: ConfigReader) -> JsonDict:
     return _qwen(f) | {"qk_norm": "head"}
 
 
-def mistral(f: Fields) -> Settings:
-    f.require({"attention_bias": (False,)})
+def mistral(f: ConfigReader) -> JsonDict:
+    f.check_supported({"attention_bias": (False,)})
     return _decoder(f) | _window(f, default=4096) | _dense(f)
 
 
-def llama(f: Fields) -> Settings:
+def llama(f: ConfigReader) -> JsonDict:
     return _decoder(f) | _dense(f)
 
 
-def moekit(f: Fields) -> Settings:
+def moekit(f: ConfigReader) -> JsonDict:
     """What only moekit trains, such as hash routing. Its config holds `ModelConfig`'s fields."""
-    require_version(f.need("format_version"), OWN_VERSION, f.file)
-    fields = {k: tuple(v) if isinstance(v, list) else v for k, v in f.need("model", dict).items()}
-    scaling = f.need("model", dict).get("rope_scaling")
-    return fields | {"rope_scaling": scaling and RopeScaling(**scaling)}
+    require_version(f.get_required("format_version"), NATIVE_CONFIG_VERSION, f.file)
+    config = ModelConfig.from_dict(f.get_required("model", dict) | {"family": "moekit"})
+    return {name: value for name, value in vars(config).items() if name != "family"}
 
 
 FAMILIES = {
@@ -212,81 +225,87 @@ MISTRAL_PARAMS = {
 """Mistral's `params.json`, in the names of `config.json`."""
 
 
-def own_format(fields: Fields) -> str | None:
+def get_native_quant_type(fields: ConfigReader) -> str | None:
     """`q8` or `q4`, if moekit quantised the checkpoint. Other quantisers' are refused."""
     if (given := fields.get("quantization_config", dict)) is None:
         return None
     if given.get("quant_method") == "moekit":
-        require_version(given.get("format_version"), QUANTISED_VERSION, fields.file)
+        require_version(given.get("format_version"), QUANTIZED_FORMAT_VERSION, fields.file)
     if given.get("quant_method") != "moekit" or given.get("weights") not in ("q8", "q4"):
-        fields.refuse("quantization_config")
+        fields.raise_unsupported("quantization_config")
     return str(given["weights"])
 
 
-def from_config(values: Settings, file: str = "config.json") -> ModelConfig:
-    fields = Fields(values, file)
-    family = fields.need("model_type", str)
+def parse_hf_config(values: JsonDict, file: str = "config.json") -> ModelConfig:
+    fields = ConfigReader(values, file)
+    family = fields.get_required("model_type", str)
     if family not in FAMILIES:
         raise MoekitError(
             f"{file} describes a {family!r} model, an architecture that is not supported. "
             f"Use one of: {', '.join(FAMILIES)}."
         )
-    fields.require(IMPLEMENTED)
-    own_format(fields)
+    fields.check_supported(IMPLEMENTED)
+    get_native_quant_type(fields)
     try:
         return ModelConfig(family=family, **FAMILIES[family](fields))
     except TypeError as error:
         raise MoekitError(f"{file} is damaged ({error}). Restore the original file.") from error
 
 
-def from_params(params: Settings, file: str = "params.json") -> ModelConfig:
-    moe = Fields(params, file).get("moe", dict, {})
-    values: Settings = {"model_type": "mixtral" if moe else "mistral"}
+def from_params(params: JsonDict, file: str = "params.json") -> ModelConfig:
+    moe = ConfigReader(params, file).get("moe", dict, {})
+    values: JsonDict = {"model_type": "mixtral" if moe else "mistral"}
     values |= {"rope_theta": 1e6, "max_position_embeddings": 32768, "sliding_window": None}
     for name, value in (params | moe).items():
         if name in MISTRAL_PARAMS and value is not None:
             values[MISTRAL_PARAMS[name]] = value
         elif value and name not in ("moe", "model_type", "max_batch_size"):
-            Fields({name: value}, file).refuse(name)
+            ConfigReader({name: value}, file).raise_unsupported(name)
     if not isinstance(windows := values.get("sliding_window"), list):
-        return from_config(values, file)
+        return parse_hf_config(values, file)
     if not windows or not all(window is None or type(window) is int for window in windows):
-        Fields(params, file).refuse("sliding_window")
-    return replace(from_config(values | {"sliding_window": None}, file), windows=tuple(windows))
+        ConfigReader(params, file).raise_unsupported("sliding_window")
+    return replace(
+        parse_hf_config(values | {"sliding_window": None}, file), sliding_windows=tuple(windows)
+    )
 
 
-def stated_config(source: Source) -> ModelConfig:
+def read_config_file(source: CheckpointSource) -> ModelConfig:
     """What the config file says, before any tensor is looked at."""
-    for file, parse in (("config.json", from_config), ("params.json", from_params)):
+    for file, parse in (("config.json", parse_hf_config), ("params.json", from_params)):
         if (source.folder / file).exists():
             return parse(read_json(source.folder / file), f"{source.name.rstrip('/')}/{file}")
     raise MoekitError(f"{source.name} has no config.json or params.json. Give the model's folder.")
 
 
-def base_config(source: Source, fetch: bool = True) -> ModelConfig:
+def read_base_config(source: CheckpointSource, fetch: bool = True) -> ModelConfig:
     """As in transformers, a tied model is untied if it stores a head that differs.
 
     Only a tied model that stores both is fetched to find out, and only with `fetch`.
     """
-    config = stated_config(source)
-    if not config.tied or not (source.has_weights if fetch else source.is_fetched):
+    config = read_config_file(source)
+    if not config.tie_word_embeddings or not (
+        source.has_weights if fetch else source.is_downloaded
+    ):
         return config
-    names = {name.removeprefix("model.") for name in source.tensors()}
-    if any(names.isdisjoint(NAMES[parameter]) for parameter in ("embedding", "head")):
+    names = {name.removeprefix("model.") for name in source.read_tensor_infos()}
+    if any(names.isdisjoint(TENSOR_NAMES[parameter]) for parameter in ("embedding", "head")):
         return config
-    untied = replace(config, tied=False)
-    return config if Checkpoint(source, untied).repeats_embedding() else untied
+    untied = replace(config, tie_word_embeddings=False)
+    return config if Checkpoint(source, untied).head_equals_embedding() else untied
 
 
-def saved_weights(source: Source, fetch: bool = True) -> SavedWeights | None:
+def read_saved_weights(source: CheckpointSource, fetch: bool = True) -> AdapterSavedWeights | None:
     """The weights that the source's adapter changes beside its layers' factors, if it has any."""
     if source.adapter is None:
         return None
-    saved = SavedWeights(peft_files(source.adapter), base_config(source, fetch), source.name)
+    saved = AdapterSavedWeights(
+        read_peft_files(source.adapter), read_base_config(source, fetch), source.name
+    )
     return saved if saved.parameters else None
 
 
-def read_config(source: Source, fetch: bool = True) -> ModelConfig:
+def read_config(source: CheckpointSource, fetch: bool = True) -> ModelConfig:
     """The model as it will run, with the tokens that its adapter adds."""
-    saved = saved_weights(source, fetch)
-    return saved.config if saved else base_config(source, fetch)
+    saved = read_saved_weights(source, fetch)
+    return saved.config if saved else read_base_config(source, fetch)

@@ -8,17 +8,17 @@ from dataclasses import asdict
 from fnmatch import fnmatch
 from pathlib import Path
 
-from moekit import console
-from moekit.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
-from moekit.checkpoint.stored import Stored, from_header
+from moekit.checkpoint.source import ADAPTER_CONFIG_NAME, ADAPTER_WEIGHTS_NAMES, CheckpointSource
+from moekit.checkpoint.tensor_info import TensorInfo, parse_safetensors_header
 from moekit.errors import MoekitError
+from moekit.utils import console
 
 DESCRIPTIONS = [
     "config.json",
     "params.json",
     "generation_config.json",
     "*.safetensors.index.json",
-    ADAPTER_CONFIG,
+    ADAPTER_CONFIG_NAME,
 ]
 SUPERSEDED = {
     "params.json": "config.json",
@@ -36,11 +36,11 @@ USUAL = ("config.json", "generation_config.json", *TOKENIZER)
 PROBE_SECONDS = 5
 
 
-class Unreachable(MoekitError):
+class HubUnreachableError(MoekitError):
     """The hub did not give a file, which says nothing about the checkpoint."""
 
 
-class HubSource(Source):
+class HubSource(CheckpointSource):
     """Files arrive as they are needed. One that is on disk is used without asking the hub.
 
     transformers and PEFT fill the same cache, but file by file, and often with no listing.
@@ -65,17 +65,17 @@ class HubSource(Source):
         self._listing = self._cached_listing()
 
     @property
-    def identity(self) -> tuple[str, str | None]:
+    def name_and_revision(self) -> tuple[str, str | None]:
         return self.repo, self.revision
 
     @property
-    def is_fetched(self) -> bool:
+    def is_downloaded(self) -> bool:
         return self.has_weights and all((self.folder / f).exists() for f in self.weight_files())
 
-    def has(self, file: str) -> bool:
-        return file in self._listing or super().has(file)
+    def has_file(self, file: str) -> bool:
+        return file in self._listing or super().has_file(file)
 
-    def fetch(self, files: list[str], announce: bool = False) -> None:
+    def download(self, files: list[str], announce: bool = False) -> None:
         if not self._missing(files):
             return
         if announce or not self._has_all_weights():
@@ -84,24 +84,24 @@ class HubSource(Source):
             self._download_if_reachable(files)
         self._listing = self._cached_listing()
 
-    def files(self) -> list[str]:
-        return sorted(self._listing or super().files())
+    def list_files(self) -> list[str]:
+        return sorted(self._listing or super().list_files())
 
-    def tensors(self) -> dict[str, Stored]:
+    def read_tensor_infos(self) -> dict[str, TensorInfo]:
         """From the files' headers alone, if they have not been fetched."""
         from huggingface_hub import parse_safetensors_file_metadata
 
-        if self.is_fetched:
-            return super().tensors()
-        tensors: dict[str, Stored] = {}
+        if self.is_downloaded:
+            return super().read_tensor_infos()
+        tensors: dict[str, TensorInfo] = {}
         for file in self.weight_files():
             with self._explaining_failures():
                 header = parse_safetensors_file_metadata(self.repo, file, revision=self.revision)
             entries = {name: asdict(tensor) for name, tensor in header.tensors.items()}
-            tensors |= from_header(self.folder / file, entries, header.metadata)
+            tensors |= parse_safetensors_header(self.folder / file, entries, header.metadata)
         return tensors
 
-    def copy_start(self, file: str, size: int, target: Path) -> None:
+    def download_header(self, file: str, size: int, target: Path) -> None:
         """A stand-in for a file: its first bytes, and a hole as long as the rest."""
         from huggingface_hub import get_session, hf_hub_url, utils
 
@@ -128,15 +128,15 @@ class HubSource(Source):
 
     def _has_all_weights(self) -> bool:
         """Whether the disk has the model's weights, or the adapter's."""
-        on_disk = Source(self.name, self.folder)
+        on_disk = CheckpointSource(self.name, self.folder)
         with suppress(MoekitError):
-            return any(map(on_disk.has, ADAPTER_WEIGHTS)) or bool(on_disk.weight_files())
+            return any(map(on_disk.has_file, ADAPTER_WEIGHTS_NAMES)) or bool(on_disk.weight_files())
         return False
 
     def _missing(self, patterns: list[str]) -> list[str]:
         """The files that match, and are needed, but are not on the disk."""
         unneeded = [file for file, other in SUPERSEDED.items() if any(self.folder.glob(other))]
-        expected = TOKENIZER if self.has(ADAPTER_CONFIG) else USUAL
+        expected = TOKENIZER if self.has_file(ADAPTER_CONFIG_NAME) else USUAL
         return [
             file
             for file in self._listing or expected
@@ -193,7 +193,7 @@ class HubSource(Source):
         try:
             yield
         except errors.GatedRepoError as error:
-            raise Unreachable(
+            raise HubUnreachableError(
                 f"{self.repo} is gated. Accept its terms at https://huggingface.co/{self.repo}, "
                 "then run `hf auth login`."
             ) from error
@@ -210,7 +210,7 @@ class HubSource(Source):
             ) from error
         except (OSError, httpx2.HTTPError) as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-            raise Unreachable(
+            raise HubUnreachableError(
                 f"Cannot download {self.name}: {cause}. "
                 "Check the name, the network and the disk, or give a folder."
             ) from error

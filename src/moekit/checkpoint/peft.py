@@ -14,18 +14,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.checkpoint.adapters import Adapter, Target, targets, trainable
-from moekit.checkpoint.families import base_config, saved_weights
-from moekit.checkpoint.names import NAMES, split_layer
-from moekit.checkpoint.peft_files import LAYOUT_RELEASE, PREFIX, VERSION, PeftFiles, peft_files
-from moekit.checkpoint.saved_weights import AdaptedCheckpoint, is_layer_factor
-from moekit.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
-from moekit.checkpoint.tensors import Checkpoint
+from moekit.checkpoint.families import read_base_config, read_saved_weights
+from moekit.checkpoint.lora import LoraAdapter, LoraTarget, iter_lora_targets, make_trainable_lora
+from moekit.checkpoint.peft_files import (
+    ADAPTER_FORMAT_VERSION,
+    PEFT_KEY_PREFIX,
+    PEFT_LAYOUT_VERSION,
+    PeftFiles,
+    read_peft_files,
+)
+from moekit.checkpoint.peft_saved_weights import AdaptedCheckpoint, is_layer_lora_weight
+from moekit.checkpoint.reader import Checkpoint
+from moekit.checkpoint.source import ADAPTER_CONFIG_NAME, ADAPTER_WEIGHTS_NAMES, CheckpointSource
+from moekit.checkpoint.weight_map import TENSOR_NAMES, split_layer_prefix
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.files import write_json, write_tensors
-from moekit.ops.interface import Factors
-from moekit.weights import Shape
+from moekit.ops.interface import LoraWeights
+from moekit.quant import Shape
+from moekit.utils.files import write_json, write_safetensors
 
 SYNONYMS = {
     r"^model\.|\.base_layer": "",
@@ -39,28 +45,34 @@ SYNONYMS = {
 }
 
 
-def read_adapter(source: Source, config: ModelConfig) -> Adapter | None:
+def read_adapter(source: CheckpointSource, config: ModelConfig) -> LoraAdapter | None:
     """The factors of a source's adapter, if it has one. Each of them must have a place."""
     if source.adapter is None:
         return None
-    files = peft_files(source.adapter)
+    files = read_peft_files(source.adapter)
     if not files.tensors:
         raise MoekitError(f"{files.name} holds no tensors. Save it again.")
-    reader = _Reader(files, config)
-    found = {target: reader.take(target) for target in targets(config)}
+    reader = _PeftLoraReader(files, config)
+    found = {target: reader.take(target) for target in iter_lora_targets(config)}
     if reader.unused:
-        raise files.misfit([*reader.unused], source.name)
-    return Adapter({target: trainable(*f) for target, f in found.items() if f}, reader.scale)
+        raise files.mismatch_error([*reader.unused], source.name)
+    return LoraAdapter(
+        {target: make_trainable_lora(*f) for target, f in found.items() if f}, reader.scale
+    )
 
 
-def open_checkpoint(source: Source, config: ModelConfig) -> Checkpoint:
+def open_checkpoint(source: CheckpointSource, config: ModelConfig) -> Checkpoint:
     """The weights that the factors go on, which include those that the adapter has saved.
 
     A base model that only its adapter names must still be the one that it was tuned on.
     """
-    saved = saved_weights(source)
-    base = Checkpoint(source, base_config(source) if saved else config)
-    if source.adapter and source.is_implied and not _is_base(base, peft_files(source.adapter)):
+    saved = read_saved_weights(source)
+    base = Checkpoint(source, read_base_config(source) if saved else config)
+    if (
+        source.adapter
+        and source.is_implied_by_adapter
+        and not _is_base(base, read_peft_files(source.adapter))
+    ):
         raise MoekitError(
             f"{source.name} has changed since {source.adapter.name} was tuned on it. "
             f"Name the right base model: -m BASE --adapter {source.adapter.name}."
@@ -78,16 +90,16 @@ def _is_base(checkpoint: Checkpoint, adapter: PeftFiles) -> bool:
 
 def write_adapter(
     folder: Path,
-    adapter: Adapter,
+    adapter: LoraAdapter,
     config: ModelConfig,
-    base: Source,
+    base: CheckpointSource,
     checksum: str,
     saved: Mapping[str, Tensor] | None = None,
 ) -> None:
     """`checksum` is the base model's. `saved` has whole parameters, none of them a LoRA matrix."""
-    rank, tensors = max(a.shape[-2] for a, _ in adapter.factors.values()), {}
+    rank, tensors = max(a.shape[-2] for a, _ in adapter.lora_weights.values()), {}
     modules, parameters = set(), set()
-    for target, (a, b) in adapter.factors.items():
+    for target, (a, b) in adapter.lora_weights.items():
         name, missing = _their_name(config, target.name), rank - a.shape[-2]
         a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
         if ".experts." in name:
@@ -101,17 +113,17 @@ def write_adapter(
         tensors[f"model.{name}.lora_A.weight"] = a.flatten(0, -2)
         tensors[f"model.{name}.lora_B.weight"] = b.movedim(0, -1).flatten(1) if b.ndim == 3 else b
     whole = _as_saved(config, saved or {})
-    write_tensors(
-        folder / ADAPTER_WEIGHTS[0],
-        {PREFIX + name: tensor for name, tensor in (tensors | whole).items()},
-        format=VERSION,
+    write_safetensors(
+        folder / ADAPTER_WEIGHTS_NAMES[0],
+        {PEFT_KEY_PREFIX + name: tensor for name, tensor in (tensors | whole).items()},
+        format=ADAPTER_FORMAT_VERSION,
         base_checksum=checksum,
     )
-    name, revision = base.identity
+    name, revision = base.name_and_revision
     copies = [key.removesuffix(".weight") for key in whole if key.endswith(".weight")]
     fields = {
         "peft_type": "LORA",
-        "peft_version": LAYOUT_RELEASE,
+        "peft_version": PEFT_LAYOUT_VERSION,
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": name,
         "revision": revision,
@@ -122,15 +134,15 @@ def write_adapter(
         "modules_to_save": copies or None,
         "bias": "lora_only" if len(copies) < len(whole) else "none",
     }
-    write_json(folder / ADAPTER_CONFIG, fields)
+    write_json(folder / ADAPTER_CONFIG_NAME, fields)
 
 
 def _as_saved(config: ModelConfig, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Whole parameters under PEFT's names. A bias lies inside its LoRA layer."""
     tensors = {}
     for parameter, tensor in parameters.items():
-        layer, key = split_layer(parameter)
-        name = NAMES[key][0] if key == "head" else f"model.{layer}{NAMES[key][0]}"
+        layer, key = split_layer_prefix(parameter)
+        name = TENSOR_NAMES[key][0] if key == "head" else f"model.{layer}{TENSOR_NAMES[key][0]}"
         name = _their_name(config, name).replace(".bias", ".base_layer.bias")
         if "qkv" in key:
             for which, rows in config.qkv_rows.items():
@@ -146,10 +158,10 @@ def _their_name(config: ModelConfig, name: str) -> str:
     return name
 
 
-class _Reader:
+class _PeftLoraReader:
     def __init__(self, files: PeftFiles, config: ModelConfig) -> None:
         self._files, self.scale = files, files.scale
-        self.unused = {name: t for name, t in files.tensors.items() if is_layer_factor(name)}
+        self.unused = {name: t for name, t in files.tensors.items() if is_layer_lora_weight(name)}
         self._modules: dict[str, list[str]] = {}
         for module in (k.removesuffix(".lora_A.weight") for k in self.unused if ".lora_A." in k):
             plain = module
@@ -157,10 +169,10 @@ class _Reader:
                 plain = re.sub(pattern, replacement, plain)
             self._modules.setdefault(plain, []).append(module)
         if any(plain.endswith(".experts") for plain in self._modules):
-            files.require_peft_order()
+            files.check_rank_major_layout()
         self._is_swapped = self._swapped_by_shapes(config)
 
-    def take(self, target: Target) -> Factors | None:
+    def take(self, target: LoraTarget) -> LoraWeights | None:
         stack, _, role = target.name.rpartition(".")
         if not stack.endswith(".experts"):
             return self._pair(target.name, target.shape)
@@ -169,7 +181,7 @@ class _Reader:
     def _swapped_by_shapes(self, config: ModelConfig) -> bool | None:
         """Whether `in` and `out` are swapped, if a stack that is not square has factors."""
         shapes = {name: tensor.shape for name, tensor in self.unused.items()}
-        for target in targets(config):
+        for target in iter_lora_targets(config):
             stack, (rows, width) = target.name.rpartition(".")[0], target.shape[-2:]
             if not stack.endswith(".experts") or rows == width:
                 continue
@@ -179,36 +191,38 @@ class _Reader:
                     return sides == (width, rows)
         return None
 
-    def _stacked(self, stack: str, role: str, target: Target) -> Factors | None:
+    def _stacked(self, stack: str, role: str, target: LoraTarget) -> LoraWeights | None:
         """A square stack's factors fit either way. With no other stack, only the config tells."""
         experts, rows, width = target.shape
         shape = (experts, width, rows) if self._is_swapped else target.shape
         if (found := self._pair(stack, shape, role)) is None:
             return None
-        if self._is_swapped or (self._is_swapped is None and self._files.predates_layout_release()):
-            return Factors(found.b.mT, found.a.mT)
+        if self._is_swapped or (
+            self._is_swapped is None and self._files.has_legacy_expert_layout()
+        ):
+            return LoraWeights(found.b.mT, found.a.mT)
         return found
 
-    def _each_expert(self, stack: str, role: str, target: Target) -> Factors | None:
+    def _each_expert(self, stack: str, role: str, target: LoraTarget) -> LoraWeights | None:
         """A gate's and an up projection's factors are joined into one pair of twice the rank."""
         roles = ["gate_proj", "up_proj"] if role == "gate_up_proj" else [role]
         experts, rows, width = target.shape
         if not any(f"{stack}.{e}.{r}" in self._modules for e in range(experts) for r in roles):
             return None
         rows, joined = rows // len(roles), []
-        empty = Factors(torch.zeros(0, width), torch.zeros(rows, 0))
+        empty = LoraWeights(torch.zeros(0, width), torch.zeros(rows, 0))
         for expert in range(experts):
             pairs = [self._pair(f"{stack}.{expert}.{r}", (rows, width)) or empty for r in roles]
             joined.append(
                 (torch.cat([p.a for p in pairs]), torch.block_diag(*(p.b for p in pairs)))
             )
         rank = max(len(a) for a, _ in joined)
-        return Factors(
+        return LoraWeights(
             torch.stack([F.pad(a, (0, 0, 0, rank - len(a))) for a, _ in joined]),
             torch.stack([F.pad(b, (0, rank - len(a))) for a, b in joined]),
         )
 
-    def _pair(self, plain: str, shape: Shape, parameter: str = "weight") -> Factors | None:
+    def _pair(self, plain: str, shape: Shape, parameter: str = "weight") -> LoraWeights | None:
         """The factors under this name that have this shape, with `b` relative to `scale`."""
         *count, rows, width = shape
         for module in self._modules.get(plain, ()):
@@ -218,10 +232,12 @@ class _Reader:
                 continue
             rank, rest = divmod(a[0], math.prod(count))
             if rank and not rest:
-                first, second = (torch.from_numpy(self.unused.pop(k).values()) for k in keys)
-                second = second * (self._files.scale_of(key, rank) / self.scale)
+                first, second = (torch.from_numpy(self.unused.pop(k).read_float32()) for k in keys)
+                second = second * (self._files.get_module_scale(key, rank) / self.scale)
                 second = second.view(rows, rank, -1).movedim(-1, 0)
-                return Factors(first.view(*count, rank, width), second.reshape(*count, rows, rank))
+                return LoraWeights(
+                    first.view(*count, rank, width), second.reshape(*count, rows, rank)
+                )
         return None
 
     def _key(self, module: str, parameter: str) -> str | None:

@@ -16,7 +16,7 @@ from moekit.cli.chat import chat
 from moekit.cli.convert import convert
 from moekit.cli.generate import generate
 from moekit.cli.info import info
-from moekit.cli.repeats import Command
+from moekit.cli.repeated_options import StrictCommand
 from moekit.cli.routing import routing
 from moekit.cli.serve import serve
 from moekit.cli.training import dpo, sft, train
@@ -29,7 +29,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (generate, chat, serve, train, sft, dpo, convert, routing, info, bench, cache):
-    app.command(cls=Command)(command)
+    app.command(cls=StrictCommand)(command)
 app.add_typer(evaluate.app, name="eval")
 
 

@@ -3,11 +3,12 @@ from typing import Annotated, Any
 import typer
 from typer import Context
 
-from moekit import DEFAULT_MODEL, console
+from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.cli.loading import Loading
-from moekit.cli.tables import print_json
+from moekit.cli.formatting import print_json
+from moekit.cli.model_options import ModelOptions
 from moekit.errors import MoekitError
+from moekit.utils import console
 
 
 def bench(
@@ -32,42 +33,53 @@ def bench(
     as_json: o.Json = False,
 ) -> None:
     """Measure prefill and decode, beside this machine's limits."""
-    from moekit.bench.cases import CASES, GPU_CASES, Case, limit, limits_of, timed
-    from moekit.bench.random_model import first_layers, random_llm
+    from moekit.bench.cases import (
+        CPU_CASES,
+        GPU_CASES,
+        BenchmarkCase,
+        estimate_max_throughput,
+        measure_roofline,
+        measure_throughput,
+    )
+    from moekit.bench.random_model import build_random_llm, truncate_layers
     from moekit.checkpoint.families import read_config
-    from moekit.checkpoint.locate import locate
-    from moekit.loading import Loader
+    from moekit.checkpoint.resolve import resolve_source
+    from moekit.llm import LLMLoader
 
-    wishes = Loading.of(command).wishes
+    wishes = ModelOptions.from_context(command).engine_args
     if random or layers:
-        config = read_config(locate(model), fetch=False)
-        llm = random_llm(first_layers(config, layers or config.layers), wishes)
+        config = read_config(resolve_source(model), fetch=False)
+        llm = build_random_llm(truncate_layers(config, layers or config.num_layers), wishes)
     else:
-        llm = Loader(model, wishes, adapter).load()
-    placement = llm.engine.runner.placement
-    asked = [Case(depth, 0), Case(depth)] if depth else []
+        llm = LLMLoader(model, wishes, adapter).load()
+    placement = llm.engine.runner.memory_plan
+    asked = [BenchmarkCase(depth, 0), BenchmarkCase(depth)] if depth else []
     cases = [
         case
-        for case in dict.fromkeys([*(GPU_CASES if placement.gpu else CASES), *asked])
-        if case.fits(llm.context)
+        for case in dict.fromkeys([*(GPU_CASES if placement.gpu else CPU_CASES), *asked])
+        if case.fits(llm.max_model_len)
     ]
     if not cases or not set(asked) <= set(cases):
-        raise MoekitError(f"A context of {llm.context:,} is too short for this. Raise --context.")
+        raise MoekitError(
+            f"A context of {llm.max_model_len:,} is too short for this. Raise --context."
+        )
 
-    limits, results = limits_of(placement), list[dict[str, Any]]()
-    with console.progress("Measuring", len(cases)) as advance:
+    limits, results = measure_roofline(placement), list[dict[str, Any]]()
+    with console.progress_bar("Measuring", len(cases)) as advance:
         for case in cases:
-            rate, missed = timed(llm, case, repeats)
-            bound = limit(placement, case, limits, missed)
+            rate, missed = measure_throughput(llm, case, repeats)
+            bound = estimate_max_throughput(placement, case, limits, missed)
             results.append({"case": case.name, "tokens_per_second": rate, "limit": bound})
-            results[-1] |= {"hit_rate": 1 - missed} if placement.is_paged else {}
+            results[-1] |= {"hit_rate": 1 - missed} if placement.offloads_experts else {}
             advance(1)
     if as_json:
-        setting = {"model": model, "weights": placement.label, "device": placement.device}
-        print_json(setting | {"threads": placement.threads, **limits._asdict(), "results": results})
+        setting = {"model": model, "weights": placement.format_label, "device": placement.device}
+        print_json(
+            setting | {"threads": placement.num_threads, **limits._asdict(), "results": results}
+        )
         return
     gpu, paged = placement.gpu, limits.paged_bytes_per_second
-    machine, numbers = (gpu.name, "bf16") if gpu else (f"{placement.threads} threads", "int8")
+    machine, numbers = (gpu.name, "bf16") if gpu else (f"{placement.num_threads} threads", "int8")
     paging = f"; experts are paged at {paged / 1e9:,.1f} GB/s" if paged else ""
     print(
         f"{machine}: {limits.bytes_per_second / 1e9:,.1f} GB/s, "

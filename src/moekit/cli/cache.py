@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from moekit.cli import options as o
-from moekit.console import size
+from moekit.utils.console import format_bytes
 
 
 def cache(
@@ -12,10 +12,13 @@ def cache(
     as_json: o.Json = False,
 ) -> None:
     """List or clear the packed weights and compiled kernels, which are remade when needed."""
-    from moekit import disk_cache
+    from moekit.utils import disk_cache
 
-    files = [(disk_cache.name_of(path), path.stat().st_size) for path in disk_cache.entries()]
-    total, folder = sum(count for _, count in files), disk_cache.folder()
+    files = [
+        (disk_cache.parse_entry_name(path), path.stat().st_size)
+        for path in disk_cache.list_entries()
+    ]
+    total, folder = sum(count for _, count in files), disk_cache.get_cache_dir()
     if clear:
         disk_cache.clear()
     if as_json:
@@ -27,5 +30,5 @@ def cache(
         )
         return
     for name, count in files:
-        print(f"{size(count):>10}  {name}")
-    print(f"{size(total):>10}  {'cleared from' if clear else 'in'} {folder}")
+        print(f"{format_bytes(count):>10}  {name}")
+    print(f"{format_bytes(total):>10}  {'cleared from' if clear else 'in'} {folder}")

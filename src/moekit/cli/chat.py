@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from typer import Context
 
-from moekit import DEFAULT_MODEL, console
+from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.cli.generate import opening, show, standard_input
-from moekit.cli.loading import Loading
+from moekit.cli.generate import build_system_messages, open_stdin, print_stream
+from moekit.cli.model_options import ModelOptions
 from moekit.errors import MoekitError
+from moekit.utils import console
 
 HELP = "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."
 
@@ -45,31 +46,31 @@ def chat(
     disabled_experts: o.DisabledExperts = None,
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."""
-    sampling = o.sampling_options(command)
-    from moekit.order import prepare
+    sampling = o.parse_sampling_options(command)
+    from moekit.engine.inputs import prepare_request
 
-    loader = Loading.of(command).loader()
+    loader = ModelOptions.from_context(command).build_loader()
     # Refuse a model without a chat template, or a bad option, before any weights are fetched.
-    prepare(
-        loader.prompts,
-        loader.defaults,
-        [*opening(system), {"role": "user", "content": "Hi"}],
+    prepare_request(
+        loader.input_processor,
+        loader.default_sampling_params,
+        [*build_system_messages(system), {"role": "user", "content": "Hi"}],
         True,
         sampling,
     )
-    llm, history, interactive = loader.load(), opening(system), sys.stdin.isatty()
-    for text in map(str.strip, _typed_lines() if interactive else standard_input()):
+    llm, history, interactive = loader.load(), build_system_messages(system), sys.stdin.isatty()
+    for text in map(str.strip, _typed_lines() if interactive else open_stdin()):
         if text in ("/exit", "/quit"):
             break
         if text == "/clear":
-            history = opening(system)
+            history = build_system_messages(system)
         elif re.fullmatch(r"/\w+", text):
             console.note(HELP)
         elif text:
             stream, messages = None, [*history, {"role": "user", "content": text}]
             try:
                 stream = llm.stream(messages, **sampling)
-                show(stream, max_tokens)
+                print_stream(stream, max_tokens)
             except (KeyboardInterrupt, MoekitError) as error:
                 if not interactive:
                     raise

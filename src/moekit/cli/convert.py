@@ -6,8 +6,8 @@ from typer import Option
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.cli.signals import stop_at_sigterm
-from moekit.console import size
+from moekit.cli.signals import install_sigterm_handler
+from moekit.utils.console import format_bytes
 
 
 def convert(
@@ -44,7 +44,7 @@ def convert(
     """Write a checkpoint or a GGUF file: quantise, merge an adapter, upcycle or prune."""
     from moekit.conversion.convert import convert
 
-    stop_at_sigterm()  # so that nothing half written is left
+    install_sigterm_handler()  # so that nothing half written is left
 
     result = convert(
         model,
@@ -66,7 +66,7 @@ def convert(
         print(json.dumps(result, indent=2))
         return
     print(
-        f"Wrote {result['out']} ({size(result['bytes'])}): {result['family']} "
+        f"Wrote {result['out']} ({format_bytes(result['bytes'])}): {result['family']} "
         f"in {result['weights']}, with {result['total_parameters']:,} parameters, "
         f"{result['active_parameters']:,} active."
     )

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 from typer import Context
 
-from moekit import DEFAULT_MODEL, console
+from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.cli.loading import Loading
+from moekit.cli.model_options import ModelOptions
 from moekit.errors import MoekitError
+from moekit.utils import console
 
 if TYPE_CHECKING:
-    from moekit.generation import Stream
+    from moekit.engine.request import Stream
 
 
 def generate(
@@ -57,39 +58,48 @@ def generate(
     ignore_eos: o.IgnoreEos = False,
 ) -> None:
     """Stream one answer to a prompt."""
-    sampling = o.sampling_options(command)
+    sampling = o.parse_sampling_options(command)
     if (logprobs is not None or return_experts) and not as_json:
         option = "--return-experts" if return_experts else "--logprobs"
         raise MoekitError(f"{option} has no place in plain text. Add --json.")
     if raw and system is not None:
         raise MoekitError("--system needs the chat template, which --raw skips. Leave one out.")
-    loading = Loading.of(command).on_first_rank()
-    text = standard_input().read() if prompt == "-" else prompt
+    loading = ModelOptions.from_context(command).continue_on_driver()
+    text = open_stdin().read() if prompt == "-" else prompt
     if not text.strip() and not raw:
         raise MoekitError("The prompt is empty. Give some text.")
-    from moekit.order import prepare
+    from moekit.engine.inputs import prepare_request
 
-    loader = loading.loader()
-    prompts, messages = loader.prompts, [*opening(system), {"role": "user", "content": text}]
-    templated = not raw and (prompts.can_chat or system is not None)
+    loader = loading.build_loader()
+    prompts, messages = (
+        loader.input_processor,
+        [*build_system_messages(system), {"role": "user", "content": text}],
+    )
+    templated = not raw and (prompts.supports_chat or system is not None)
     # Refuse a prompt that does not fit, or a bad option, before any weights are fetched.
-    prepare(prompts, loader.defaults, messages if templated else text, templated, sampling)
-    if templated and prompts.chat_format and prompts.chat_format.is_assumed:
+    prepare_request(
+        prompts,
+        loader.default_sampling_params,
+        messages if templated else text,
+        templated,
+        sampling,
+    )
+    if templated and prompts.chat_format and prompts.chat_format.is_fallback:
         console.note("Using Mistral's instruction format. For a base model, add --raw.")
     stream = loader.load().stream(messages if templated else text, **sampling)
     if not as_json:
-        show(stream, max_tokens)
+        print_stream(stream, max_tokens)
         return
     result = stream.result()
     entries = [entry._asdict() for entry in result.logprobs] if result.logprobs else None
     print(json.dumps(dataclasses.asdict(result) | {"logprobs": entries}))
 
 
-def opening(system: str | None) -> list[dict[str, str]]:
+def build_system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def show(stream: "Stream", max_tokens: int | None) -> None:
+def print_stream(stream: "Stream", max_tokens: int | None) -> None:
     """Print an answer as it comes, with any thoughts on stderr, and say if it was cut short."""
     try:
         for update in stream.updates():
@@ -104,6 +114,6 @@ def show(stream: "Stream", max_tokens: int | None) -> None:
         console.note(f"[cut short by {cause}]")
 
 
-def standard_input() -> TextIO:
+def open_stdin() -> TextIO:
     """Bytes that are not UTF-8 survive until the tokenizer, which refuses them."""
     return open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False)

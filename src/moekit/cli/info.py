@@ -5,7 +5,7 @@ import typer
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.console import size
+from moekit.utils.console import format_bytes
 
 
 def info(
@@ -18,9 +18,9 @@ def info(
     as_json: o.Json = False,
 ) -> None:
     """Show a model's shape and faults, where it would live and how fast. Downloads no weights."""
-    from moekit.describe import describe
+    from moekit.cli.model_info import describe_model
 
-    facts = describe(model, weights, device, adapter, memory, context, speed=True)
+    facts = describe_model(model, weights, device, adapter, memory, context, speed=True)
     if as_json:
         print(json.dumps(facts, indent=2))
     else:
@@ -49,13 +49,13 @@ def _lines(f: dict[str, Any]) -> list[tuple[str, str]]:
         ("Attention", attention),
         ("Vocabulary", f"{f['vocab_size']:,}" + ", head tied to the embedding" * f["tied"]),
         ("Context", f"{f['context']:,} tokens"),
-        ("Weights", ", ".join(f"{name} {size(n)}" for name, n in f["weight_bytes"].items())),
-        ("Cache", f"{size(cache)} a token, {size(cache * f['context'])} if the context fills"),
-        ("Memory", f"{size(f['available_memory'])} available on {f['device']}: {f['weights']} "
+        ("Weights", ", ".join(f"{name} {format_bytes(n)}" for name, n in f["weight_bytes"].items())),
+        ("Cache", f"{format_bytes(cache)} a token, {format_bytes(cache * f['context'])} if the context fills"),
+        ("Memory", f"{format_bytes(f['available_memory'])} available on {f['device']}: {f['weights']} "
          + ("fits" if f["fits"] else "does not fit")),
     ]  # fmt: skip
     for index, (part, count, where) in enumerate(map(dict.values, f["places"])):
-        lines.append(("Placement" * (not index), f"{where}: {size(count)} of {part}"))
+        lines.append(("Placement" * (not index), f"{where}: {format_bytes(count)} of {part}"))
     if speeds := f["expected_tokens_per_second"]:
         rates = ", ".join(f"{float(f'{rate:.2g}'):,g} in {name}" for name, rate in speeds.items())
         lines.append(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from moekit.errors import MoekitError
-from moekit.files import read_json
+from moekit.utils.files import read_json
 
 
 def _sampling(text: str) -> Any:
@@ -119,17 +119,19 @@ DisabledExperts = Annotated[
 ]
 
 
-def sampling_options(command: Context) -> dict[str, Any]:
+def parse_sampling_options(command: Context) -> dict[str, Any]:
     """Those of a command's arguments that are sampling options, checked before a model loads."""
-    from moekit.engine.sampling import Sampling
+    from moekit.engine.sampling import SamplingParams
 
-    options = {name: v for name, v in command.params.items() if name in Sampling.__annotations__}
+    options = {
+        name: v for name, v in command.params.items() if name in SamplingParams.__annotations__
+    }
     if schema := options.get("json_schema"):
         options["json_schema"] = read_json(Path(schema))
     if grammar := options.get("grammar"):
         options["grammar"] = _read_grammar(Path(grammar))
     options["choice"] = options.get("choice") or None
-    Sampling().updated(**options)
+    SamplingParams().with_overrides(**options)
     return options
 
 

@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from moekit import DEFAULT_MODEL, console
+from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.cli.loading import Loading, open_data
-from moekit.cli.tables import described, print_json, print_table, shown
-from moekit.errors import MoekitError, needing_extra
-from moekit.outputs import publishing, require_vacant, unused_name
+from moekit.cli.formatting import format_model_identity, format_number, print_json, print_table
+from moekit.cli.model_options import ModelOptions, open_dataset
+from moekit.errors import MoekitError, require_extra
+from moekit.utils import console
+from moekit.utils.output_paths import find_unused_path, require_output_path, stage_output
 
 
 def routing(
@@ -44,14 +45,14 @@ def routing(
 ) -> None:
     """Show what the routers do with some texts, and write it up as one page."""
     if out is None and not as_json:
-        out = unused_name(Path("routing.html"))
+        out = find_unused_path(Path("routing.html"))
     paths = [Path(name).resolve() for name in (out, save_trace, against, *files) if name]
     if any(paths.count(path.resolve()) > 1 for path in (out, save_trace) if path):
         raise MoekitError("A file that is to be written is named twice. Use another name.")
     for path in (out, save_trace):
-        require_vacant(path, overwrite)
+        require_output_path(path, overwrite)
     if out:
-        with needing_extra("analysis"):
+        with require_extra("analysis"):
             import plotly  # noqa: F401
     from moekit import analysis
     from moekit.analysis.traces import is_trace
@@ -61,11 +62,13 @@ def routing(
         raise MoekitError(
             "A trace goes alone, or against another. To compare it, give it as --against."
         )
-    domains = [] if is_saved else [open_data(command, file) for file in files]
-    loader = Loading.of(command, room=8 * ((window or 512) + 1))
+    domains = [] if is_saved else [open_dataset(command, file) for file in files]
+    loader = ModelOptions.from_context(command, max_model_len=8 * ((window or 512) + 1))
     source = files[0] if is_saved else loader.load()
-    other = against if against is None or is_trace(against) else loader.other(against)
-    with console.counting("Tracing", "tokens") as advance:
+    other = (
+        against if against is None or is_trace(against) else loader.load_comparison_model(against)
+    )
+    with console.progress_counter("Tracing", "tokens") as advance:
         options: dict[str, Any] = {
             "window": window,
             "max_tokens": max_tokens,
@@ -75,7 +78,7 @@ def routing(
         report = analysis.routing(source, domains, against=other, advance=advance, **options)
     try:
         if out:
-            with publishing(out, overwrite) as page:
+            with stage_output(out, overwrite) as page:
                 page.write_text(report.html(), "utf-8")
     finally:  # the numbers are not lost with the page
         (print_json if as_json else _summarise)(report.numbers)
@@ -86,16 +89,20 @@ def routing(
 def _summarise(n: dict[str, Any]) -> None:
     layers, kinds = n["layers"], ("first", "any")
     print(
-        f"{described(n)}: {n['chosen']} of {n['experts']} experts, in windows of {n['window']:,}\n"
+        f"{format_model_identity(n)}: {n['chosen']} of {n['experts']} experts, in windows of {n['window']:,}\n"
     )
     columns = [
         (kind, i) for kind in kinds for i in sorted({0, (len(layers) - 1) // 2, len(layers) - 1})
     ]
     rows = [
-        [d["name"], f"{d['tokens']:,}", *(shown(d["repeats"][kind][i]) for kind, i in columns)]
+        [
+            d["name"],
+            f"{d['tokens']:,}",
+            *(format_number(d["repeats"][kind][i]) for kind, i in columns),
+        ]
         for d in n["domains"]
     ]
-    rows.append(["random", "", *(shown(n["random_repeats"][kind]) for kind, _ in columns)])
+    rows.append(["random", "", *(format_number(n["random_repeats"][kind]) for kind, _ in columns)])
     print_table(["Repeats", "tokens", *(f"{kind} L{layers[i]}" for kind, i in columns)], rows)
 
     busiest, where = max((max(each), layer) for each, layer in zip(n["load"], layers, strict=True))
@@ -111,13 +118,13 @@ def _summarise(n: dict[str, Any]) -> None:
     print(f"The token explains {token:.0%} of the first choice, and the domain {domain:.0%}.")
     print(f"The busiest device has {devices or 'all the load'}.")
     if comparison := n.get("comparison"):
-        print(f"\nAgainst {described(comparison['with'])}:")
+        print(f"\nAgainst {format_model_identity(comparison['with'])}:")
         print_table(
             ["", "same first choice", "experts in common", "largest change of a share"],
             (
                 [
                     d["name"],
-                    *(shown(fmean(d["agreement"][kind])) for kind in kinds),
+                    *(format_number(fmean(d["agreement"][kind])) for kind in kinds),
                     f"{100 * max(d['largest_share_difference']):.2f} points",
                 ]
                 for d in comparison["domains"]

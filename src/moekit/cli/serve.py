@@ -7,7 +7,7 @@ from typer import Context
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.cli.loading import Loading
+from moekit.cli.model_options import ModelOptions
 
 
 def serve(
@@ -58,20 +58,24 @@ def serve(
     speculate: o.Speculate = True,
 ) -> None:
     """Serve an OpenAI-compatible API, and a chat page."""
-    from moekit.server.access import KEY_VARIABLE, Access
-    from moekit.server.listening import bind, run
+    from moekit.server.auth import API_KEY_ENV_VAR, AccessPolicy
+    from moekit.server.launcher import bind_socket, run_server
 
     # Typer would take an empty variable for one that is not set, and the server would run open.
-    if not api_key and KEY_VARIABLE in os.environ:
-        api_key = os.environ[KEY_VARIABLE].split() or [""]
+    if not api_key and API_KEY_ENV_VAR in os.environ:
+        api_key = os.environ[API_KEY_ENV_VAR].split() or [""]
     # As a container's first process, it would otherwise ignore the signal while the model loads.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
-    loading = Loading.of(command).on_first_rank()
-    with bind(host, port) as socket:
-        access = Access.of(socket.getsockname()[0], api_key or [], no_api_key, allow_origin or [])
+    loading = ModelOptions.from_context(command).continue_on_driver()
+    with bind_socket(host, port) as socket:
+        access = AccessPolicy.from_options(
+            socket.getsockname()[0], api_key or [], no_api_key, allow_origin or []
+        )
         from moekit.server.app import create_app
 
-        loader = loading.loader()
-        loader.defaults = loader.defaults.updated(speculate=speculate)
+        loader = loading.build_loader()
+        loader.default_sampling_params = loader.default_sampling_params.with_overrides(
+            speculate=speculate
+        )
         app = create_app(loader.load(), adapter or model, access, max_queue, expert_metrics)
-        run(app, socket, access, shutdown_timeout)
+        run_server(app, socket, access, shutdown_timeout)

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from moekit import console
 from moekit.cli import options as o
-from moekit.cli.signals import stop_at_sigterm
-from moekit.console import size
-from moekit.training.settings import KINDS, preset_names
+from moekit.cli.signals import install_sigterm_handler
+from moekit.training.args import ARGS_BY_TASK, list_presets
+from moekit.utils import console
+from moekit.utils.console import format_bytes
 
 SHOWN_CHARACTERS = 1500
 SHOWN = {"full=True": "full", "full=False": "lora", "raw=False": "no-raw"}
@@ -34,7 +34,7 @@ SOURCES = {
         ),
     ],
 }
-PRESET = {"preset": Annotated[str | None, Option(help=f"A paper's: {', '.join(preset_names())}.")]}
+PRESET = {"preset": Annotated[str | None, Option(help=f"A paper's: {', '.join(list_presets())}.")]}
 SWITCHES = {
     "dry_run": Annotated[
         bool, Option("--dry-run", help="Show an example, what would be trained, and the memory.")
@@ -45,10 +45,10 @@ SWITCHES = {
 
 def _command(task: str, summary: str) -> Callable[..., None]:
     def command(dry_run: bool, as_json: bool, **given: Any) -> None:
-        from moekit.training.tasks import perform
+        from moekit.training.api import run_training
 
-        stop_at_sigterm()  # so that a scheduler's signal gets a checkpoint too
-        result = perform(task, dry_run=dry_run, **given)
+        install_sigterm_handler()  # so that a scheduler's signal gets a checkpoint too
+        result = run_training(task, dry_run=dry_run, **given)
         if console.silenced:
             return
         if as_json:
@@ -59,7 +59,7 @@ def _command(task: str, summary: str) -> Callable[..., None]:
             _print_result(result)
 
     kinds = SOURCES | (PRESET if task == "train" else {}) | SWITCHES
-    for field in dataclasses.fields(KINDS[task]):
+    for field in dataclasses.fields(ARGS_BY_TASK[task]):
         shown = (
             False
             if field.default is None
@@ -91,11 +91,11 @@ dpo = _command("dpo", "Tune a model towards chosen answers, and away from reject
 
 
 def _print_result(result: dict[str, Any]) -> None:
-    from moekit.training.progress import scores
+    from moekit.training.loggers import format_metrics
 
     before = result["before"].get("eval_loss")
     start = "" if before is None else f" (held-out loss was {before:.4f})"
-    print(f"Step {result['step']:,}: {scores(result)}{start}.")
+    print(f"Step {result['step']:,}: {format_metrics(result)}{start}.")
     print(f"Use it with -m {result['out']}")
 
 
@@ -113,7 +113,7 @@ def _print_plan(f: dict[str, Any], titles: list[str]) -> None:
     method = (
         "every weight" if f["method"] == "full" else "LoRA on attention, experts and other FFNs"
     )
-    parts = ", ".join(f"{size(count)} {use}" for use, count in f["memory"].items() if count)
+    parts = ", ".join(f"{format_bytes(count)} {use}" for use, count in f["memory"].items() if count)
     lines = {
         "Model": f"{f['total_parameters']:,} parameters, {f['active_parameters']:,} active",
         "Trained": f"{f['trained_parameters']:,} parameters: {method}",
@@ -122,8 +122,8 @@ def _print_plan(f: dict[str, Any], titles: list[str]) -> None:
         "Mixture": ", ".join(f"{each['share']:.0%} {each['data']}" for each in f["mixture"]),
         "Steps": f"{f['steps']:,}, at a rate of up to {f['lr']:g}; balance factor {f['balance']:g}",
         "Computing": f["computing"],
-        "Memory": f"{size(sum(f['memory'].values()))} ({parts}), which "
-        f"{'fits' if f['fits'] else 'does not fit'} in {size(f['available_memory'])}",
+        "Memory": f"{format_bytes(sum(f['memory'].values()))} ({parts}), which "
+        f"{'fits' if f['fits'] else 'does not fit'} in {format_bytes(f['available_memory'])}",
     }
     for label, text in lines.items():
         print(f"{label:<11}{text}")

@@ -14,21 +14,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.checkpoint import formats
-from moekit.checkpoint.encoder import BlockReader
-from moekit.checkpoint.load import assemble, read_into
-from moekit.checkpoint.source import Source
-from moekit.checkpoint.tensors import Band, Reader, parameter_shapes
+from moekit.checkpoint.load import build_model, read_into
+from moekit.checkpoint.reader import RowSlice, WeightReader, parameter_shapes
+from moekit.checkpoint.source import CheckpointSource
+from moekit.checkpoint.weight_encoder import BlockReader
 from moekit.config import ModelConfig
+from moekit.data.reader import DatasetLike
+from moekit.data.token_chunks import iter_token_chunks
 from moekit.errors import MoekitError
 from moekit.model.transformer import Transformer
 from moekit.ops.batch import Batch
 from moekit.ops.interface import ExpertWeights, Routing
-from moekit.ops.reference import Reference
-from moekit.text.documents import passages
-from moekit.text.records import Data
-from moekit.weights.blocks import Blocks
-from moekit.weights.compensate import compensated
-from moekit.weights.quantise import quantise
+from moekit.ops.reference import ReferenceOps
+from moekit.quant.formats import QuantizedMatrix
+from moekit.quant.gptq import gptq_quantize
+from moekit.quant.rtn import quantize
 
 WINDOW = 512
 
@@ -43,42 +43,44 @@ in part in another. It grows where an expert has few tokens.
 """
 
 
-def read_windows(data: Data, source: Source, config: ModelConfig, most: int) -> list[list[int]]:
-    if (tokenizer := source.tokenizer()) is None:
+def load_calibration_samples(
+    data: DatasetLike, source: CheckpointSource, config: ModelConfig, most: int
+) -> list[list[int]]:
+    if (tokenizer := source.load_tokenizer()) is None:
         raise MoekitError(f"{source.name} has no tokenizer, which calibration needs. Add one.")
     opening = tokenizer.encode_prompt("")
-    length = min(WINDOW, config.context) - len(opening)
-    return [opening + passage.ids for passage in passages(data, tokenizer, length, most)]
+    length = min(WINDOW, config.max_position_embeddings) - len(opening)
+    return [opening + passage.ids for passage in iter_token_chunks(data, tokenizer, length, most)]
 
 
-class Calibration:
+class GptqCalibrator:
     """Layers must be asked for in order."""
 
     def __init__(
-        self, config: ModelConfig, read: Reader, plain: BlockReader, windows: list[list[int]]
+        self, config: ModelConfig, read: WeightReader, plain: BlockReader, windows: list[list[int]]
     ) -> None:
         self._plain = plain
         self._config, self._read, self._shapes = config, read, parameter_shapes(config)
-        self._batches = [Batch.of_ids(torch.tensor(ids)) for ids in windows]
+        self._batches = [Batch.from_input_ids(torch.tensor(ids)) for ids in windows]
         self._lengths, self._layer = [len(ids) for ids in windows], -1
-        self._rounded: dict[tuple[str, int], Blocks] = {}
+        self._rounded: dict[tuple[str, int], QuantizedMatrix] = {}
         self._counts: list[int] = []
-        ids = torch.cat([batch.ids for batch in self._batches])
+        ids = torch.cat([batch.input_ids for batch in self._batches])
         self._stream = self._whole("embedding")[ids] * config.embedding_scale
         self._branch = torch.zeros_like(self._stream)
         is_first = torch.cat([batch.positions == 0 for batch in self._batches])
         self._emphasis = torch.where(is_first, FIRST_TOKEN**0.5, 1.0)[:, None]
 
-    def blocks(self, band: Band, kind: str) -> Blocks:
+    def read_blocks(self, band: RowSlice, kind: str) -> QuantizedMatrix:
         if kind != "q4":
             return self._plain(band, kind)
         while self._layer < int(band.parameter.split(".")[1]):
             with _fast_products():
                 self._next_layer()
         kind, codes, factors = self._rounded[band.parameter, band.matrix]
-        return Blocks(kind, codes[band.start : band.stop], factors[band.start : band.stop])
+        return QuantizedMatrix(kind, codes[band.start : band.stop], factors[band.start : band.stop])
 
-    def coverage(self) -> dict[str, Any]:
+    def get_coverage_stats(self) -> dict[str, Any]:
         counts = sorted(self._counts)
         return {
             "calibration_tokens": sum(self._lengths),
@@ -92,8 +94,10 @@ class Calibration:
         self._layer += 1
         self._rounded.clear()
         own = [name for name in self._shapes if name.startswith(f"layers.{self._layer}.")]
-        bulk = [name for name in own if formats.is_bulk(self._config, name, self._shapes[name])]
-        model = assemble(
+        bulk = [
+            name for name in own if formats.is_expert_weight(self._config, name, self._shapes[name])
+        ]
+        model = build_model(
             self._config, {name: self._whole(name) for name in own if name not in bulk}
         )
         ops = self._run_to_the_experts(model)
@@ -115,11 +119,11 @@ class Calibration:
             self._branch.index_add_(0, tokens, y * gate)
             self._counts.append(len(tokens))
 
-    def _run_to_the_experts(self, model: Transformer) -> "_Deferring":
-        ops, layer = _Deferring(), model.layers[self._layer]
+    def _run_to_the_experts(self, model: Transformer) -> "_ExpertInputCaptureOps":
+        ops, layer = _ExpertInputCaptureOps(), model.layers[self._layer]
         streams, branches = self._stream.split(self._lengths), self._branch.split(self._lengths)
         for batch, stream, branch in zip(self._batches, streams, branches, strict=True):
-            rotations = ops.rotations(batch.positions, model.frequencies)
+            rotations = ops.rope_cos_sin(batch.positions, model.inv_freq)
             stream[:], branch[:] = layer(stream, branch, rotations, batch, ops)
         return ops
 
@@ -130,7 +134,7 @@ class Calibration:
         return read_into(matrix, name, lambda band: self._read(band._replace(matrix=expert)))
 
 
-class _Deferring(Reference):
+class _ExpertInputCaptureOps(ReferenceOps):
     """Leaves out the experts whose weights were not read, and keeps their inputs."""
 
     def __init__(self) -> None:
@@ -141,32 +145,32 @@ class _Deferring(Reference):
         x: Tensor,
         weights: ExpertWeights,
         routing: Routing | None = None,
-        onto: Tensor | None = None,
+        add_to: Tensor | None = None,
     ) -> Tensor:
         if not weights.gate.is_meta:
-            return super().experts(x, weights, routing, onto)
+            return super().experts(x, weights, routing, add_to)
         ids, gates = routing[:2] if routing else (torch.zeros(len(x), 1), torch.ones(len(x), 1))
         self.deferred.append((x, ids, gates))
-        return torch.zeros_like(x) if onto is None else onto
+        return torch.zeros_like(x) if add_to is None else add_to
 
 
 def _round_network(
     x: Tensor, emphasis: Tensor, stream: Tensor, gate: Tensor, up: Tensor, down: Tensor
-) -> tuple[list[Blocks], Tensor]:
+) -> tuple[list[QuantizedMatrix], Tensor]:
     """One expert's three matrices, and its outputs with them.
 
     A token's error counts relative to the residual `stream`'s length, or to the output's if that
     is longer. Otherwise the few tokens with a thousand times the usual would decide everything.
     """
     if not len(x):
-        return [quantise(weight.numpy(), "q4") for weight in (gate, up, down)], x
+        return [quantize(weight.numpy(), "q4") for weight in (gate, up, down)], x
     gate_up = torch.cat([gate, up])
     g, u = (x @ gate_up.T).chunk(2, 1)
     opening = g.sigmoid()
     exact = opening * g * u
     emphasis = emphasis / (stream.square() + exact.square() @ down.square().sum(0)[:, None]).sqrt()
     slope = (opening.square() * (g.square() + u.square())).mean(1, keepdim=True).sqrt()
-    _, codes, scales = first = compensated(gate_up, _moments(x * (emphasis * slope)))
+    _, codes, scales = first = gptq_quantize(gate_up, _moments(x * (emphasis * slope)))
     g, u = (x @ _values(first, gate_up).T).chunk(2, 1)
     hidden = F.silu(g) * u
 
@@ -174,11 +178,12 @@ def _round_network(
     weighted = hidden * emphasis
     moments = _moments(weighted)
     missed = (weighted.T @ ((exact - hidden) * emphasis)) @ down.T
-    last = compensated(
+    last = gptq_quantize(
         down + torch.cholesky_solve(missed, torch.linalg.cholesky(moments)).T, moments
     )
     halves = [
-        Blocks("q4", *half) for half in zip(np.split(codes, 2), np.split(scales, 2), strict=True)
+        QuantizedMatrix("q4", *half)
+        for half in zip(np.split(codes, 2), np.split(scales, 2), strict=True)
     ]
     return [*halves, last], hidden @ _values(last, down).T
 
@@ -204,5 +209,5 @@ def _fast_products() -> Iterator[None]:
         products.fp32_precision = before
 
 
-def _values(blocks: Blocks, like: Tensor) -> Tensor:
-    return torch.from_numpy(blocks.values()[:, : like.shape[1]])
+def _values(blocks: QuantizedMatrix, like: Tensor) -> Tensor:
+    return torch.from_numpy(blocks.dequantize()[:, : like.shape[1]])

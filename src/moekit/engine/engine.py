@@ -8,22 +8,29 @@ import time
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 import torch
+from torch import nn
 
 from moekit.engine import threads
-from moekit.engine.hooks import refuse_hooks
-from moekit.engine.pages import PagePool
-from moekit.engine.placement import Placement
-from moekit.engine.planner import Flight, Planner
+from moekit.engine.batch_builder import BatchBuilder, InflightBatch
+from moekit.engine.kv_cache import PrefixCache
+from moekit.engine.memory import MemoryPlan
 from moekit.engine.request import Request
-from moekit.engine.runner import CpuRunner, Job, Prediction, Runner, spans
+from moekit.engine.routing import ExpertLoadCounter
+from moekit.engine.runners.base import (
+    CpuRunner,
+    ModelRunner,
+    RunnerInput,
+    RunnerOutput,
+    slices_from_lengths,
+)
 from moekit.engine.scheduler import Scheduler
-from moekit.engine.steering import Load
 from moekit.errors import MoekitError
 from moekit.model.transformer import Transformer
-from moekit.ops import PAGE
+from moekit.ops import PAGE_SIZE
 
 FORK_WAIT_SECONDS = 10
 FORKED = (
@@ -35,10 +42,10 @@ _ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 @dataclass
-class Tally:
-    steps: int = 0
-    drafted: int = 0
-    accepted: int = 0
+class EngineStats:
+    num_steps: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 class Engine:
@@ -47,22 +54,22 @@ class Engine:
     Any thread may submit requests, and all that are running share each step.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.tally = runner, Tally()
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner, self.stats = runner, EngineStats()
         self.scheduler: Scheduler[Request] = self._new_scheduler()
-        self.failure: str | None = None  # the kind of the last step's error, if it had one
-        self._planner, self._lock = Planner(runner), threading.Lock()
+        self.last_error_type: str | None = None  # the kind of the last step's error, if it had one
+        self._planner, self._lock = BatchBuilder(runner), threading.Lock()
         self._arrivals: list[Request] = []
         self._loop_ended: threading.Event | None = None  # None while the engine is idle
-        self._ahead: Flight | None = None
-        self._load: Load | None = None
+        self._ahead: InflightBatch | None = None
+        self._load: ExpertLoadCounter | None = None
         self._is_lost_to_fork = False
         _ENGINES.add(self)
         _watch_forks()
 
     @classmethod
-    def around(cls, model: Transformer, placement: Placement) -> "Engine":
-        return cls(runner_for(model, placement))
+    def from_model(cls, model: Transformer, placement: MemoryPlan) -> "Engine":
+        return cls(build_runner(model, placement))
 
     def submit(self, requests: Iterable[Request]) -> None:
         if self._is_lost_to_fork:
@@ -72,15 +79,15 @@ class Engine:
             if self._loop_ended is None or self._loop_ended.is_set():
                 self._loop_ended = threads.start(self._run)
 
-    def count_load(self) -> Load:
+    def track_expert_load(self) -> ExpertLoadCounter:
         """From now on, count the tokens that each expert takes."""
-        self._load = self._load or Load(self.runner.placement.config)
-        self._planner.traces_all = True
+        self._load = self._load or ExpertLoadCounter(self.runner.memory_plan.config)
+        self._planner.always_return_routing = True
         return self._load
 
-    def expect_arrivals(self) -> None:
+    def limit_step_latency(self) -> None:
         """From now on, keep steps short enough that a request which arrives can start soon."""
-        self._planner.expects_arrivals = True
+        self._planner.limits_step_latency = True
 
     def before_fork(self) -> None:
         """The loop outlives its last answer by a moment, which must not count as being busy."""
@@ -90,15 +97,19 @@ class Engine:
 
     def after_fork(self) -> None:
         """In the child, which has no other threads. Only an idle engine's own memory is whole."""
-        is_in_memory = isinstance(self.runner, CpuRunner) and not self.runner.placement.is_paged
+        is_in_memory = (
+            isinstance(self.runner, CpuRunner) and not self.runner.memory_plan.offloads_experts
+        )
         self._is_lost_to_fork |= self._loop_ended is not None or not is_in_memory
         self._lock = threading.Lock()
         for request in (*self._arrivals, *self._requests()):
             request.close(MoekitError(FORKED))
 
     def _new_scheduler(self) -> Scheduler[Request]:
-        placement = self.runner.placement
-        return Scheduler(PagePool(placement.pages, PAGE), placement.step_tokens)
+        placement = self.runner.memory_plan
+        return Scheduler(
+            PrefixCache(placement.num_pages, PAGE_SIZE), placement.max_num_batched_tokens
+        )
 
     def _run(self) -> None:
         while True:
@@ -106,11 +117,11 @@ class Engine:
                 if not self._gather():
                     return
                 self._step()
-                self.failure = None
+                self.last_error_type = None
             except BaseException as error:  # which is all that a panic in a Rust library is
                 # A failed step leaves pages half written, so the whole cache is forgotten.
                 failed, self.scheduler = self._requests(), self._new_scheduler()
-                self._ahead, self.failure = None, type(error).__name__
+                self._ahead, self.last_error_type = None, type(error).__name__
                 for request in failed:
                     request.close(error)
 
@@ -140,40 +151,45 @@ class Engine:
             time.sleep(0.001)
             return
         # A GPU starts on the next step while the host reads this one's results.
-        self._ahead = self._planner.launch_after(flight, self.scheduler)
-        predictions, routes = flight.launch.wait(), flight.launch.routes()
-        self.tally.steps += 1
+        self._ahead = self._planner.launch_ahead(flight, self.scheduler)
+        predictions, routes = flight.handle.wait(), flight.handle.get_routing()
+        self.stats.num_steps += 1
         if self._load:
             self._load.add(routes[: len(routes) // 2])
-        if any(request.wants_experts for request, _ in flight.step.work):
-            predictions = _with_experts(predictions, flight.jobs, routes)
+        if any(request.needs_routing for request, _ in flight.scheduler_output.scheduled):
+            predictions = _with_experts(predictions, flight.inputs, routes)
         for (request, count), job, prediction in zip(
-            flight.step.work, flight.jobs, predictions, strict=True
+            flight.scheduler_output.scheduled, flight.inputs, predictions, strict=True
         ):
             if not request.closed:
                 self._deliver(request, count, job, prediction)
-        self._planner.time(flight)
+        self._planner.record_latency(flight)
 
-    def _deliver(self, request: Request, count: int, job: Job, prediction: Prediction) -> None:
+    def _deliver(
+        self, request: Request, count: int, job: RunnerInput, prediction: RunnerOutput
+    ) -> None:
         """A draft's rows are handed over one by one, for as long as it agrees with the request."""
-        draft = job.chunk.ids[count:]
-        certain = job.chunk.wanted - len(draft)
-        self.tally.drafted += len(draft)
+        draft = job.chunk.token_ids[count:]
+        certain = job.chunk.num_logits - len(draft)
+        self.stats.num_draft_tokens += len(draft)
         self.scheduler.advance(request, count)
         try:
-            request.observe(prediction)
+            request.on_chunk(prediction)
             if certain:
-                request.receive(prediction.rows(0, certain))
+                request.on_output(prediction.slice_rows(0, certain))
             for row, token in enumerate(draft, certain):
-                if request.tokens[request.cached :] != [token] or not request.is_ready():
+                if (
+                    request.token_ids[request.num_computed_tokens :] != [token]
+                    or not request.is_ready()
+                ):
                     break
-                self.tally.accepted += 1
+                self.stats.num_accepted_tokens += 1
                 self.scheduler.advance(request, 1)
-                request.receive(prediction.rows(row, row + 1))
+                request.on_output(prediction.slice_rows(row, row + 1))
         except BaseException as error:
             self._retire(request, error)
             return
-        if request.cached == len(request.tokens):
+        if request.num_computed_tokens == len(request.token_ids):
             self._retire(request)
 
     def _retire(self, request: Request, error: BaseException | None = None) -> None:
@@ -182,24 +198,28 @@ class Engine:
         request.close(error)
 
 
-def runner_for(model: Transformer, placement: Placement) -> Runner:
-    if placement.uses_cpu_kernels or (placement.gpu and not placement.is_paged):
-        refuse_hooks(model)
+def build_runner(model: Transformer, placement: MemoryPlan) -> ModelRunner:
+    if placement.uses_cpu_kernels or (placement.gpu and not placement.offloads_experts):
+        forbid_forward_hooks(model)
     if placement.gpu is None:
         return CpuRunner(model, placement)
-    from moekit.engine.gpu_runner import GpuRunner  # imports Triton, which a CPU may not have
+    from moekit.engine.runners.gpu import GpuRunner  # imports Triton, which a CPU may not have
 
     return GpuRunner(model, placement)
 
 
 def _with_experts(
-    predictions: list[Prediction], jobs: list[Job], routes: list[np.ndarray]
-) -> list[Prediction]:
-    layers, tokens = len(routes) // 2, spans([len(job.chunk.ids) for job in jobs])
+    predictions: list[RunnerOutput], jobs: list[RunnerInput], routes: list[np.ndarray]
+) -> list[RunnerOutput]:
+    layers, tokens = (
+        len(routes) // 2,
+        slices_from_lengths([len(job.chunk.token_ids) for job in jobs]),
+    )
     ids, gates = np.stack(routes[:layers], 1), np.stack(routes[layers:], 1)
     return [
         p._replace(
-            experts=ids[own.stop - job.chunk.wanted : own.stop], trace=(ids[own], gates[own])
+            expert_ids=ids[own.stop - job.chunk.num_logits : own.stop],
+            chunk_routing=(ids[own], gates[own]),
         )
         for p, job, own in zip(predictions, jobs, tokens, strict=True)
     ]
@@ -225,3 +245,19 @@ def _watch_forks() -> None:
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=before, after_in_child=in_child)
+
+
+# Forward hooks on a model whose steps are replayed without running its Python.
+
+
+def forbid_forward_hooks(model: nn.Module) -> None:
+    """CPU kernels and CUDA graphs are recorded once, so a hook added later would never fire."""
+    for module in model.modules():
+        vars(module).update(register_forward_hook=_refuse, register_forward_pre_hook=_refuse)
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise MoekitError(
+        "This model runs as recorded kernels, so a hook would never fire. Hook the module that "
+        "moekit.load_model gives, or use return_experts=True to see the routing."
+    )

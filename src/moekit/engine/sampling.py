@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moekit.errors import MoekitError
-from moekit.files import read_json
+from moekit.utils.files import read_json
 
 RANGES: dict[str, tuple[Any, float, float]] = {
     "max_tokens": (Integral, 1, math.inf),
@@ -27,13 +27,13 @@ RANGES: dict[str, tuple[Any, float, float]] = {
     "logprobs": (Integral, 0, 100),
     "experts_per_token": (Integral, 1, math.inf),
 }
-NOT_FINITE = -1
+INVALID_TOKEN_ID = -1
 """Chosen in place of a token when the logits are broken."""
 
 BANNED = np.float32(-1e30)
 """A finite shift, so that a banned token can still be chosen where a grammar allows no other."""
 
-STRUCTURED_OUTPUTS = ("json_schema", "regex", "choice", "grammar")
+STRUCTURED_OUTPUT_OPTIONS = ("json_schema", "regex", "choice", "grammar")
 SWITCHES = ("ignore_eos", "skip_special_tokens", "echo", "return_experts", "speculate")
 NO_IDS = np.empty(0, np.intp)
 GENERATION_CONFIG = "generation_config.json"
@@ -41,7 +41,7 @@ FROM_CHECKPOINT = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The options of a generation. `docs/usage.md` describes each."""
 
     max_tokens: int | None = None
@@ -106,7 +106,7 @@ class Sampling:
     @property
     def structured_outputs(self) -> dict[str, Any]:
         """The options that constrain the answer's text and are set. There is one at most."""
-        values = {name: getattr(self, name) for name in STRUCTURED_OUTPUTS}
+        values = {name: getattr(self, name) for name in STRUCTURED_OUTPUT_OPTIONS}
         return {name: value for name, value in values.items() if value is not None}
 
     @property
@@ -118,17 +118,17 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     @classmethod
-    def from_checkpoint(cls, folder: Path, model: str) -> "Sampling":
+    def from_checkpoint(cls, folder: Path, model: str) -> "SamplingParams":
         given = read_json(folder / GENERATION_CONFIG)
         options = {name: given.get(name) for name in FROM_CHECKPOINT}
         if given.get("do_sample") is False:
             options["temperature"] = 0
         try:
-            return cls().updated(**options)
+            return cls().with_overrides(**options)
         except MoekitError as error:
             raise MoekitError(f"In the {GENERATION_CONFIG} of {model}, {error}") from None
 
-    def updated(self, **options: Any) -> "Sampling":
+    def with_overrides(self, **options: Any) -> "SamplingParams":
         """With these options changed. One that is `None` stays as it is."""
         names = [option.name for option in fields(self)]
         if unknown := options.keys() - names:
@@ -146,21 +146,21 @@ class Logprob(NamedTuple):
     top: dict[int, float]  # the likeliest tokens, best first
 
 
-class Draw(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """All that the choice of one token depends on, besides its logits."""
 
-    options: Sampling
+    sampling_params: SamplingParams
     uniform: float
-    repeated: np.ndarray  # ids that take the repetition penalty
-    shifted: np.ndarray  # ids whose logits then move; one may come twice
-    shifts: np.ndarray
+    penalized_ids: np.ndarray  # ids that take the repetition penalty
+    bias_ids: np.ndarray  # ids whose logits then move; one may come twice
+    bias_values: np.ndarray
 
 
 class Sampler:
     """One request's state. Its n-th token takes its n-th random number, whatever else runs."""
 
     def __init__(
-        self, options: Sampling, prompt: Sequence[int], eos_ids: Iterable[int] = ()
+        self, options: SamplingParams, prompt: Sequence[int], eos_ids: Iterable[int] = ()
     ) -> None:
         self._options = options
         self._random = np.random.default_rng(
@@ -178,7 +178,7 @@ class Sampler:
         self._until_end = options.min_tokens  # tokens that must come before one of those
         self._generated: Counter[int] = Counter()
 
-    def draw(self, skipped: int = 0) -> Draw:
+    def get_metadata(self, skipped: int = 0) -> SamplingMetadata:
         """For the next token, or for a later one if no penalty depends on those between."""
         options, repeated, (shifted, shifts) = self._options, NO_IDS, self._biases
         while len(self._uniforms) <= skipped:
@@ -194,10 +194,10 @@ class Sampler:
         if skipped < self._until_end:
             shifted = np.append(shifted, self._ends)
             shifts = np.append(shifts, np.full(len(self._ends), BANNED))
-        return Draw(options, self._uniforms[skipped], repeated, shifted, shifts)
+        return SamplingMetadata(options, self._uniforms[skipped], repeated, shifted, shifts)
 
     def accept(self, token: int) -> None:
-        if token == NOT_FINITE:
+        if token == INVALID_TOKEN_ID:
             raise MoekitError(
                 "The model's logits are not finite. Check that its weights are sound."
             )
@@ -207,20 +207,20 @@ class Sampler:
         self._generated[token] += 1
 
 
-def choose(logits: np.ndarray, draw: Draw) -> int:
-    if len(draw.repeated) or len(draw.shifted):
-        logits, penalty = logits.copy(), np.float32(draw.options.repetition_penalty)
-        logits[draw.repeated] *= penalty ** -np.sign(logits[draw.repeated])
-        np.add.at(logits, draw.shifted, draw.shifts)
+def sample_token(logits: np.ndarray, draw: SamplingMetadata) -> int:
+    if len(draw.penalized_ids) or len(draw.bias_ids):
+        logits, penalty = logits.copy(), np.float32(draw.sampling_params.repetition_penalty)
+        logits[draw.penalized_ids] *= penalty ** -np.sign(logits[draw.penalized_ids])
+        np.add.at(logits, draw.bias_ids, draw.bias_values)
     token = int(logits.argmax())
     if not math.isfinite(logits[token]):
-        return NOT_FINITE
-    if draw.options.is_greedy:
+        return INVALID_TOKEN_ID
+    if draw.sampling_params.is_greedy:
         return token
-    return _invert(_weights(logits, logits[token], draw.options), draw.uniform)
+    return _invert(_weights(logits, logits[token], draw.sampling_params), draw.uniform)
 
 
-def _weights(logits: np.ndarray, top: np.float32, options: Sampling) -> np.ndarray:
+def _weights(logits: np.ndarray, top: np.float32, options: SamplingParams) -> np.ndarray:
     """Each token's weight after temperature, top-k, top-p and min-p, in that order."""
     weights = logits - top
     weights *= np.float32(1 / options.temperature)
@@ -267,7 +267,7 @@ def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
-def log_probabilities(logits: np.ndarray, token: int, alternatives: int) -> Logprob:
+def compute_logprobs(logits: np.ndarray, token: int, alternatives: int) -> Logprob:
     top = logits.max()
     normaliser = float(top) + math.log(np.exp(logits - top).sum(dtype=np.float64))
     others = {int(i): float(logits[i]) - normaliser for i in likeliest(logits, alternatives)}

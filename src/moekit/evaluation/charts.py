@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moekit.errors import MoekitError, needing_extra
+from moekit.errors import MoekitError, require_extra
 from moekit.evaluation.suite import PAPER_MODELS
-from moekit.files import replacing
-from moekit.outputs import require_vacant
+from moekit.utils.files import atomic_replace
+from moekit.utils.output_paths import require_output_path
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#555555")
 """Okabe and Ito's, for the colour-blind. Markers differ too."""
@@ -17,19 +17,19 @@ MARKERS = "osD^vPX"
 Result = dict[str, Any]
 
 
-def require_chart(path: Path | None, overwrite: bool) -> None:
+def check_chart_path(path: Path | None, overwrite: bool) -> None:
     """Before the work that it is to show."""
     if path is None:
         return
-    with needing_extra("eval"):
+    with require_extra("eval"):
         import matplotlib  # noqa: F401
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise MoekitError(f"Cannot draw {path}. End its name with .png, .svg or .pdf.")
-    require_vacant(path, overwrite)
+    require_output_path(path, overwrite)
 
 
 @contextmanager
-def panels(path: Path, title: str, count: int = 1, columns: int = 4) -> Iterator[list[Any]]:
+def open_figure(path: Path, title: str, count: int = 1, columns: int = 4) -> Iterator[list[Any]]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -39,30 +39,30 @@ def panels(path: Path, title: str, count: int = 1, columns: int = 4) -> Iterator
         figure = Figure((max(4.2 * columns, 6), 3.4 * rows + 0.3), layout="constrained")
         figure.suptitle(title, fontsize=11)
         yield [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-        with replacing(path) as partial:
+        with atomic_replace(path) as partial:
             figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
 
 
-def look(index: int) -> dict[str, str]:
+def get_series_style(index: int) -> dict[str, str]:
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
-def title_of(result: Result) -> str:
+def format_title(result: Result) -> str:
     return f"{Path(result['adapter'] or result['model']).name}, {result['weights']}"
 
 
 def draw_perplexity(results: Sequence[Result], path: Path) -> None:
     windows = [each["window"] for each in results]
-    with panels(path, title_of(results[0])) as (axes,):
-        axes.plot(windows, [each["perplexity"] for each in results], **look(0))
+    with open_figure(path, format_title(results[0])) as (axes,):
+        axes.plot(windows, [each["perplexity"] for each in results], **get_series_style(0))
         axes.set(xscale="log", xlabel="Context, in tokens", ylabel="Perplexity")
         axes.set_xticks(windows, [f"{window:,}" for window in windows])
         axes.minorticks_off()
 
 
 def draw_passkey(result: Result, path: Path) -> None:
-    title = f"Passkey: {title_of(result)}, {result['trials']} trial(s) a cell"
-    with panels(path, title) as (axes,):
+    title = f"Passkey: {format_title(result)}, {result['trials']} trial(s) a cell"
+    with open_figure(path, title) as (axes,):
         by_depth = list(zip(*result["grid"], strict=True))
         axes.imshow(by_depth, cmap="cividis", vmin=0, vmax=1, aspect="auto", origin="lower")
         for row, shares in enumerate(by_depth):
@@ -77,7 +77,7 @@ def draw_passkey(result: Result, path: Path) -> None:
 def draw_tasks(result: Result, path: Path) -> None:
     """Score against active parameters: Figure 3 of the Mixtral paper."""
     title = "Scores against active parameters. The other models' are the Mixtral paper's."
-    with panels(path, title, len(result["tasks"]), 3) as every:
+    with open_figure(path, title, len(result["tasks"]), 3) as every:
         for axes, (name, task) in zip(every, result["tasks"].items(), strict=True):
             for index, family in enumerate(("Llama", "Mi"), 1):
                 names = sorted(
@@ -88,12 +88,14 @@ def draw_tasks(result: Result, path: Path) -> None:
                     [100 * task["paper"][m] for m in names],
                 )
                 label = "Llama 2" if family == "Llama" else "Mistral 7B, Mixtral 8x7B"
-                axes.plot(*points, label=label if names else None, **look(index))
+                axes.plot(*points, label=label if names else None, **get_series_style(index))
             whisker = task["interval"] and [
                 [100 * abs(end - task["score"])] for end in task["interval"]
             ]
             ours = result["active_parameters"] / 1e9, 100 * task["score"]
-            axes.errorbar(*ours, whisker, label=title_of(result), linestyle="", **look(0))
+            axes.errorbar(
+                *ours, whisker, label=format_title(result), linestyle="", **get_series_style(0)
+            )
             axes.set(xscale="log", xlabel="Active parameters, in billions", ylim=(0, 100))
             axes.set(title=f"{name}, {task['samples']:,} questions", ylabel=f"{task['metric']}, %")
             axes.xaxis.set_major_formatter("{x:g}")
@@ -102,14 +104,18 @@ def draw_tasks(result: Result, path: Path) -> None:
 
 def draw_ablations(results: dict[str, Result], path: Path) -> None:
     """Figures 4 and 5 of DeepSeekMoE, for one model or several."""
-    with panels(path, "Loss with other experts, and no retraining", 2) as (left, right):
+    with open_figure(path, "Loss with other experts, and no retraining", 2) as (left, right):
         for index, (name, result) in enumerate(results.items()):
             disabled, chosen, swap = result["disabled"], result["chosen"], result["without_shared"]
             shares = [100 * each["count"] / result["experts"] for each in disabled]
-            left.plot(shares, [each["loss"] for each in disabled], label=name, **look(index))
-            right.plot([c["count"] for c in chosen], [c["loss"] for c in chosen], **look(index))
+            left.plot(
+                shares, [each["loss"] for each in disabled], label=name, **get_series_style(index)
+            )
+            right.plot(
+                [c["count"] for c in chosen], [c["loss"] for c in chosen], **get_series_style(index)
+            )
             if swap:
-                hollow = look(index) | {"markerfacecolor": "none", "linestyle": ""}
+                hollow = get_series_style(index) | {"markerfacecolor": "none", "linestyle": ""}
                 right.plot(*(point := (swap["count"], swap["loss"])), **hollow)
                 beside = {"xytext": (-8, -3), "textcoords": "offset points", "ha": "right"}
                 right.annotate("Shared swapped for routed", point, fontsize=9, **beside)

@@ -8,13 +8,13 @@ import lm_eval.models  # noqa: F401  (it registers its own only if the registry 
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 
-from moekit import DEFAULT_MODEL, console
+from moekit import DEFAULT_MODEL
 from moekit.errors import MoekitError
-from moekit.evaluation.perplexity import opening_token, perplexity
-from moekit.evaluation.scoring import answers, log_likelihoods
-from moekit.llm import LLM
-from moekit.loading import load
-from moekit.text.chat import Ending
+from moekit.evaluation.perplexity import get_prefix_token_id, perplexity
+from moekit.evaluation.scoring import compute_log_likelihoods, generate_texts
+from moekit.llm import LLM, load
+from moekit.text.chat import PromptEnding
+from moekit.utils import console
 
 MAX_TOKENS = 256
 """Of an answer whose task sets no limit, as in the harness's other back ends."""
@@ -68,26 +68,29 @@ class MoekitLM(TemplateLM):
     ) -> None:
         super().__init__()
         self.llm = pretrained if isinstance(pretrained, LLM) else _load(pretrained, options)
-        self.cut = 0  # prompts that have lost their start
-        self.max_length, self._seed = min(max_length or self.llm.context, self.llm.context), seed
-        self._tokenizer = self.llm.prompts.require_tokenizer()
+        self.num_truncated = 0  # prompts that have lost their start
+        self.max_length, self._seed = (
+            min(max_length or self.llm.max_model_len, self.llm.max_model_len),
+            seed,
+        )
+        self._tokenizer = self.llm.input_processor.require_tokenizer()
 
     @property
     def eot_token_id(self) -> int:
-        return opening_token(self.llm)
+        return get_prefix_token_id(self.llm)
 
     @property
     def tokenizer_name(self) -> str:
-        return str(self.llm.identity["model"]).replace("/", "__")
+        return str(self.llm.model_info["model"]).replace("/", "__")
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
         if isinstance(string, RenderedChat):
-            ending = Ending.OPEN_MESSAGE if string.is_open else Ending.GENERATION_PROMPT
-            return self.llm.prompts.conversation(string.messages, ending=ending)
+            ending = PromptEnding.OPEN_MESSAGE if string.is_open else PromptEnding.GENERATION_PROMPT
+            return self.llm.input_processor.encode_chat(string.messages, ending=ending)
         if add_special_tokens is False:
-            return self._tokenizer.encode_markup(string)
+            return self._tokenizer.encode_with_special_tokens(string)
         return self._tokenizer.encode_prompt(string)
 
     def chat_template(self, chat_template: bool | str = False) -> str:
@@ -114,13 +117,13 @@ class MoekitLM(TemplateLM):
         # whose last token merges with it, does not show how the model would go on.
         if whole == prompt + answer and written in (continuation, f" {continuation.lstrip(' ')}"):
             return prompt, answer
-        return prompt, self._tokenizer.encode_within(continuation)
+        return prompt, self._tokenizer.encode_continuation(continuation)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [
             (self._fitted(context, len(ending) - 1), ending) for _, context, ending in requests
         ]
-        return log_likelihoods(self.llm, pairs)
+        return compute_log_likelihoods(self.llm, pairs)
 
     def loglikelihood_rolling(
         self, requests: Sequence[Any], disable_tqdm: bool = False
@@ -149,13 +152,13 @@ class MoekitLM(TemplateLM):
                 prompts.append((fitted, options))
         if unused := {name for request in requests for name in request.args[1]} - KNOWN_OPTIONS:
             console.note(f"These generation options are not applied: {', '.join(sorted(unused))}.")
-        return answers(self.llm, prompts)
+        return generate_texts(self.llm, prompts)
 
     def _fitted(self, context: list[int], following: int) -> list[int]:
         room = max(self.max_length - following, 1)
-        if len(context) > room and not self.cut:
+        if len(context) > room and not self.num_truncated:
             console.note(f"Some prompts lose their start, to fit in {self.max_length:,} tokens.")
-        self.cut += len(context) > room
+        self.num_truncated += len(context) > room
         return context[-room:] or [self.eot_token_id]
 
 

@@ -6,34 +6,34 @@ FEWEST_DOCUMENTS = 8
 """With fewer, the intervals are over windows."""
 
 
-class Clusters:
+class RatioEstimator:
     """A ratio of sums, whose error comes from how its clusters differ."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.num_clusters = 0
         self._sums: list[np.ndarray] = [np.zeros(())] * 5
 
     def add(self, hits: np.ndarray, trials: float) -> None:
         terms = hits, trials, np.square(hits, dtype=float), hits * trials, trials**2
         self._sums = [total + term for total, term in zip(self._sums, terms, strict=True)]
-        self.count += 1
+        self.num_clusters += 1
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:
         """The rate, and half of its interval, which is NaN for a single cluster."""
         hits, trials, hit_squares, products, trial_squares = self._sums
-        freedom = np.float64(self.count - 1)
+        freedom = np.float64(self.num_clusters - 1)
         with np.errstate(divide="ignore", invalid="ignore"):
             rate = hits / trials
             scatter = (hit_squares - 2 * rate * products + rate**2 * trial_squares).clip(0)
-            error = np.sqrt(scatter * self.count / freedom) / trials
+            error = np.sqrt(scatter * self.num_clusters / freedom) / trials
         return rate, error * _student(int(freedom))
 
 
-class Rate:
+class RateEstimator:
     """Takes windows in order, and groups them into documents."""
 
     def __init__(self) -> None:
-        self._windows, self._documents = Clusters(), Clusters()
+        self._windows, self._documents = RatioEstimator(), RatioEstimator()
         self._open: tuple[int, np.ndarray, float] | None = None
 
     def add(self, document: int, hits: np.ndarray, trials: float) -> None:
@@ -44,15 +44,15 @@ class Rate:
             self._close()
             self._open = document, hits, trials
 
-    def clusters(self) -> tuple[str, Clusters]:
+    def select_clusters(self) -> tuple[str, RatioEstimator]:
         """What the intervals are over. No window may follow."""
         self._close()
-        if self._documents.count >= FEWEST_DOCUMENTS:
+        if self._documents.num_clusters >= FEWEST_DOCUMENTS:
             return "documents", self._documents
         return "windows", self._windows
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.clusters()[1].estimate()
+        return self.select_clusters()[1].estimate()
 
     def _close(self) -> None:
         if self._open:

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import httpx2
 
-from moekit import console
 from moekit.errors import MoekitError
-from moekit.evaluation.files import Rows, rows_of
-from moekit.evaluation.scoring import answers
+from moekit.evaluation.local_data import Rows, read_file_rows
+from moekit.evaluation.scoring import generate_texts
 from moekit.llm import LLM
-from moekit.outputs import publishing
+from moekit.utils import console
+from moekit.utils.output_paths import stage_output
 
 TEMPERATURES = {"writing": 0.7, "roleplay": 0.7, "stem": 0.1, "humanities": 0.1}
 """The other categories are greedy."""
@@ -61,7 +61,7 @@ class Judge(NamedTuple):
 
 def read_questions(folder: Name, limit: int | None) -> Rows:
     """`limit` is for each category."""
-    questions = rows_of(Path(folder, "question.jsonl"))
+    questions = read_file_rows(Path(folder, "question.jsonl"))
     if not all(
         {"question_id", "category"} <= q.keys() and len(q.get("turns", ())) == 2 for q in questions
     ):
@@ -73,7 +73,7 @@ def read_questions(folder: Name, limit: int | None) -> Rows:
     return [question for each in by_category for question in each[:limit]]
 
 
-def answer(llm: LLM, questions: Rows, seed: int = 0) -> Rows:
+def generate_answers(llm: LLM, questions: Rows, seed: int = 0) -> Rows:
     """In FastChat's form."""
     chats: list[Rows] = [[] for _ in questions]
     for turn in range(2):
@@ -85,12 +85,12 @@ def answer(llm: LLM, questions: Rows, seed: int = 0) -> Rows:
                 "max_tokens": MAX_TOKENS,
             }
             prompts.append((chat, options | {"seed": seed + len(prompts)}))
-        for chat, text in zip(chats, answers(llm, prompts), strict=True):
+        for chat, text in zip(chats, generate_texts(llm, prompts), strict=True):
             chat.append({"role": "assistant", "content": text})
     return [
         {
             "question_id": question["question_id"],
-            "model_id": llm.identity["model"],
+            "model_id": llm.model_info["model"],
             "choices": [{"index": 0, "turns": [message["content"] for message in chat[1::2]]}],
         }
         for question, chat in zip(questions, chats, strict=True)
@@ -98,20 +98,20 @@ def answer(llm: LLM, questions: Rows, seed: int = 0) -> Rows:
 
 
 def save_answers(rows: Rows, path: Name, overwrite: bool = False) -> None:
-    with publishing(Path(path), overwrite) as staged:
+    with stage_output(Path(path), overwrite) as staged:
         staged.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-class Rubric:
+class JudgePrompts:
     """The folder's own prompts for the judge, and its reference answers."""
 
     def __init__(self, folder: Name, questions: Rows) -> None:
         self.questions, path = questions, Path(folder)
         beside = path.absolute().parent / "judge_prompts.jsonl"  # where FastChat keeps them
-        prompts = rows_of(path / beside.name if (path / beside.name).exists() else beside)
+        prompts = read_file_rows(path / beside.name if (path / beside.name).exists() else beside)
         self._templates = {row.get("name"): row for row in prompts}
         files = sorted(path.glob("reference_answer/*.jsonl"))[:1]
-        self._references = _turns([row for file in files for row in rows_of(file)])
+        self._references = _turns([row for file in files for row in read_file_rows(file)])
         for question in questions:
             if (
                 question["category"] in NEED_REFERENCES
@@ -135,7 +135,7 @@ class Rubric:
         return template["system_prompt"], template["prompt_template"].format(**fields)
 
 
-def judged(rubric: Rubric, given: Rows, judge: Judge) -> dict[str, Any]:
+def judge_answers(rubric: JudgePrompts, given: Rows, judge: Judge) -> dict[str, Any]:
     """A judge that fails at once is an error. One that fails later loses only those verdicts."""
     questions, turns = rubric.questions, _turns(given)
     if missing := [q["question_id"] for q in questions if q["question_id"] not in turns]:
@@ -152,7 +152,7 @@ def judged(rubric: Rubric, given: Rows, judge: Judge) -> dict[str, Any]:
         finally:
             advance(1)
 
-    with console.progress("Judging", len(others)) as advance, ThreadPoolExecutor(4) as pool:
+    with console.progress_bar("Judging", len(others)) as advance, ThreadPoolExecutor(4) as pool:
         ratings = list(zip(cases, [judge.rate(*first), *pool.map(rating, others)], strict=True))
 
     def mean(category: str | None = None, turns: Sequence[int] = (0, 1)) -> float | None:
@@ -178,13 +178,13 @@ def mt_bench(
 ) -> dict[str, Any]:
     """`folder` is FastChat's `mt_bench`. The result has the `answers`, and with a judge, scores."""
     questions = read_questions(folder, limit)
-    rubric = Rubric(folder, questions) if judge else None
+    rubric = JudgePrompts(folder, questions) if judge else None
     if judge:  # its failure would otherwise take the answers with it
         judge.rate("This is a test of the connection.", "Reply with [[1]].")
-    given = answer(llm, questions, seed)
+    given = generate_answers(llm, questions, seed)
     return (
-        llm.identity
-        | (judged(rubric, given, judge) if rubric and judge else {})
+        llm.model_info
+        | (judge_answers(rubric, given, judge) if rubric and judge else {})
         | {"answers": given}
     )
 

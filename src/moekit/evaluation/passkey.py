@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from moekit.errors import MoekitError
-from moekit.evaluation.scoring import answers
+from moekit.evaluation.scoring import generate_texts
 from moekit.llm import LLM
 
 INSTRUCTION = (
@@ -30,11 +30,13 @@ def passkey(
     seed: int = 0,
 ) -> dict[str, Any]:
     """The accuracy for each length, with the key at evenly spaced depths from first to last."""
-    tokenizer, random = llm.prompts.require_tokenizer(), np.random.default_rng(seed)
-    lengths = sorted(set(lengths or [n for n in LENGTHS if n <= llm.context] or [llm.context]))
-    if lengths[-1] > llm.context or positions < 1 or trials < 1:
+    tokenizer, random = llm.input_processor.require_tokenizer(), np.random.default_rng(seed)
+    lengths = sorted(
+        set(lengths or [n for n in LENGTHS if n <= llm.max_model_len] or [llm.max_model_len])
+    )
+    if lengths[-1] > llm.max_model_len or positions < 1 or trials < 1:
         raise MoekitError(
-            f"Give lengths of up to {llm.context:,}, and a position and a trial or more."
+            f"Give lengths of up to {llm.max_model_len:,}, and a position and a trial or more."
         )
     each = len(tokenizer.encode(FILLER * 2)) - len(tokenizer.encode(FILLER))
 
@@ -55,8 +57,10 @@ def passkey(
         prompt(lengths[row], depths[column], keys[row, column, n]) for row, column, n in cells
     ]
     found = np.zeros(keys.shape, bool)
-    texts = answers(llm, [(ids, {"max_tokens": ANSWER_TOKENS}) for ids in prompts], at_once=1)
+    texts = generate_texts(
+        llm, [(ids, {"max_tokens": ANSWER_TOKENS}) for ids in prompts], max_concurrency=1
+    )
     for cell, text in zip(cells, texts, strict=True):
         found[cell] = re.findall(r"\d+", text)[:1] == [str(keys[cell])]
     grid = {"lengths": lengths, "depths": depths, "trials": trials, "grid": found.mean(2).tolist()}
-    return llm.identity | {"accuracy": float(found.mean())} | grid
+    return llm.model_info | {"accuracy": float(found.mean())} | grid

@@ -8,7 +8,7 @@ class Benchmark(NamedTuple):
     folder: str  # that holds it there
     shots: int | None = 0  # or the task's own number
     metric: str = "acc"
-    paper: tuple[float, ...] = ()
+    paper_scores: tuple[float, ...] = ()
 
 
 PAPER_MODELS = {
@@ -54,4 +54,4 @@ SUITE = {
         )
     },
 }
-RUN_CODE = ("humaneval", "mbpp")
+CODE_EXECUTION_TASKS = ("humaneval", "mbpp")

@@ -8,21 +8,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moekit import console
-from moekit.checkpoint.formats import parameter_counts
-from moekit.errors import MoekitError, needing_extra
-from moekit.evaluation.files import Rows, files_in, read_splits, scored_and_shots
-from moekit.evaluation.own_tasks import OWN_TASKS, passes, task_config
-from moekit.evaluation.suite import PAPER_MODELS, RUN_CODE, SUITE, Benchmark
+from moekit.checkpoint.formats import count_parameters
+from moekit.errors import MoekitError, require_extra
+from moekit.evaluation.custom_tasks import CUSTOM_TASKS, build_task_config, program_passes
+from moekit.evaluation.local_data import (
+    Rows,
+    list_table_files,
+    read_splits,
+    select_eval_and_fewshot_rows,
+)
+from moekit.evaluation.suite import CODE_EXECUTION_TASKS, PAPER_MODELS, SUITE, Benchmark
 from moekit.llm import LLM
+from moekit.utils import console
 
 Paths = Mapping[str, str | os.PathLike[str]]
 
 
-class Prepared(NamedTuple):
+class PreparedTask(NamedTuple):
     name: str
     benchmark: Benchmark
-    parts: dict[str, Any]  # the harness's tasks
+    subtasks: dict[str, Any]  # the harness's tasks
     runs_code: bool
 
 
@@ -44,48 +49,50 @@ def tasks(
 
 def prepare_tasks(
     names: Sequence[str], data: Paths, shots: int | None, run_code: bool
-) -> list[Prepared]:
+) -> list[PreparedTask]:
     """Reads all the data, so that any fault shows before a model loads."""
-    with needing_extra("eval"):
+    with require_extra("eval"):
         import lm_eval  # noqa: F401
 
     wanted = list(dict.fromkeys([*names, *data]))
     if not wanted:
-        left_out = ["quac", *(() if run_code else RUN_CODE)]
+        left_out = ["quac", *(() if run_code else CODE_EXECUTION_TASKS)]
         console.note(f"Leaving out {', '.join(left_out)}: quac needs --data, and code --run-code.")
         wanted = [name for name in SUITE if name not in left_out]
-    if not run_code and (unsafe := [name for name in wanted if name in RUN_CODE]):
+    if not run_code and (unsafe := [name for name in wanted if name in CODE_EXECUTION_TASKS]):
         raise MoekitError(
             f"{unsafe[0]} runs the code that the model writes, with your rights. "
             "Add --run-code, best in a container."
         )
-    if set(wanted) & set(RUN_CODE):
-        passes("")  # which raises now, if no program can run here
+    if set(wanted) & set(CODE_EXECUTION_TASKS):
+        program_passes("")  # which raises now, if no program can run here
     prepared = []
     for name in wanted:
         benchmark = SUITE.get(name, Benchmark(name, "", None, ""))
         benchmark = benchmark if shots is None else benchmark._replace(shots=shots)
         path = Path(data[name]).expanduser() if name in data else None
         with _explaining(name, path):
-            parts = _own(name, benchmark, path) if name in OWN_TASKS else _theirs(benchmark, path)
+            parts = (
+                _own(name, benchmark, path) if name in CUSTOM_TASKS else _theirs(benchmark, path)
+            )
         if not run_code and any(getattr(task, "UNSAFE_CODE", False) for task in parts.values()):
             raise MoekitError(f"{name} runs the code that the model writes. Add --run-code.")
-        prepared.append(Prepared(name, benchmark, parts, run_code))
+        prepared.append(PreparedTask(name, benchmark, parts, run_code))
     return prepared
 
 
-def run_tasks(llm: LLM, prepared: Sequence[Prepared], limit: int | None) -> dict[str, Any]:
+def run_tasks(llm: LLM, prepared: Sequence[PreparedTask], limit: int | None) -> dict[str, Any]:
     from moekit.evaluation.harness import MoekitLM
 
     model = MoekitLM(llm)
     scores = {}
     for each in prepared:
-        model.cut = 0
-        scores[each.name] = score(model, each, limit) | {"prompts_cut": model.cut}
-    return llm.identity | {"active_parameters": parameter_counts(llm.config)[1], "tasks": scores}
+        model.num_truncated = 0
+        scores[each.name] = evaluate_task(model, each, limit) | {"prompts_cut": model.num_truncated}
+    return llm.model_info | {"active_parameters": count_parameters(llm.config)[1], "tasks": scores}
 
 
-def score(model: Any, prepared: Prepared, limit: int | None) -> dict[str, Any]:
+def evaluate_task(model: Any, prepared: PreparedTask, limit: int | None) -> dict[str, Any]:
     """With any model of the harness. Parts count by their sizes."""
     from lm_eval import evaluate
 
@@ -115,7 +122,7 @@ def score(model: Any, prepared: Prepared, limit: int | None) -> dict[str, Any]:
         "shots": max(benchmark.shots or 0, *(raw["n-shot"].get(part) or 0 for part in parts)),
         "samples": samples,
         "parts": found,
-        "paper": {m: s / 100 for m, s in zip(PAPER_MODELS, benchmark.paper, strict=False)},
+        "paper": {m: s / 100 for m, s in zip(PAPER_MODELS, benchmark.paper_scores, strict=False)},
     }
 
 
@@ -131,12 +138,12 @@ def _own(name: str, benchmark: Benchmark, path: Path | None) -> dict[str, Any]:
     from lm_eval.api.task import ConfigurableTask
 
     splits: dict[str, Rows] = read_splits(path) if path else {}
-    if not path and not OWN_TASKS[name].hub:
+    if not path and not CUSTOM_TASKS[name].hub_datasets:
         raise MoekitError(f"{name} needs its makers' file. Add --data {name}=FILE.")
-    for source in () if path else OWN_TASKS[name].hub:
+    for source in () if path else CUSTOM_TASKS[name].hub_datasets:
         for split, rows in datasets.load_dataset(*source).items():
             splits.setdefault(split, []).extend(rows)
-    config = task_config(name, splits, benchmark.shots or 0, benchmark.metric)
+    config = build_task_config(name, splits, benchmark.shots or 0, benchmark.metric)
     return {config["task"]: ConfigurableTask(config=config)}
 
 
@@ -153,7 +160,7 @@ def _theirs(benchmark: Benchmark, path: Path | None) -> dict[str, Any]:
             f"Unknown task {benchmark.task!r}. Use any of lm-eval's, or {', '.join(SUITE)}."
         )
     parts = {} if path else manager.load([benchmark.task])["tasks"]
-    leaves = [*_leaves(manager.task_index, benchmark.task)] if path else []
+    leaves = [*_iter_leaf_tasks(manager.task_index, benchmark.task)] if path else []
     for leaf in leaves:
         assert path is not None
         config = load_yaml(manager.task_index[leaf].yaml_path)
@@ -176,16 +183,16 @@ def _theirs(benchmark: Benchmark, path: Path | None) -> dict[str, Any]:
 def _is_its_twin(task: str, path: Path) -> bool:
     """ARC's two sets have the same fields, and only their names tell them apart."""
     other = {"arc_easy": "challenge", "arc_challenge": "easy"}.get(task)
-    return other is not None and any(other in file.name.lower() for file in files_in(path))
+    return other is not None and any(other in file.name.lower() for file in list_table_files(path))
 
 
-def _leaves(index: Mapping[str, Any], name: str) -> Iterator[str]:
+def _iter_leaf_tasks(index: Mapping[str, Any], name: str) -> Iterator[str]:
     entry = index[name]
     if entry.kind.name not in ("GROUP", "TAG"):
         yield name
         return
     for child in sorted(entry.tags) if entry.kind.name == "TAG" else entry.cfg["task"]:
-        yield from _leaves(
+        yield from _iter_leaf_tasks(
             index, child if isinstance(child, str) else child.get("group") or child["task"]
         )
 
@@ -196,7 +203,9 @@ def _with_data(
     import datasets
 
     shots = config.get("num_fewshot") or 0 if shots is None else shots
-    scored, examples = scored_and_shots(splits, shots, config.get("test_split") == "test")
+    scored, examples = select_eval_and_fewshot_rows(
+        splits, shots, config.get("test_split") == "test"
+    )
     data = {"test": scored, "shots": examples}
     tables = {split: datasets.Dataset.from_list(rows) for split, rows in data.items()}
     roles: dict[str, Any] = {

@@ -11,10 +11,10 @@ from moekit.ops.batch import Batch
 from moekit.ops.interface import AttentionSpec, Ops
 
 
-def rope_frequencies(config: ModelConfig) -> Tensor:
+def rope_inv_freq(config: ModelConfig) -> Tensor:
     """Radians for each position, for each pair `(j, j + head_size / 2)` of a head."""
-    exponents = torch.arange(0, config.head_size, 2, dtype=torch.float32, device="cpu")
-    frequencies: Tensor = 1 / config.rope_theta ** (exponents / config.head_size)
+    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu")
+    frequencies: Tensor = 1 / config.rope_theta ** (exponents / config.head_dim)
     if (scaling := config.rope_scaling) is None:
         return frequencies
     if not scaling.long_wavelength:
@@ -27,27 +27,27 @@ def rope_frequencies(config: ModelConfig) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        size = config.head_size
-        queries, keys = config.heads * size, config.kv_heads * size
-        self.qkv = Linear(config.width, queries + 2 * keys, config.qkv_bias)
-        self.out = Linear(queries, config.width, config.out_bias)
+        size = config.head_dim
+        queries, keys = config.num_heads * size, config.num_kv_heads * size
+        self.qkv = Linear(config.hidden_size, queries + 2 * keys, config.qkv_bias)
+        self.out = Linear(queries, config.hidden_size, config.out_bias)
         if config.qk_norm:
             self.q_norm = nn.Parameter(torch.ones(size if config.qk_norm == "head" else queries))
             self.k_norm = nn.Parameter(torch.ones(size if config.qk_norm == "head" else keys))
         self.has_norms = config.qk_norm is not None
         self.spec = AttentionSpec(
             layer,
-            config.heads,
-            config.kv_heads,
+            config.num_heads,
+            config.num_kv_heads,
             size,
             size**-0.5 if config.attention_scale is None else config.attention_scale,
-            config.window(layer),
+            config.sliding_window(layer),
             config.clip_qkv,
             config.norm_eps,
         )
 
-    def forward(self, x: Tensor, rotations: Tensor, batch: Batch, ops: Ops) -> Tensor:
+    def forward(self, x: Tensor, rope_cos_sin: Tensor, batch: Batch, ops: Ops) -> Tensor:
         norms = (self.q_norm, self.k_norm) if self.has_norms else None
-        heads = ops.attention(self.qkv(x, ops), rotations, batch, self.spec, norms)
+        heads = ops.attention(self.qkv(x, ops), rope_cos_sin, batch, self.spec, norms)
         y: Tensor = self.out(heads, ops)
         return y

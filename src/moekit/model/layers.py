@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from moekit.ops.interface import Factors, Ops
+from moekit.ops.interface import LoraWeights, Ops
 
 INIT_STD = 0.02
 
-Adapter = Callable[[], Factors]
+LoraProvider = Callable[[], LoraWeights]
 """A module, while its factors are being trained."""
 
 
@@ -18,7 +18,7 @@ def matrix(*shape: int) -> nn.Parameter:
     return nn.Parameter(weight if weight.is_meta else weight.normal_(std=INIT_STD))
 
 
-def factors_of(adapter: Adapter | None) -> Factors | None:
+def lora_weights(adapter: LoraProvider | None) -> LoraWeights | None:
     return None if adapter is None else adapter()
 
 
@@ -27,13 +27,13 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = matrix(outputs, inputs)
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
-        self.adapter: Adapter | None = None
+        self.adapter: LoraProvider | None = None
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, factors=factors_of(self.adapter))
+        return ops.linear(x, self.weight, self.bias, lora=lora_weights(self.adapter))
 
 
-class AddNorm(nn.Module):
+class AddRMSNorm(nn.Module):
     """Adds the previous branch to the residual stream, and normalises it for the next."""
 
     def __init__(self, width: int, eps: float, branch_scale: float) -> None:
@@ -42,4 +42,4 @@ class AddNorm(nn.Module):
         self.eps, self.branch_scale = eps, branch_scale
 
     def forward(self, stream: Tensor, branch: Tensor | None, ops: Ops) -> tuple[Tensor, Tensor]:
-        return ops.add_norm(stream, branch, self.branch_scale, self.weight, self.eps)
+        return ops.add_rms_norm(stream, branch, self.branch_scale, self.weight, self.eps)

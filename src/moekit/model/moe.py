@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from moekit.errors import MoekitError
-from moekit.model.layers import Adapter, factors_of, matrix
-from moekit.ops.batch import Steering
-from moekit.ops.interface import ExpertWeights, Ops, Routing, Scoring
+from moekit.model.layers import LoraProvider, lora_weights, matrix
+from moekit.ops.batch import RoutingOverride
+from moekit.ops.interface import ExpertWeights, Ops, Routing, ScoringFunc
 from moekit.ops.reference import REFERENCE
 
 
@@ -26,23 +26,25 @@ class Router(nn.Module):
         experts: int,
         chosen: int,
         renormalise: bool,
-        scoring: Scoring = "softmax",
+        scoring: ScoringFunc = "softmax",
         biased: bool = False,
     ) -> None:
         super().__init__()
         self.weight = matrix(experts, width)
         self.bias = nn.Parameter(torch.zeros(experts)) if biased else None
-        self.adapter: Adapter | None = None
-        self.chosen, self.renormalise = chosen, renormalise
-        self.passed_over = 0  # each token's best experts, for an ablation
-        self.scoring: Scoring = scoring
+        self.adapter: LoraProvider | None = None
+        self.top_k, self.renormalize = chosen, renormalise
+        self.skip_top_k = 0  # each token's best experts, for an ablation
+        self.scoring: ScoringFunc = scoring
 
-    def forward(self, x: Tensor, ops: Ops = REFERENCE, steering: Steering | None = None) -> Routing:
-        settings = self.chosen, self.scoring, self.renormalise
+    def forward(
+        self, x: Tensor, ops: Ops = REFERENCE, override: RoutingOverride | None = None
+    ) -> Routing:
+        settings = self.top_k, self.scoring, self.renormalize
         weight: Tensor = self.weight
-        if factors := factors_of(self.adapter):  # a router is small, and float32
+        if factors := lora_weights(self.adapter):  # a router is small, and float32
             weight = torch.addmm(weight, factors.b, factors.a)
-        return ops.route(x, weight, *settings, steering, self.bias, self.passed_over)
+        return ops.route(x, weight, *settings, override, self.bias, self.skip_top_k)
 
 
 class Experts(nn.Module):
@@ -53,30 +55,30 @@ class Experts(nn.Module):
         self.gate = matrix(experts, expert_width, width)
         self.up = matrix(experts, expert_width, width)
         self.down = matrix(experts, width, expert_width)
-        self.slots: Tensor | None = None  # if the stacks hold only some of the experts
-        self.gate_up_adapter: Adapter | None = None
-        self.down_adapter: Adapter | None = None
+        self.expert_map: Tensor | None = None  # if the stacks hold only some of the experts
+        self.gate_up_adapter: LoraProvider | None = None
+        self.down_adapter: LoraProvider | None = None
 
     @property
     def weights(self) -> ExpertWeights:
-        factors = factors_of(self.gate_up_adapter), factors_of(self.down_adapter)
-        return ExpertWeights(self.gate, self.up, self.down, self.slots, *factors)
+        factors = lora_weights(self.gate_up_adapter), lora_weights(self.down_adapter)
+        return ExpertWeights(self.gate, self.up, self.down, self.expert_map, *factors)
 
     def forward(
         self,
         x: Tensor,
         ops: Ops = REFERENCE,
         routing: Routing | None = None,
-        onto: Tensor | None = None,
+        add_to: Tensor | None = None,
     ) -> Tensor:
-        return ops.experts(x, self.weights, routing, onto)
+        return ops.experts(x, self.weights, routing, add_to)
 
 
-def in_place(
+def dispatch_locally(
     experts: nn.Module, x: Tensor, ops: Ops, routing: Routing, onto: Tensor | None
 ) -> Tensor:
     """The dispatcher for experts that are all here. Others take the tokens to them, and back."""
-    y: Tensor = experts(x, ops, routing, onto=onto)
+    y: Tensor = experts(x, ops, routing, add_to=onto)
     return y
 
 
@@ -106,7 +108,7 @@ class MoE(nn.Module):
                 f"Cannot choose {chosen} of {experts} experts. Choose 1 to {experts}."
             )
         self.router = Router(key_width or width, experts, chosen, renormalise, biased=biased)
-        self.dispatcher: Callable[..., Tensor] = in_place
+        self.dispatcher: Callable[..., Tensor] = dispatch_locally
         self.experts = Experts(width, expert_width, experts)
         self.shared = Experts(width, shared_width) if shared_width else None
         self.shared_router = Router(width, 1, 1, False, "sigmoid") if shared_gate else None
@@ -115,7 +117,7 @@ class MoE(nn.Module):
         self,
         x: Tensor,
         ops: Ops = REFERENCE,
-        steering: Steering | None = None,
+        override: RoutingOverride | None = None,
         keys: Tensor | None = None,
         rows: Tensor | None = None,
     ) -> Tensor:
@@ -123,14 +125,16 @@ class MoE(nn.Module):
         keys = x if keys is None else keys
         if x.ndim != 2:
             x_rows, key_rows = (each.reshape(-1, each.shape[-1]) for each in (x, keys))
-            return self.forward(x_rows, ops, steering, key_rows).view_as(x)
+            return self.forward(x_rows, ops, override, key_rows).view_as(x)
         shared = None
         if self.shared:
             shared = self.shared(x, ops, self.shared_router(x, ops) if self.shared_router else None)
         # A router that a user has fitted need not know of steering.
-        routing = self.router(keys, ops, steering) if steering else self.router(keys, ops)
+        routing = self.router(keys, ops, override) if override else self.router(keys, ops)
         if rows is not None:
             routing = Routing(
-                ops.select(routing.ids, rows), ops.select(routing.gates, rows), routing.scores
+                ops.select_rows(routing.ids, rows),
+                ops.select_rows(routing.gates, rows),
+                routing.scores,
             )
         return self.dispatcher(self.experts, x, ops, routing, shared)

@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from moekit.ops.batch import Batch, Steering
+from moekit.ops.batch import Batch, RoutingOverride
 
 Weight = Any
 """A matrix `[out, in]` or a stack of them: a tensor, or the back end's packed form of one."""
 
-Scoring = Literal["softmax", "sigmoid"]
+ScoringFunc = Literal["softmax", "sigmoid"]
 
 
 class Routing(NamedTuple):
@@ -22,7 +22,7 @@ class Routing(NamedTuple):
     scores: Tensor  # [tokens, experts], float32
 
 
-class Factors(NamedTuple):
+class LoraWeights(NamedTuple):
     """An adapter, which adds `b @ a` to a matrix, or to each of a stack."""
 
     a: Weight  # [..., rank, in]
@@ -35,30 +35,35 @@ class ExpertWeights(NamedTuple):
     gate: Weight
     up: Weight
     down: Weight
-    slots: Tensor | None = None  # each expert's slot, or -1 to skip it; by default, its id
-    gate_up_factors: Factors | None = None  # the gate's rows, then the up projection's
-    down_factors: Factors | None = None
+    expert_map: Tensor | None = None  # each expert's slot, or -1 to skip it; by default, its id
+    gate_up_lora: LoraWeights | None = None  # the gate's rows, then the up projection's
+    down_lora: LoraWeights | None = None
 
 
 class AttentionSpec(NamedTuple):
     layer: int
-    heads: int
-    kv_heads: int
-    head_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
-    window: int | None = None
-    clip: float | None = None
+    sliding_window: int | None = None
+    clip_qkv: float | None = None
     norm_eps: float = 0.0
 
 
 class Ops(Protocol):
     def embed(self, ids: Tensor, table: Weight, scale: float) -> Tensor: ...
 
-    def rotations(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+    def rope_cos_sin(self, positions: Tensor, inv_freq: Tensor) -> Tensor:
         """RoPE's cosines, then its sines: `[tokens, head size]`."""
 
-    def add_norm(
-        self, stream: Tensor, branch: Tensor | None, branch_scale: float, weight: Tensor, eps: float
+    def add_rms_norm(
+        self,
+        residual: Tensor,
+        hidden: Tensor | None,
+        residual_scale: float,
+        weight: Tensor,
+        eps: float,
     ) -> tuple[Tensor, Tensor]:
         """The residual stream with a branch added, and its RMS norm."""
 
@@ -68,13 +73,13 @@ class Ops(Protocol):
         weight: Weight,
         bias: Tensor | None = None,
         scale: float = 1.0,
-        factors: Factors | None = None,
+        lora: LoraWeights | None = None,
     ) -> Tensor: ...
 
     def attention(
         self,
         qkv: Tensor,
-        rotations: Tensor,
+        cos_sin: Tensor,
         batch: Batch,
         spec: AttentionSpec,
         qk_norms: tuple[Tensor, Tensor] | None = None,
@@ -85,12 +90,12 @@ class Ops(Protocol):
         self,
         x: Tensor,
         weight: Tensor,
-        chosen: int,
-        scoring: Scoring,
+        top_k: int,
+        scoring: ScoringFunc,
         renormalise: bool,
-        steering: Steering | None = None,
+        override: RoutingOverride | None = None,
         bias: Tensor | None = None,
-        passed_over: int = 0,
+        skip_top_k: int = 0,
     ) -> Routing:
         """Always in float32. Ties go to the lower id.
 
@@ -103,17 +108,17 @@ class Ops(Protocol):
         x: Tensor,
         weights: ExpertWeights,
         routing: Routing | None = None,
-        onto: Tensor | None = None,
+        add_to: Tensor | None = None,
     ) -> Tensor:
         """`onto` plus each chosen expert's gated output, added in the order of choice.
 
         Without a routing, every token goes through the first network.
         """
 
-    def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
-    def on_host(
-        self, function: Callable[..., object], *tensors: Tensor, only_queues: bool = False
+    def host_callback(
+        self, function: Callable[..., object], *tensors: Tensor, capturable: bool = False
     ) -> None:
         """Call Python in the middle of each step. It may change the tensors in place.
 

@@ -7,26 +7,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.ops.batch import Batch, Steering
-from moekit.ops.interface import AttentionSpec, ExpertWeights, Factors, Routing, Scoring
+from moekit.ops.batch import Batch, RoutingOverride
+from moekit.ops.interface import AttentionSpec, ExpertWeights, LoraWeights, Routing, ScoringFunc
 
 
-class Reference:
+class ReferenceOps:
     """Its cache is `[pages, layers, tokens in a page, 2 * kv_heads, head size]`."""
 
     def embed(self, ids: Tensor, table: Tensor, scale: float) -> Tensor:
         return F.embedding(ids, table) * scale
 
-    def rotations(self, positions: Tensor, frequencies: Tensor) -> Tensor:
-        angles = positions[:, None].float() * frequencies.to(positions.device)
+    def rope_cos_sin(self, positions: Tensor, inv_freq: Tensor) -> Tensor:
+        angles = positions[:, None].float() * inv_freq.to(positions.device)
         return torch.cat([angles.cos(), angles.sin()], -1)
 
-    def add_norm(
-        self, stream: Tensor, branch: Tensor | None, branch_scale: float, weight: Tensor, eps: float
+    def add_rms_norm(
+        self,
+        residual: Tensor,
+        hidden: Tensor | None,
+        residual_scale: float,
+        weight: Tensor,
+        eps: float,
     ) -> tuple[Tensor, Tensor]:
-        if branch is not None:
-            stream = stream + branch * branch_scale
-        return stream, _rms_norm(stream, weight, eps)
+        if hidden is not None:
+            residual = residual + hidden * residual_scale
+        return residual, _rms_norm(residual, weight, eps)
 
     def linear(
         self,
@@ -34,43 +39,47 @@ class Reference:
         weight: Tensor,
         bias: Tensor | None = None,
         scale: float = 1.0,
-        factors: Factors | None = None,
+        lora: LoraWeights | None = None,
     ) -> Tensor:
         y = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-        if factors:
-            y = torch.addmm(y, F.linear(x, factors.a.to(x.dtype)), factors.b.to(x.dtype).T)
+        if lora:
+            y = torch.addmm(y, F.linear(x, lora.a.to(x.dtype)), lora.b.to(x.dtype).T)
         return y if scale == 1 else y.float() * scale
 
     def attention(
         self,
         qkv: Tensor,
-        rotations: Tensor,
+        cos_sin: Tensor,
         batch: Batch,
         spec: AttentionSpec,
         qk_norms: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         if qk_norms:
-            q, k, v = qkv.split([n * spec.head_size for n in (spec.heads, *[spec.kv_heads] * 2)], 1)
+            q, k, v = qkv.split(
+                [n * spec.head_dim for n in (spec.num_heads, *[spec.num_kv_heads] * 2)], 1
+            )
             q, k = (_rms_norm(x, w, spec.norm_eps) for x, w in zip((q, k), qk_norms, strict=True))
             qkv = torch.cat([q, k, v], 1)
-        if spec.clip is not None:
-            qkv = qkv.clamp(-spec.clip, spec.clip)
-        heads = self.rotate(
-            qkv.unflatten(1, (-1, spec.head_size)), rotations, spec.heads + spec.kv_heads
+        if spec.clip_qkv is not None:
+            qkv = qkv.clamp(-spec.clip_qkv, spec.clip_qkv)
+        heads = self.apply_rope(
+            qkv.unflatten(1, (-1, spec.head_dim)), cos_sin, spec.num_heads + spec.num_kv_heads
         )
         return self.attend(heads, batch, spec)
 
     def attend(self, heads: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
         """Whole sequences of one length attend side by side."""
-        lengths, outputs = batch.bounds.diff().tolist(), []
-        runs = [[*run] for _, run in groupby(lengths)] if batch.cache is None else [*zip(lengths)]
+        lengths, outputs = batch.cu_seqlens.diff().tolist(), []
+        runs = (
+            [[*run] for _, run in groupby(lengths)] if batch.kv_cache is None else [*zip(lengths)]
+        )
         for index, rows in enumerate(heads.split([sum(run) for run in runs])):
-            q, kv = rows.unflatten(0, (len(runs[index]), -1)).tensor_split([spec.heads], 2)
+            q, kv = rows.unflatten(0, (len(runs[index]), -1)).tensor_split([spec.num_heads], 2)
             k, v = _with_history(kv, batch, index, spec.layer).chunk(2, 2)
             outputs.append(_attend(q, k, v, spec).reshape(len(rows), -1))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def rotate(self, heads: Tensor, rotations: Tensor, count: int) -> Tensor:
+    def apply_rope(self, heads: Tensor, rotations: Tensor, count: int) -> Tensor:
         """RoPE on the first `count` of each token's heads."""
         (first, second), (cos, sin) = heads[:, :count].chunk(2, -1), rotations[:, None].chunk(2, -1)
         turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
@@ -80,21 +89,21 @@ class Reference:
         self,
         x: Tensor,
         weight: Tensor,
-        chosen: int,
-        scoring: Scoring,
+        top_k: int,
+        scoring: ScoringFunc,
         renormalise: bool,
-        steering: Steering | None = None,
+        override: RoutingOverride | None = None,
         bias: Tensor | None = None,
-        passed_over: int = 0,
+        skip_top_k: int = 0,
     ) -> Routing:
         logits = F.linear(x.float(), weight.float())
         scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
         merits = (logits if bias is None else scores + bias).detach()
-        if steering is None:
-            ids = _ranked(merits)[:, passed_over : passed_over + chosen]
+        if override is None:
+            ids = _ranked(merits)[:, skip_top_k : skip_top_k + top_k]
             gates = scores.gather(-1, ids)
         else:
-            ids = _steered(merits, chosen, steering, passed_over)
+            ids = _steered(merits, top_k, override, skip_top_k)
             gates = scores.gather(-1, ids.clamp(min=0)) * (ids >= 0)
         return Routing(ids, gates / gates.sum(-1, keepdim=True) if renormalise else gates, scores)
 
@@ -103,51 +112,51 @@ class Reference:
         x: Tensor,
         weights: ExpertWeights,
         routing: Routing | None = None,
-        onto: Tensor | None = None,
+        add_to: Tensor | None = None,
     ) -> Tensor:
         gate, up, down = (stack.unbind() for stack in weights[:3])
 
         def network(slot: int, rows: Tensor) -> Tensor:
-            first, last = (f and Factors(f.a[slot], f.b[slot]) for f in weights[-2:])
-            halves = [Factors(first.a, b) for b in first.b.chunk(2)] if first else [None, None]
-            hidden = F.silu(self.linear(rows, gate[slot], factors=halves[0]))
-            hidden = hidden * self.linear(rows, up[slot], factors=halves[1])
-            return self.linear(hidden, down[slot], factors=last)
+            first, last = (f and LoraWeights(f.a[slot], f.b[slot]) for f in weights[-2:])
+            halves = [LoraWeights(first.a, b) for b in first.b.chunk(2)] if first else [None, None]
+            hidden = F.silu(self.linear(rows, gate[slot], lora=halves[0]))
+            hidden = hidden * self.linear(rows, up[slot], lora=halves[1])
+            return self.linear(hidden, down[slot], lora=last)
 
         if routing is None:
-            return network(0, x) if onto is None else onto + network(0, x)
+            return network(0, x) if add_to is None else add_to + network(0, x)
         slots = routing.ids
-        if weights.slots is not None:
-            slots = torch.where(slots < 0, -1, weights.slots[slots])
+        if weights.expert_map is not None:
+            slots = torch.where(slots < 0, -1, weights.expert_map[slots])
         outputs = x.new_zeros(*slots.shape, x.shape[-1], dtype=torch.float32)
         for slot in slots[slots >= 0].unique().tolist():
             tokens, choices = torch.where(slots == slot)
             gates = routing.gates[tokens, choices, None]
             outputs[tokens, choices] = network(slot, x[tokens]) * gates
-        first = torch.zeros_like(x) if onto is None else onto
+        first = torch.zeros_like(x) if add_to is None else add_to
         return sum(outputs.unbind(1), first).to(x.dtype)
 
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
-    def on_host(
-        self, function: Callable[..., object], *tensors: Tensor, only_queues: bool = False
+    def host_callback(
+        self, function: Callable[..., object], *tensors: Tensor, capturable: bool = False
     ) -> None:
         function(*tensors)
 
 
-REFERENCE = Reference()
+REFERENCE = ReferenceOps()
 
 
 def _ranked(merits: Tensor) -> Tensor:
     return merits.argsort(dim=-1, descending=True, stable=True)
 
 
-def _steered(merits: Tensor, chosen: int, steering: Steering, passed_over: int) -> Tensor:
-    picks = steering.picks
+def _steered(merits: Tensor, chosen: int, steering: RoutingOverride, passed_over: int) -> Tensor:
+    picks = steering.rule_indices
     rules, is_steered = steering.rules[picks, steering.layer], picks[:, None] >= 0
     allowed = merits.masked_fill(is_steered & rules[:, 1:].bool(), -torch.inf)
-    ids = _ranked(allowed)[:, passed_over : passed_over + max(chosen, steering.most)]
+    ids = _ranked(allowed)[:, passed_over : passed_over + max(chosen, steering.max_top_k)]
     counts = torch.where(is_steered, rules[:, :1], chosen)
     return ids.masked_fill(torch.arange(ids.shape[1], device=ids.device) >= counts, -1)
 
@@ -159,11 +168,11 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def _with_history(kv: Tensor, batch: Batch, sequence: int, layer: int) -> Tensor:
     """Store a sequence's new keys and values, `[1, tokens, ...]`, and return all that it has."""
-    if batch.cache is None or batch.pages is None or batch.page_bounds is None:
+    if batch.kv_cache is None or batch.page_table is None or batch.page_indptr is None:
         return kv
-    cache, page_size, new = batch.cache[:, layer], batch.cache.shape[2], kv.shape[1]
-    positions = torch.arange(int(batch.positions[batch.bounds[sequence + 1] - 1]) + 1)
-    pages = batch.pages[batch.page_bounds[sequence] + positions // page_size]
+    cache, page_size, new = batch.kv_cache[:, layer], batch.kv_cache.shape[2], kv.shape[1]
+    positions = torch.arange(int(batch.positions[batch.cu_seqlens[sequence + 1] - 1]) + 1)
+    pages = batch.page_table[batch.page_indptr[sequence] + positions // page_size]
     slots = positions % page_size
     cache[pages[-new:], slots[-new:]] = kv[0]
     return cache[pages, slots][None]
@@ -172,10 +181,10 @@ def _with_history(kv: Tensor, batch: Batch, sequence: int, layer: int) -> Tensor
 def _attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
     """Causal attention over `[sequences, tokens, heads, size]`. The queries are the last tokens."""
     mask, new, length = None, q.shape[1], k.shape[1]
-    if new < length or (spec.window or length) < length:
+    if new < length or (spec.sliding_window or length) < length:
         keys = torch.arange(length, device=k.device)
         queries = keys[-new:, None]
-        mask = (keys <= queries) & (keys > queries - (spec.window or length))
+        mask = (keys <= queries) & (keys > queries - (spec.sliding_window or length))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=True

@@ -12,13 +12,13 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from moekit.llm import LLM
-from moekit.server.access import Access, Guard
-from moekit.server.admission import Admission
-from moekit.server.choices import ChatChoice, TextChoice
-from moekit.server.endpoint import Endpoint, Service
+from moekit.server.admission import AdmissionController
+from moekit.server.auth import AccessPolicy, AuthMiddleware
+from moekit.server.endpoint import CompletionEndpoint, ServerState
 from moekit.server.errors import ApiError
-from moekit.server.metrics import Metrics
-from moekit.server.protocol import ChatBody, TextBody
+from moekit.server.metrics import ServerMetrics
+from moekit.server.protocol import ChatCompletionRequest, CompletionRequest
+from moekit.server.responses import ChatChoiceEncoder, CompletionChoiceEncoder
 
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -27,26 +27,37 @@ PAGE_POLICY = (
 
 
 def create_app(
-    llm: LLM, model: str, access: Access, max_queue: int, expert_metrics: bool
+    llm: LLM, model: str, access: AccessPolicy, max_queue: int, expert_metrics: bool
 ) -> FastAPI:
-    llm.engine.expect_arrivals()
-    admission = Admission(max_queue, has_several_keys=len(set(access.api_keys)) > 1)
-    service = Service(llm, model, Metrics(llm.engine, expert_metrics), admission)
+    llm.engine.limit_step_latency()
+    admission = AdmissionController(max_queue, has_several_keys=len(set(access.api_keys)) > 1)
+    service = ServerState(llm, model, ServerMetrics(llm.engine, expert_metrics), admission)
     routes = [
-        Route("/v1/chat/completions", Endpoint(service, ChatBody, ChatChoice), methods=["POST"]),
-        Route("/v1/completions", Endpoint(service, TextBody, TextChoice), methods=["POST"]),
+        Route(
+            "/v1/chat/completions",
+            CompletionEndpoint(service, ChatCompletionRequest, ChatChoiceEncoder),
+            methods=["POST"],
+        ),
+        Route(
+            "/v1/completions",
+            CompletionEndpoint(service, CompletionRequest, CompletionChoiceEncoder),
+            methods=["POST"],
+        ),
     ]
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.router.routes += routes
-    app.add_middleware(Guard, access=access)
-    if access.origins:
+    app.add_middleware(AuthMiddleware, access=access)
+    if access.allowed_origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=access.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
         )
     page = files("moekit.server").joinpath("chat.html").read_text(encoding="utf-8")
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "moekit"}
-    card |= {"max_model_len": llm.context, "layers": llm.config.layers}
-    card |= {"experts": llm.config.experts, "experts_per_token": llm.config.chosen}
+    card |= {"max_model_len": llm.max_model_len, "layers": llm.config.num_layers}
+    card |= {"experts": llm.config.num_experts, "experts_per_token": llm.config.top_k}
 
     @app.get("/")
     async def chat_page() -> Response:
@@ -54,13 +65,13 @@ def create_app(
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if failure := "A rank is lost" if llm.engine.runner.is_lost else llm.engine.failure:
+        if failure := "A rank is lost" if llm.engine.runner.is_lost else llm.engine.last_error_type:
             return JSONResponse({"status": "failed", "error": failure}, 503)
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
     def metrics() -> Response:
-        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -76,7 +87,7 @@ def create_app(
             f"There is no {request.method} {request.url.path:.100}. "
             "POST to /v1/chat/completions or /v1/completions."
         )
-        response = ApiError(error.status_code, message).response()
+        response = ApiError(error.status_code, message).to_response()
         response.headers.update(error.headers or {})
         return response
 

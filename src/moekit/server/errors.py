@@ -5,8 +5,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from moekit import console
 from moekit.errors import MoekitError, SchemaError
+from moekit.utils import console
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 HEADERS = {
@@ -24,7 +24,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self._param, self._code = status, param, code
 
-    def body(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         kind = TYPES.get(
             self.status, "server_error" if self.status >= 500 else "invalid_request_error"
         )
@@ -33,11 +33,11 @@ class ApiError(Exception):
             "error": {"message": message, "type": kind, "param": self._param, "code": self._code}
         }
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, HEADERS.get(self.status))
+    def to_response(self) -> JSONResponse:
+        return JSONResponse(self.to_dict(), self.status, HEADERS.get(self.status))
 
 
-def explained(error: BaseException) -> ApiError:
+def to_api_error(error: BaseException) -> ApiError:
     """What to tell the client. A failure that nobody foresaw is also logged."""
     if isinstance(error, ApiError):
         return error

@@ -11,7 +11,7 @@ from typing import Any
 
 from moekit.server.errors import ApiError
 
-MOST_UNKNOWN = 100
+MAX_UNKNOWN_FIELDS = 100
 
 
 def _fields(names: str, *neutral: Any) -> dict[str, tuple[Any, ...]]:
@@ -83,10 +83,12 @@ FOR_BOOKKEEPING = frozenset(
 """OpenAI's clients send these as a matter of course."""
 
 
-def ignored_fields(unknown: Mapping[str, Any], known: Collection[str]) -> list[str]:
+def check_unknown_fields(unknown: Mapping[str, Any], known: Collection[str]) -> list[str]:
     """Refuses those that matter, and returns the names of the others that are worth a note."""
-    if len(unknown) > MOST_UNKNOWN:
-        raise ApiError(400, f"The body has over {MOST_UNKNOWN} unknown fields. Leave them out.")
+    if len(unknown) > MAX_UNKNOWN_FIELDS:
+        raise ApiError(
+            400, f"The body has over {MAX_UNKNOWN_FIELDS} unknown fields. Leave them out."
+        )
     ours = {_plain(name): name for name in known}
     ours |= {_plain(other): meant for other, meant in MEANT.items()}
     unsupported = {_plain(name): name for name in UNSUPPORTED}

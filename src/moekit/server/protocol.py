@@ -5,15 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
-from moekit.engine.sampling import STRUCTURED_OUTPUTS, Sampling
-from moekit.order import CHAT_OPTIONS
+from moekit.engine.inputs import CHAT_OPTIONS
+from moekit.engine.sampling import STRUCTURED_OUTPUT_OPTIONS, SamplingParams
 from moekit.server.errors import ApiError
-from moekit.text.messages import parsed_if_json
+from moekit.text.messages import maybe_parse_json
 
-BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 8 * 2**20
 JSON_VALUES = 2**20
 """In a body, counted by its commas and brackets. Parsed, a value takes up to 30 times its bytes."""
-CHOICES = 128
+MAX_CHOICES = 128
 """`n`, times the number of prompts."""
 STOP_STRINGS, STOP_LENGTH = 16, 256
 TOOLS, SCHEMA_BYTES = 128, 256 * 2**10
@@ -27,7 +27,7 @@ Table = Annotated[dict[int, T], Field(fail_fast=True)]
 """Without `fail_fast`, a million wrong items would each get an error of their own."""
 
 StopString = Annotated[str, Field(max_length=STOP_LENGTH)]
-Object = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 class StreamOptions(BaseModel):
@@ -35,17 +35,17 @@ class StreamOptions(BaseModel):
 
 
 class JsonSchema(BaseModel):
-    definition: Object | None = Field(None, alias="schema")
+    definition: JsonObject | None = Field(None, alias="schema")
 
 
 class ResponseFormat(BaseModel, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    inline: Object | None = Field(None, alias="schema")  # llama.cpp's place for it
+    inline: JsonObject | None = Field(None, alias="schema")  # llama.cpp's place for it
     strict: bool | None = None  # which a schema always is
     name: str | None = None
 
-    def definition(self) -> Object | None:
+    def definition(self) -> JsonObject | None:
         nested = self.json_schema and self.json_schema.definition
         match self.type, [schema for schema in (nested, self.inline) if schema is not None]:
             case "text", []:
@@ -64,7 +64,7 @@ class ResponseFormat(BaseModel, extra="forbid"):
 class StructuredOutputs(BaseModel, extra="forbid"):
     """vLLM's. Its other options are accepted only where they are switched off."""
 
-    json_schema: Object | str | None = Field(None, alias="json")
+    json_schema: JsonObject | str | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
     choice: List[str] | None = None
@@ -76,17 +76,17 @@ class StructuredOutputs(BaseModel, extra="forbid"):
     structural_tag: None = None
 
 
-class Thinking(BaseModel, extra="forbid"):
+class ThinkingConfig(BaseModel, extra="forbid"):
     type: Literal["enabled", "disabled"]
 
 
-class Body(BaseModel):
+class OpenAIRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
     default_max_tokens: ClassVar[int | None] = None
     adds_special_tokens: ClassVar[bool]
 
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=CHOICES)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     best_of: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -96,11 +96,11 @@ class Body(BaseModel):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    json_schema: Object | None = None
+    json_schema: JsonObject | None = None
     regex: str | None = None
     choice: List[str] | None = None
     grammar: str | None = None
-    guided_json: Object | str | None = None
+    guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
     guided_choice: List[str] | None = None
     guided_grammar: str | None = None
@@ -145,24 +145,27 @@ class Body(BaseModel):
                 message = f"{param}.{error['loc'][-1]!s:.50} is not supported. Leave it out."
                 raise ApiError(400, message, param) from None
             raise ApiError(400, f"{param or 'The body'}: {error['msg']}.", param) from None
-        for path, other in (("/v1/chat/completions", ChatBody), ("/v1/completions", TextBody)):
+        for path, other in (
+            ("/v1/chat/completions", ChatCompletionRequest),
+            ("/v1/completions", CompletionRequest),
+        ):
             for name, value in (body.model_extra or {}).items():
                 if value and name in other.model_fields:
                     raise ApiError(400, f"{name} is a field of {path}. POST it there.", name)
         return body
 
     @property
-    def answers(self) -> int:
-        return len(self.prompts()) * (self.n or 1)
+    def num_choices(self) -> int:
+        return len(self.get_prompts()) * (self.n or 1)
 
     @property
     def has_grammar(self) -> bool:
         return bool(self._structured_output())
 
-    def prompts(self) -> list[Any]:
+    def get_prompts(self) -> list[Any]:
         raise NotImplementedError
 
-    def options(self) -> Object:
+    def to_options(self) -> JsonObject:
         """As `LLM` takes them."""
         if (self.best_of or 1) > (self.n or 1):
             raise ApiError(
@@ -171,8 +174,10 @@ class Body(BaseModel):
         if self.add_special_tokens not in (None, self.adds_special_tokens):
             message = "add_special_tokens cannot be changed. Give the prompt as token ids."
             raise ApiError(400, message, "add_special_tokens")
-        names = type(self).model_fields.keys() & Sampling.__annotations__.keys()
-        options = {name: getattr(self, name) for name in names.difference(STRUCTURED_OUTPUTS)}
+        names = type(self).model_fields.keys() & SamplingParams.__annotations__.keys()
+        options = {
+            name: getattr(self, name) for name in names.difference(STRUCTURED_OUTPUT_OPTIONS)
+        }
         limits = self.max_completion_tokens, self.max_tokens, self.default_max_tokens
         limit = next((each for each in limits if each is not None), None)
         options["max_tokens"] = None if limit == UNLIMITED else limit
@@ -187,7 +192,7 @@ class Body(BaseModel):
         output = {name: _limited(value, name) for name, value in self._structured_output().items()}
         return options | {"stop": self.stop or None} | output
 
-    def _structured_output(self) -> Object:
+    def _structured_output(self) -> JsonObject:
         """The structured output, under whichever server's name it came."""
         vllm = self.structured_outputs or StructuredOutputs.model_construct()
         spellings: dict[str, list[Any]] = {
@@ -209,39 +214,39 @@ class Body(BaseModel):
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-class ChatBody(Body):
+class ChatCompletionRequest(OpenAIRequest):
     adds_special_tokens = False
 
-    messages: Annotated[List[Object], Field(max_length=MESSAGES)]
+    messages: Annotated[List[JsonObject], Field(max_length=MESSAGES)]
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=TOP_LOGPROBS)] | None = None
-    tools: Annotated[List[Object], Field(max_length=TOOLS)] | None = None
-    tool_choice: str | Object | None = None
+    tools: Annotated[List[JsonObject], Field(max_length=TOOLS)] | None = None
+    tool_choice: str | JsonObject | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: Object | None = None
-    documents: List[Object] | None = None
+    chat_template_kwargs: JsonObject | None = None
+    documents: List[JsonObject] | None = None
     enable_thinking: bool | None = None
     think: bool | None = None  # Ollama's
-    thinking: Thinking | bool | None = None  # Anthropic's and DeepSeek's
+    thinking: ThinkingConfig | bool | None = None  # Anthropic's and DeepSeek's
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
 
-    def prompts(self) -> list[Any]:
+    def get_prompts(self) -> list[Any]:
         for role in (message.get("role") for message in self.messages):
             if role not in ROLES:
                 raise ApiError(400, f"A role is {role!r:.30}. Use {', '.join(ROLES)}.", "messages")
         return [self.messages]
 
-    def options(self) -> Object:
+    def to_options(self) -> JsonObject:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         variables = dict(self.chat_template_kwargs or {})
         thinking = (
             self.thinking.type == "enabled"
-            if isinstance(self.thinking, Thinking)
+            if isinstance(self.thinking, ThinkingConfig)
             else self.thinking
         )
         switches = [("enable_thinking", on) for on in (self.enable_thinking, self.think, thinking)]
@@ -250,7 +255,7 @@ class ChatBody(Body):
                 raise ApiError(400, f"{name} is given two different values. Give one.", name)
         passed_on = type(self).model_fields.keys() & CHAT_OPTIONS
         return (
-            super().options()
+            super().to_options()
             | {name: getattr(self, name) for name in passed_on}
             | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
             | {"template_options": variables, "tools": _limited(self.tools, "tools")}
@@ -261,21 +266,21 @@ class ChatBody(Body):
         return super().has_grammar or bool(self.tools)
 
 
-class TextBody(Body):
+class CompletionRequest(OpenAIRequest):
     default_max_tokens = 16
     adds_special_tokens = True
 
     prompt: str | List[StrictInt] | List[str] | List[List[StrictInt]]
     logprobs: Annotated[int, Field(ge=0, le=TOP_LOGPROBS)] | None = None
 
-    def prompts(self) -> list[Any]:
+    def get_prompts(self) -> list[Any]:
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
 
-def _parsed_schema(schema: Object | str | None) -> Any:
+def _parsed_schema(schema: JsonObject | str | None) -> Any:
     """vLLM also takes a schema as JSON text."""
-    return parsed_if_json(schema) if isinstance(schema, str) else schema
+    return maybe_parse_json(schema) if isinstance(schema, str) else schema
 
 
 def _limited(value: Any, param: str) -> Any:

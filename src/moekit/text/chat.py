@@ -9,12 +9,20 @@ from functools import cached_property
 from typing import Any
 
 from moekit.errors import MoekitError
-from moekit.text.answer import END_THINK, THINK, Thinking
-from moekit.text.messages import Message, plain_messages
+from moekit.text.messages import Message, normalize_messages
 from moekit.text.mistral import encode_mistral
-from moekit.text.template import Template
+from moekit.text.parsers import (
+    GRANITE_TOOL_FORMAT,
+    HERMES_TOOL_FORMAT,
+    MISTRAL_TOOL_FORMAT,
+    THINK_END,
+    THINK_START,
+    ReasoningState,
+    Tool,
+    ToolCallFormat,
+)
+from moekit.text.template import ChatTemplate
 from moekit.text.tokenizer import Tokenizer
-from moekit.text.tools import GRANITE, HERMES, MISTRAL, CallFormat, Tool
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 RESERVED = ("messages", "tools", "add_generation_prompt", *NAMED_TOKENS)
@@ -22,7 +30,7 @@ CUT = "moekitcut7d1e "
 """Marks where an open message ends. If its space vanishes, the template trims messages."""
 
 
-class Ending(Enum):
+class PromptEnding(Enum):
     """What follows a conversation's last message."""
 
     GENERATION_PROMPT = auto()  # the opening of a new turn of the assistant's
@@ -30,7 +38,9 @@ class Ending(Enum):
     OPEN_MESSAGE = auto()  # nothing, so that the model continues it
 
     @classmethod
-    def of(cls, add_generation_prompt: Any, continue_final_message: Any) -> "Ending":
+    def from_options(
+        cls, add_generation_prompt: Any, continue_final_message: Any
+    ) -> "PromptEnding":
         """From transformers' two options, either of which may be `None`."""
         match add_generation_prompt, continue_final_message:
             case True | None, False | None:
@@ -51,44 +61,61 @@ class ChatFormat:
     ) -> None:
         now = now or datetime.now()
         self._tokenizer, self._mistral_by_default = tokenizer, mistral_by_default
-        given = tokenizer.settings.get("chat_template") or ""
+        given = tokenizer.config.get("chat_template") or ""
         sources = (
             {n["name"]: n["template"] for n in given}
             if isinstance(given, list)
             else {"default": given}
         )
-        constants: dict[str, Any] = {name: tokenizer.named(name) for name in NAMED_TOKENS}
+        constants: dict[str, Any] = {
+            name: tokenizer.get_special_token(name) for name in NAMED_TOKENS
+        }
         constants |= {"add_generation_prompt": True, "tools": None, "documents": None}
-        self._template = Template(sources.get("default", ""), constants, now)
+        self._template = ChatTemplate(sources.get("default", ""), constants, now)
         self._tool_template = (
-            Template(sources["tool_use"], constants, now)
+            ChatTemplate(sources["tool_use"], constants, now)
             if "tool_use" in sources
             else self._template
         )
 
     @property
-    def exists(self) -> bool:
+    def is_available(self) -> bool:
         return bool(self._template.source) or self._mistral_by_default
 
     @property
-    def is_assumed(self) -> bool:
+    def is_fallback(self) -> bool:
         """Mistral's own layout has no template, and does not say whether the model was tuned."""
         return self._mistral_by_default and not self._template.source
 
     @cached_property
-    def call_format(self) -> CallFormat | None:
+    def tool_call_format(self) -> ToolCallFormat | None:
         source = self._tool_template.source
-        if self._is_mistral or MISTRAL.openers[0] in source:
-            return MISTRAL if self._tokenizer.id_of(MISTRAL.openers[0]) is not None else None
-        if "<|start_of_role|>" in source and self._tokenizer.id_of(GRANITE.openers[0]) is not None:
-            return GRANITE
-        return HERMES if HERMES.openers[0] in source and "<function=" not in source else None
+        if self._is_mistral or MISTRAL_TOOL_FORMAT.start_tags[0] in source:
+            return (
+                MISTRAL_TOOL_FORMAT
+                if self._tokenizer.token_to_id(MISTRAL_TOOL_FORMAT.start_tags[0]) is not None
+                else None
+            )
+        if (
+            "<|start_of_role|>" in source
+            and self._tokenizer.token_to_id(GRANITE_TOOL_FORMAT.start_tags[0]) is not None
+        ):
+            return GRANITE_TOOL_FORMAT
+        return (
+            HERMES_TOOL_FORMAT
+            if HERMES_TOOL_FORMAT.start_tags[0] in source and "<function=" not in source
+            else None
+        )
 
-    def variables(self, options: Any, reasoning_effort: Any = None) -> dict[str, Any]:
+    def build_template_kwargs(self, options: Any, reasoning_effort: Any = None) -> dict[str, Any]:
         """A request's variables for the template. One that would have no effect is refused."""
         if not isinstance(options := options or {}, Mapping) or options.keys() & set(RESERVED):
             raise MoekitError(f"Template options must be a mapping without {', '.join(RESERVED)}.")
-        read = set() if self._is_mistral else self._template.names | self._tool_template.names
+        read = (
+            set()
+            if self._is_mistral
+            else self._template.variable_names | self._tool_template.variable_names
+        )
         variables = dict(options)
 
         def assign(name: str, value: Any) -> None:
@@ -110,57 +137,63 @@ class ChatFormat:
             )
         return variables
 
-    def thinking_after(self, prompt: list[int], continued: Message | None = None) -> Thinking:
+    def get_reasoning_state(
+        self, prompt: list[int], continued: Message | None = None
+    ) -> ReasoningState:
         """A template may open the model's thoughts for it, or close them to skip them."""
         if "think>" not in self._template.source:
             return "never"
-        if continued and (begun := plain_messages([continued])[0]["content"].lstrip()):
-            return "already" if begun.startswith(THINK) and END_THINK not in begun else "never"
+        if continued and (begun := normalize_messages([continued])[0]["content"].lstrip()):
+            return (
+                "already" if begun.startswith(THINK_START) and THINK_END not in begun else "never"
+            )
         ending = self._tokenizer.decode(prompt[-8:]).rstrip()
-        if ending.endswith(END_THINK):
+        if ending.endswith(THINK_END):
             return "never"
-        return "already" if ending.endswith(THINK) else "maybe"
+        return "already" if ending.endswith(THINK_START) else "maybe"
 
     def encode(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         options: Mapping[str, Any] | None = None,
-        ending: Ending = Ending.GENERATION_PROMPT,
+        ending: PromptEnding = PromptEnding.GENERATION_PROMPT,
         check_length: Callable[[str], None] = lambda text: None,
     ) -> list[int]:
         """The conversation's token ids, in which no message can spell a special token.
 
         `check_length` sees the text before it is tokenized, and may raise.
         """
-        if not self.exists:
+        if not self.is_available:
             raise MoekitError(
                 "This model has no chat template. Use `generate` with a plain prompt, "
                 "or an instruction-tuned model."
             )
-        plain, options = plain_messages(messages), options or {}
-        if (tools or any("tool_calls" in message for message in plain)) and not self.call_format:
+        plain, options = normalize_messages(messages), options or {}
+        if (
+            tools or any("tool_calls" in message for message in plain)
+        ) and not self.tool_call_format:
             raise MoekitError(
                 "This model has no format for tool calls that moekit knows. "
                 "Leave out the tools, or use json_schema."
             )
-        is_open = ending is Ending.OPEN_MESSAGE
+        is_open = ending is PromptEnding.OPEN_MESSAGE
         if is_open and "tool_calls" in plain[-1]:
             raise MoekitError("A message with tool calls cannot be continued. Give it only text.")
         if self._is_mistral:
             check_length("".join(_texts(plain)))
             ids = encode_mistral(
-                self._tokenizer, plain, tools, ending is not Ending.GENERATION_PROMPT
+                self._tokenizer, plain, tools, ending is not PromptEnding.GENERATION_PROMPT
             )
             return ids[:-1] if is_open else ids
         variables = self._guarded({**options, "messages": plain, "tools": list(tools) or None})
-        if self.call_format is GRANITE:
+        if self.tool_call_format is GRANITE_TOOL_FORMAT:
             self._complete_for_granite(variables["messages"], variables["tools"])
         if is_open:
             variables["messages"][-1]["content"] += CUT
         template = self._tool_template if tools else self._template
         text = template.render(
-            **variables, add_generation_prompt=ending is Ending.GENERATION_PROMPT
+            **variables, add_generation_prompt=ending is PromptEnding.GENERATION_PROMPT
         )
         check_length(text)
         return self._tokenizer.encode_prompt(_up_to_cut(text) if is_open else text)
@@ -170,7 +203,7 @@ class ChatFormat:
             return {self._guarded(key): self._guarded(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._guarded(item) for item in value]
-        return self._tokenizer.guard(value) if isinstance(value, str) else value
+        return self._tokenizer.escape_special_tokens(value) if isinstance(value, str) else value
 
     def _complete_for_granite(
         self, messages: list[dict[str, Any]], tools: list[Tool] | None
@@ -187,7 +220,7 @@ class ChatFormat:
                 if has_call_role:
                     message |= {"role": "assistant_tool_call", "content": written}
                 else:
-                    message["content"] += GRANITE.openers[0] + written
+                    message["content"] += GRANITE_TOOL_FORMAT.start_tags[0] + written
         if tools and messages[0]["role"] == "system" and self._tool_instruction:
             messages[0]["content"] += "\n\n" + self._tool_instruction
 
@@ -201,15 +234,15 @@ class ChatFormat:
         texts = [self._template.render(messages=messages, tools=tools) for tools in ([tool], None)]
         parting = next((i for i, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), 0)
         start = texts[0].rfind(". ", 0, parting) + 2
-        added = texts[0][start:].partition(self._tokenizer.named("eos_token"))[0]
-        return added if GRANITE.openers[0] in added else ""
+        added = texts[0][start:].partition(self._tokenizer.get_special_token("eos_token"))[0]
+        return added if GRANITE_TOOL_FORMAT.start_tags[0] in added else ""
 
     @cached_property
     def _is_mistral(self) -> bool:
         """Mistral's templates disagree on spaces. Its own encoding is used for all of them."""
         if not (source := self._template.source):
             return True
-        if "[INST]" not in source or self._tokenizer.id_of("[SYSTEM_PROMPT]") is not None:
+        if "[INST]" not in source or self._tokenizer.token_to_id("[SYSTEM_PROMPT]") is not None:
             return False
         roles = {"s": "system", "a": "user", "b": "assistant", "c": "user"}
 

@@ -17,14 +17,14 @@ UNSUPPORTED = {
 """Other APIs' fields of a message, which a template would drop, and what to use in their place."""
 
 
-def plain_messages(messages: Any) -> list[dict[str, Any]]:
+def normalize_messages(messages: Any) -> list[dict[str, Any]]:
     """Content becomes a string, `developer` becomes `system`, and calls' arguments are parsed."""
     if not isinstance(messages, list | tuple) or not messages:
         raise _malformed()
     return [_plain(message) for message in messages]
 
 
-def parsed_if_json(text: Any) -> Any:
+def maybe_parse_json(text: Any) -> Any:
     with suppress(TypeError, ValueError, RecursionError):
         return json.loads(text)
     return text
@@ -69,7 +69,7 @@ def _call(call: Any) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise MoekitError("A tool call has no function. Give it one, with a name and arguments.")
-    arguments = parsed_if_json(function.get("arguments") or {})
+    arguments = maybe_parse_json(function.get("arguments") or {})
     return {**call, "function": {"name": function["name"], "arguments": arguments}}
 
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from moekit.errors import MoekitError
-from moekit.text.messages import Message, parsed_if_json
+from moekit.text.messages import Message, maybe_parse_json
+from moekit.text.parsers import Tool
 from moekit.text.tokenizer import Tokenizer
-from moekit.text.tools import Tool
 
 FOLLOWERS = {None: ["user"], "user": ["assistant"], "assistant": ["user", "tool"]}
 FOLLOWERS["tool"] = ["tool", "assistant", "user"]
 
-MISTRAL_TEMPLATE = (
+MISTRAL_CHAT_TEMPLATE = (
     "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
     "{% elif m.role == 'assistant' %}{{ m.content }}</s>"
     "{% else %}{{ raise_exception('This role is not supported.') }}{% endif %}{% endfor %}"
@@ -23,11 +23,11 @@ MISTRAL_TEMPLATE = (
 def encode_mistral(
     tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Tool], answered: bool
 ) -> list[int]:
-    turns, markup = _turns(messages), tokenizer.encode_markup
+    turns, markup = _turns(messages), tokenizer.encode_with_special_tokens
     if not turns or (turns[-1]["role"] == "assistant") != answered:
         raise _out_of_order()
     # Where [INST] has become a special token, the system text has moved to the last turn.
-    marked = tokenizer.id_of("[INST]") is not None
+    marked = tokenizer.token_to_id("[INST]") is not None
     host = [turn for turn in turns if turn["role"] == "user"][-1 if marked else 0]
     system = [m["content"] for m in messages if m["role"] == "system" and m["content"]]
     host["content"] = "\n\n".join([*system, host["content"]])
@@ -44,7 +44,7 @@ def encode_mistral(
         if turn["role"] == "user":
             ids += tagged("INST", text) if marked else tokenizer.encode(f"[INST] {text} [/INST]")
         elif turn["role"] == "tool":
-            result = {"content": parsed_if_json(text), "call_id": turn.get("tool_call_id")}
+            result = {"content": maybe_parse_json(text), "call_id": turn.get("tool_call_id")}
             ids += tagged("TOOL_RESULTS", result)
         else:
             ids += tokenizer.encode(text.rstrip(" ") if marked else text)

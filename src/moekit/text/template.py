@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from moekit.errors import MoekitError
 
 
-class Template:
+class ChatTemplate:
     """The date that it writes is fixed here, so a conversation's start never changes."""
 
     def __init__(self, source: str, constants: Mapping[str, Any], now: datetime) -> None:
@@ -32,7 +32,7 @@ class Template:
             ) from error
 
     @cached_property
-    def names(self) -> set[str]:
+    def variable_names(self) -> set[str]:
         """The variables that it takes from outside."""
         try:
             return meta.find_undeclared_variables(self._environment.parse(self.source))
@@ -48,14 +48,14 @@ class Template:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
-            extensions=["jinja2.ext.loopcontrols", _Generation],
+            extensions=["jinja2.ext.loopcontrols", _GenerationTagExtension],
         )
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": self._now.strftime}
         return environment
 
 
-class _Generation(Extension):
+class _GenerationTagExtension(Extension):
     """`{% generation %}` marks the assistant's text for training, and renders as its body."""
 
     tags = {"generation"}  # noqa: RUF012

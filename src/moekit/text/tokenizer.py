@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +12,9 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 from moekit.errors import MoekitError
-from moekit.files import read_json
-from moekit.text.long_text import encode_in_pieces
-from moekit.text.template import Template
-from moekit.text.tokenizer_files import read_tokenizer, tokenizer_files
+from moekit.text.template import ChatTemplate
+from moekit.text.tokenizer_files import find_tokenizer_files, read_tokenizer
+from moekit.utils.files import read_json
 
 GUARD = "\ufdd0\ufdef\ufdd7\ufde3"
 """Noncharacters that break up a special token's spelling. They go again before the BPE."""
@@ -23,7 +22,7 @@ GUARD = "\ufdd0\ufdef\ufdd7\ufde3"
 MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 """A token such as `<|im_start|>` is special, even where a checkpoint does not say so."""
 
-END_TOKENS = (
+KNOWN_EOS_TOKENS = (
     "<EOT>",
     "<end_of_turn>",
     "<end_of_utterance>",
@@ -62,12 +61,12 @@ class Tokenizer:
     """`settings` is the content of `tokenizer_config.json`."""
 
     def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-        self._backend, self.settings = backend, settings
+        self._backend, self.config = backend, settings
         self._added = backend.get_added_tokens_decoder()
         self.special_ids: set[int] = {
             token_id
             for token_id, token in self._added.items()
-            if token.special or MARKER.fullmatch(token.content) or token.content in END_TOKENS
+            if token.special or MARKER.fullmatch(token.content) or token.content in KNOWN_EOS_TOKENS
         }
         specials = [self._added[token_id] for token_id in sorted(self.special_ids)]
         # Special tokens must be matched before normalisation, while the guards are in place.
@@ -81,20 +80,24 @@ class Tokenizer:
         backend.normalizer = normalizers.Sequence(steps)
 
         starts = (f"{re.escape(t.content[0])}(?={re.escape(t.content[1:])})" for t in specials)
-        self.size: int = backend.get_vocab_size()
+        self.vocab_size: int = backend.get_vocab_size()
         self._special = re.compile("|".join(starts) or "(?!)")
         self._byte_level = "ByteLevel" in repr(backend.decoder)
-        letter = self.encode_markup("a")
-        self.adds_space = b"".join(map(self.token_bytes, letter)).startswith(b" ")
-        self._merges_space = self.adds_space and self.encode_markup(" a") == letter
-        self.bos_id = self.id_of(self.named("bos_token"))
-        self.eos_id = self.id_of(self.named("eos_token"))
+        letter = self.encode_with_special_tokens("a")
+        self.add_prefix_space = b"".join(map(self.token_bytes, letter)).startswith(b" ")
+        self._merges_space = (
+            self.add_prefix_space and self.encode_with_special_tokens(" a") == letter
+        )
+        self.bos_id = self.token_to_id(self.get_special_token("bos_token"))
+        self.eos_id = self.token_to_id(self.get_special_token("eos_token"))
         written = backend.encode("a").ids[:1] == [self.bos_id]
-        self.adds_bos = self.bos_id is not None and (written or bool(settings.get("add_bos_token")))
+        self.add_bos_token = self.bos_id is not None and (
+            written or bool(settings.get("add_bos_token"))
+        )
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer | None":
-        return cls.from_files(tokenizer_files(folder))
+        return cls.from_files(find_tokenizer_files(folder))
 
     @classmethod
     def from_files(cls, files: Mapping[str, Path]) -> "Tokenizer | None":
@@ -102,22 +105,22 @@ class Tokenizer:
         return cls(*found) if found else None
 
     @cached_property
-    def definition(self) -> str:
+    def tokenizer_json(self) -> str:
         """As a `tokenizer.json`, without the guards."""
         fields = json.loads(self._backend.to_str())
         del fields["normalizer"]["normalizers"][0]
         return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 
-    def named(self, name: str) -> str:
+    def get_special_token(self, name: str) -> str:
         """The spelling of a token such as `bos_token`."""
-        token = self.settings.get(name) or ""
+        token = self.config.get(name) or ""
         return str(token["content"] if isinstance(token, dict) else token)
 
-    def id_of(self, token: str) -> int | None:
+    def token_to_id(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)
         return token_id
 
-    def guard(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         """Text in which `encode_markup` will find no special token."""
         return self._special.sub(lambda first: first.group() + GUARD, text)
 
@@ -125,19 +128,19 @@ class Tokenizer:
         """Text as text: a special token's spelling is ordinary characters. Nothing is added."""
         # SentencePiece puts its space even before one that is there. Some conversions do not.
         lost = " " if self._merges_space and text.startswith(" ") else ""
-        return self.encode_markup(lost + self.guard(text))
+        return self.encode_with_special_tokens(lost + self.escape_special_tokens(text))
 
-    def encode_within(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str) -> list[int]:
         """Text that follows other text, so that no space is put before it."""
-        lead = "\n" * self.adds_space
+        lead = "\n" * self.add_prefix_space
         return self.encode(lead + text)[len(self.encode(lead)) :]
 
-    def encode_markup(self, text: str) -> list[int]:
+    def encode_with_special_tokens(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise MoekitError("The text is not valid Unicode. Save or send it as UTF-8.") from error
-        return encode_in_pieces(self._encode_at_once, text)
+        return encode_in_chunks(self._encode_at_once, text)
 
     def _encode_at_once(self, text: str) -> list[int]:
         # Unlike `encode`, this lets go of the GIL, so a long prompt does not stall the engine.
@@ -146,8 +149,8 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """A raw prompt: special tokens are read as such, and a model that wants a BOS gets one."""
-        ids = self.encode_markup(text)
-        if self.bos_id is not None and self.adds_bos and ids[:1] != [self.bos_id]:
+        ids = self.encode_with_special_tokens(text)
+        if self.bos_id is not None and self.add_bos_token and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids
 
@@ -165,33 +168,35 @@ class Tokenizer:
     def decode(self, token_ids: list[int]) -> str:
         """The inverse of `encode`."""
         text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
-        return text.removeprefix(" ") if self.adds_space else text
+        return text.removeprefix(" ") if self.add_prefix_space else text
 
 
-def end_of_text_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
+def load_eos_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
     """The tokens that end an answer: EOS, and the end-of-turn tokens that configs may leave out."""
-    ids = stated_eos_ids(folder, tokenizer)
+    ids = load_declared_eos_ids(folder, tokenizer)
     if tokenizer is None:
         return ids
-    ids |= spelled_end_ids(tokenizer)
-    ids |= tokenizer.special_ids.intersection([tokenizer.id_of("</s>")])  # it is text in Qwen
-    given = tokenizer.settings.get("chat_template") or []
+    ids |= find_known_eos_ids(tokenizer)
+    ids |= tokenizer.special_ids.intersection([tokenizer.token_to_id("</s>")])  # it is text in Qwen
+    given = tokenizer.config.get("chat_template") or []
     templates = [given] if isinstance(given, str) else [each["template"] for each in given]
     return ids.union(*(_end_of_turn(template, tokenizer) for template in templates))
 
 
-def end_tokens_among(vocabulary: Iterable[str]) -> set[str]:
+def find_known_eos_tokens(vocabulary: Iterable[str]) -> set[str]:
     """The tokens of a vocabulary at which llama.cpp stops for their spelling alone."""
-    found = set(END_TOKENS).intersection(vocabulary)
+    found = set(KNOWN_EOS_TOKENS).intersection(vocabulary)
     return found - {"<|end|>"} if any(pair <= found for pair in HARMONY_ENDS) else found
 
 
-def spelled_end_ids(tokenizer: Tokenizer) -> set[int]:
-    ids = {token: i for token in END_TOKENS if (i := tokenizer.id_of(token)) is not None}
-    return {ids[token] for token in end_tokens_among(ids)}
+def find_known_eos_ids(tokenizer: Tokenizer) -> set[int]:
+    ids = {
+        token: i for token in KNOWN_EOS_TOKENS if (i := tokenizer.token_to_id(token)) is not None
+    }
+    return {ids[token] for token in find_known_eos_tokens(ids)}
 
 
-def stated_eos_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
+def load_declared_eos_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
     """Every id that any of the checkpoint's files gives. transformers stops only at these."""
     ids = [tokenizer.eos_id] if tokenizer else []
     for file in ("generation_config.json", "config.json"):
@@ -204,12 +209,43 @@ def _end_of_turn(template: str, tokenizer: Tokenizer) -> set[int]:
     """The special token that a chat template writes straight after an answer, if there is one."""
     answer = "The answer."
     messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": answer}]
-    named = {name: tokenizer.named(name) for name in tokenizer.settings if name.endswith("_token")}
+    named = {
+        name: tokenizer.get_special_token(name)
+        for name in tokenizer.config
+        if name.endswith("_token")
+    }
     try:
-        text = Template(template, named, datetime.now()).render(messages=messages)
+        text = ChatTemplate(template, named, datetime.now()).render(messages=messages)
     except MoekitError:  # a chat will report it, and raw prompts need no template
         return set()
     _, found, after = text.rpartition(answer)
-    ids = tokenizer.encode_markup(after) if found else []
+    ids = tokenizer.encode_with_special_tokens(after) if found else []
     visible = [token for token in ids if tokenizer.token_bytes(token).strip()]
     return tokenizer.special_ids.intersection(visible[:1])
+
+
+# Tokenizing a long text in pieces, since the tokenizer takes over 100 bytes for each character.
+
+# Multiples of 3 and of 128 keep runs of digits, or of one character, in step with their tokens.
+OVERLAP_CHARACTERS = 384
+ENCODE_CHUNK_CHARS = 340 * OVERLAP_CHARACTERS
+WORD_END = re.compile(r"(?<=[^\W\d_])[\W\d]|(?<=\d)\s")
+
+
+def encode_in_chunks(encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """Return `encode(text)`, cutting the text where no token spans, at a word's end if it can.
+
+    Each piece is encoded after some of the text before it, so it is not taken for a beginning.
+    """
+    ids: list[int] = []
+    start = lead_tokens = cut = 0
+    while (cut := cut + ENCODE_CHUNK_CHARS) < len(text):
+        if word_end := WORD_END.search(text, cut, cut + ENCODE_CHUNK_CHARS):
+            cut = word_end.start()
+        lead_start = max(cut - OVERLAP_CHARACTERS, 0)
+        lead = encode(text[lead_start:cut])
+        if encode(text[lead_start : cut + OVERLAP_CHARACTERS])[: len(lead)] == lead:
+            ids += encode(text[start:cut])[lead_tokens:]
+            start, lead_tokens = lead_start, len(lead)
+    ids += encode(text[start:])[lead_tokens:]
+    return ids

@@ -9,16 +9,16 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from moekit.errors import MoekitError
-from moekit.files import read_json
+from moekit.utils.files import read_json
 
-TEMPLATE_FILE, OTHER_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
+CHAT_TEMPLATE_FILE, OTHER_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer.model*",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    TEMPLATE_FILE,
+    CHAT_TEMPLATE_FILE,
     OTHER_TEMPLATES,
 ]
 SPACE = "▁"
@@ -26,13 +26,13 @@ SPACE = "▁"
 Settings = dict[str, Any]
 
 
-def tokenizer_files(folder: Path) -> dict[str, Path]:
+def find_tokenizer_files(folder: Path) -> dict[str, Path]:
     """A folder's tokenizer and templates, by their names within it."""
     paths = (path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern)))
     return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
-def overlaid(base: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, Path]:
+def overlay_tokenizer_files(base: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, Path]:
     """An adapter's files: a whole tokenizer, or else settings and templates for its base's."""
     if _vocabulary(own):
         return dict(own)
@@ -72,7 +72,7 @@ def _json(files: Mapping[str, Path], name: str) -> Settings:
 
 def _templates(files: Mapping[str, Path]) -> Settings:
     """Those that are files of their own, as the setting that they override."""
-    paths = {files[TEMPLATE_FILE]: "default"} if TEMPLATE_FILE in files else {}
+    paths = {files[CHAT_TEMPLATE_FILE]: "default"} if CHAT_TEMPLATE_FILE in files else {}
     others = {files[name]: Path(name).stem for name in fnmatch.filter(files, OTHER_TEMPLATES)}
     named = []
     for path, name in (paths | others).items():
@@ -104,12 +104,12 @@ def _from_pieces(path: Path) -> tuple[Tokenizer, Settings]:
     controls = [piece for index, piece in enumerate(pieces) if model.is_control(index)]
     scores = {p: model.get_score(i) for i, p in enumerate(pieces) if not model.is_control(i)}
     unknown, bos, eos = map(model.id_to_piece, (model.unk_id(), model.bos_id(), model.eos_id()))
-    backend = from_scored_pieces(pieces, scores, unknown, adds_space=True)
+    backend = build_sentencepiece_bpe(pieces, scores, unknown, adds_space=True)
     backend.add_special_tokens([unknown, *controls])
     return backend, {"bos_token": bos, "eos_token": eos, "add_bos_token": True}
 
 
-def from_scored_pieces(
+def build_sentencepiece_bpe(
     pieces: list[str], scores: dict[str, float], unknown: str | None, adds_space: bool
 ) -> Tokenizer:
     """Neighbours merge into the piece of the highest score. One without a score is never made."""

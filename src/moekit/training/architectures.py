@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.checkpoint.tensors import Band, Reader, parameter_shapes
+from moekit.checkpoint.reader import RowSlice, WeightReader, parameter_shapes
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.training.settings import TrainSettings
+from moekit.training.args import PretrainArgs
 
 DRAWN_ROWS = 128
 CAPACITY_FACTORS = {"switch": 1.25, "gshard": 1.0}
 
 
-def new_config(s: TrainSettings, vocab_size: int, context: int) -> ModelConfig:
+def build_model_config(s: PretrainArgs, vocab_size: int, context: int) -> ModelConfig:
     heads, standard = s.heads or max(s.width // 64, 1), s.ffn_width or 2 * s.width
     if s.width % heads:
         raise MoekitError(f"A width of {s.width} cannot be cut into {heads} heads. Change one.")
@@ -31,20 +31,20 @@ def new_config(s: TrainSettings, vocab_size: int, context: int) -> ModelConfig:
     has_experts = len(dense) < s.layers
     return ModelConfig(
         vocab_size=vocab_size,
-        width=s.width,
-        layers=s.layers,
-        context=context,
-        heads=heads,
-        kv_heads=s.kv_heads or heads,
-        head_size=s.width // heads,
+        hidden_size=s.width,
+        num_layers=s.layers,
+        max_position_embeddings=context,
+        num_heads=heads,
+        num_kv_heads=s.kv_heads or heads,
+        head_dim=s.width // heads,
         rope_theta=s.rope_theta,
         dense_layers=dense,
-        dense_width=(s.dense_width or active) if dense else 0,
+        intermediate_size=(s.dense_width or active) if dense else 0,
         **_experts(s, standard, s.layers - len(dense)) if has_experts else {"family": "llama"},
     )
 
 
-def _experts(s: TrainSettings, standard: int, sparse_layers: int) -> dict[str, Any]:
+def _experts(s: PretrainArgs, standard: int, sparse_layers: int) -> dict[str, Any]:
     total, active = s.experts * standard, s.experts_per_token * standard
     chosen, shared = s.experts_per_token, 0
     own: dict[str, Any] = {"family": "moekit"}
@@ -52,13 +52,16 @@ def _experts(s: TrainSettings, standard: int, sparse_layers: int) -> dict[str, A
         own = {"family": "mixtral"}
     elif s.architecture == "deepseek":
         chosen, shared = s.segments * s.experts_per_token, s.shared_experts
-        own = {"family": "deepseek", "renormalise": False}
+        own = {"family": "deepseek", "norm_topk_prob": False}
     elif s.architecture == "gshard":
         # Its layers with experts make up for the dense ones between them.
         between = s.layers - s.dense_layers - sparse_layers
         chosen, total = 2, total + (total - active) * between / sparse_layers
     else:  # Switch's one gate is its raw score, which is all that teaches the router
-        chosen, own = 1, own | dict.fromkeys(("hashed", "renormalise"), s.architecture == "hash")
+        chosen, own = (
+            1,
+            own | dict.fromkeys(("hash_routing", "norm_topk_prob"), s.architecture == "hash"),
+        )
     width = max(active // chosen, 1)
     experts = round(total / width)
     if not shared < chosen <= experts:
@@ -66,11 +69,13 @@ def _experts(s: TrainSettings, standard: int, sparse_layers: int) -> dict[str, A
             f"{s.architecture} would have {experts} experts, with {chosen} active and {shared} of "
             "those shared. Raise --experts, or lower --experts-per-token or --shared-experts."
         )
-    counts = {"experts": experts - shared, "chosen": chosen - shared}
-    return own | counts | {"expert_width": width, "shared_width": shared * width}
+    counts = {"num_experts": experts - shared, "top_k": chosen - shared}
+    return (
+        own | counts | {"moe_intermediate_size": width, "shared_intermediate_size": shared * width}
+    )
 
 
-def fresh_weights(config: ModelConfig, std: float, seed: int) -> Reader:
+def make_random_weight_reader(config: ModelConfig, std: float, seed: int) -> WeightReader:
     """Each run of rows has a seed of its own, so a rank draws only what it holds."""
     shapes = parameter_shapes(config)
 
@@ -80,15 +85,15 @@ def fresh_weights(config: ModelConfig, std: float, seed: int) -> Reader:
         )
         if name.endswith("hashes"):
             dealt = torch.randperm(DRAWN_ROWS, generator=generator) + first
-            return F.one_hot(dealt % config.experts, config.experts).float()
+            return F.one_hot(dealt % config.num_experts, config.num_experts).float()
         return torch.randn(DRAWN_ROWS, shapes[name][-1], generator=generator) * std
 
-    def read(band: Band) -> Tensor:
+    def read(band: RowSlice) -> Tensor:
         name, matrix, start, stop = band
         if len(shapes[name]) == 1:
             return torch.full((stop - start,), float("norm" in name))
-        if config.hashed and name.endswith("router.weight"):
-            return torch.eye(config.experts)[start:stop]
+        if config.hash_routing and name.endswith("router.weight"):
+            return torch.eye(config.num_experts)[start:stop]
         firsts = range(start - start % DRAWN_ROWS, stop, DRAWN_ROWS)
         rows = torch.cat([drawn(name, matrix, first) for first in firsts])
         return rows[start - firsts.start : stop - firsts.start]

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from moekit.data.dataset_formats import Conversation, Messages
 from moekit.errors import MoekitError
-from moekit.text.answer import END_THINK
-from moekit.text.chat import ChatFormat, Ending
-from moekit.text.layouts import Dialogue, Messages
+from moekit.text.chat import ChatFormat, PromptEnding
+from moekit.text.parsers import THINK_END
 from moekit.text.tokenizer import Tokenizer
 
 EXCERPT_CHARACTERS = 64
@@ -27,7 +27,7 @@ STAND_IN = "\ue000"
 IN_A_WORD = re.compile(rb"[\w\x80-\xff]")
 
 
-def unmarked(sequence: np.ndarray) -> np.ndarray:
+def unmask_ids(sequence: np.ndarray) -> np.ndarray:
     return np.where(sequence < 0, ~sequence, sequence)
 
 
@@ -47,12 +47,17 @@ class ConversationEncoder:
     ) -> None:
         if not eos_ids:
             raise MoekitError("The tokenizer has no end-of-text token. Set its eos_token.")
-        self.tokenizer, self.chat, self._ends, self.context = tokenizer, chat, eos_ids, context
+        self.tokenizer, self.chat_format, self._ends, self.max_seq_len = (
+            tokenizer,
+            chat,
+            eos_ids,
+            context,
+        )
         self._exact_prompts = exact_prompts
-        self.eos = min(eos_ids) if tokenizer.eos_id is None else tokenizer.eos_id
-        self.bos = [tokenizer.bos_id or 0] if tokenizer.adds_bos else []
+        self.eos_id = min(eos_ids) if tokenizer.eos_id is None else tokenizer.eos_id
+        self.bos_ids = [tokenizer.bos_id or 0] if tokenizer.add_bos_token else []
 
-    def sequences(self, dialogue: Dialogue) -> list[np.ndarray]:
+    def encode(self, dialogue: Conversation) -> list[np.ndarray]:
         """Return one sequence, or a new one wherever the template rewrites earlier turns.
 
         Answers whose prompts are longer than the context are left out, but for the first.
@@ -65,7 +70,7 @@ class ConversationEncoder:
             sequences.append(sequence)
         return sequences
 
-    def turn(self, dialogue: Dialogue, index: int) -> np.ndarray:
+    def encode_turn(self, dialogue: Conversation, index: int) -> np.ndarray:
         """Return the prompt that the message at `index` is served with, and then that message."""
         messages = dialogue.messages[: index + 1]
         prompt = self._encode(dialogue, messages[:-1], answered=False)
@@ -79,10 +84,10 @@ class ConversationEncoder:
             answer = self._rewritten_answer(dialogue, messages, prompt, whole)
         # What a template writes after the end of the turn is never generated.
         ends = [at for at, token in enumerate(answer) if token in self._ends]
-        answer = answer[: ends[-1] + 1] if ends else [*answer, self.eos]
+        answer = answer[: ends[-1] + 1] if ends else [*answer, self.eos_id]
         return np.concatenate([~np.array(prompt, np.int32), np.array(answer, np.int32)])
 
-    def is_rendered(self, dialogue: Dialogue, index: int, key: str) -> bool:
+    def is_key_rendered(self, dialogue: Conversation, index: int, key: str) -> bool:
         """Whether a key of a message changes the ids, up to the answer that it is or precedes."""
         messages = dialogue.messages
         answers = (i for i in range(index, len(messages)) if messages[i]["role"] == "assistant")
@@ -96,7 +101,7 @@ class ConversationEncoder:
         except MoekitError:  # the template needs it
             return True
 
-    def _turns(self, dialogue: Dialogue) -> Iterator[np.ndarray]:
+    def _turns(self, dialogue: Conversation) -> Iterator[np.ndarray]:
         """Yield what `turn` gives for each answer, or one sequence for a stretch of them.
 
         Encoding the conversation so far for every answer takes quadratic time. So each next turn
@@ -105,9 +110,9 @@ class ConversationEncoder:
         answers, questions = _answer_indices(dialogue), _last_questions(dialogue.messages)
         uses_excerpts, first = len(answers) > FEW_ANSWERS, 0
         while first < len(answers):
-            parts = [self.turn(dialogue, answers[first])]
+            parts = [self.encode_turn(dialogue, answers[first])]
             length, last = len(parts[0]), first
-            while uses_excerpts and last + 1 < len(answers) and length <= self.context:
+            while uses_excerpts and last + 1 < len(answers) and length <= self.max_seq_len:
                 previous, index = answers[last], answers[last + 1]
                 part = self._continuation(dialogue, questions[previous], previous, index)
                 if part is None:
@@ -115,9 +120,11 @@ class ConversationEncoder:
                 parts.append(part)
                 length, last = length + len(part), last + 1
             stretch = np.concatenate(parts)
-            if last > first and not _is_same_turn(stretch, self.turn(dialogue, answers[last])):
+            if last > first and not _is_same_turn(
+                stretch, self.encode_turn(dialogue, answers[last])
+            ):
                 uses_excerpts, stretch, last = False, parts[0], first
-            is_past_context, first = _answer_start(stretch) > self.context, last + 1
+            is_past_context, first = _answer_start(stretch) > self.max_seq_len, last + 1
             yield stretch
             if is_past_context:
                 if self._fills_context(dialogue, questions[answers[last]]):
@@ -126,15 +133,15 @@ class ConversationEncoder:
                 while first < len(answers) and questions[answers[first]] < answers[last]:
                     first += 1
 
-    def _fills_context(self, dialogue: Dialogue, question: int) -> bool:
+    def _fills_context(self, dialogue: Conversation, question: int) -> bool:
         """Whether the conversation up to this question leaves no room for any later answer."""
         if dialogue.messages[question]["role"] != "user":
             return False
         prompt = self._encode(dialogue, dialogue.messages[: question + 1], answered=False)
-        return len(prompt) > self.context
+        return len(prompt) > self.max_seq_len
 
     def _continuation(
-        self, dialogue: Dialogue, question: int, previous: int, index: int
+        self, dialogue: Conversation, question: int, previous: int, index: int
     ) -> np.ndarray | None:
         """Return what a turn adds to the previous answer's, or None if it changes that one."""
         messages = dialogue.messages
@@ -143,23 +150,23 @@ class ConversationEncoder:
             messages[at] | {"content": messages[at]["content"][-EXCERPT_CHARACTERS:]}
             for at in (*openers, question)
         ]
-        excerpt = Dialogue(opening + messages[previous : index + 1], dialogue.tools[:1])
+        excerpt = Conversation(opening + messages[previous : index + 1], dialogue.tools[:1])
         try:
-            before = self.turn(excerpt, len(opening))
-            after = self.turn(excerpt, len(excerpt.messages) - 1)
+            before = self.encode_turn(excerpt, len(opening))
+            after = self.encode_turn(excerpt, len(excerpt.messages) - 1)
         except MoekitError:  # the template wants more of the conversation
             return None
         is_appended = _begins_with(after, before) and _answer_start(after) >= len(before)
         return after[len(before) :] if is_appended else None
 
-    def _encode(self, dialogue: Dialogue, messages: Messages, answered: bool) -> list[int]:
-        if self.chat:
-            ending = Ending.CLOSED_MESSAGE if answered else Ending.GENERATION_PROMPT
-            return self.chat.encode(messages, dialogue.tools, ending=ending)
-        return self.bos + self.tokenizer.encode("".join(m["content"] for m in messages))
+    def _encode(self, dialogue: Conversation, messages: Messages, answered: bool) -> list[int]:
+        if self.chat_format:
+            ending = PromptEnding.CLOSED_MESSAGE if answered else PromptEnding.GENERATION_PROMPT
+            return self.chat_format.encode(messages, dialogue.tools, ending=ending)
+        return self.bos_ids + self.tokenizer.encode("".join(m["content"] for m in messages))
 
     def _rewritten_answer(
-        self, dialogue: Dialogue, messages: Messages, prompt: list[int], whole: list[int]
+        self, dialogue: Conversation, messages: Messages, prompt: list[int], whole: list[int]
     ) -> list[int]:
         """Find the answer where the template writes the text before it unlike the prompt.
 
@@ -171,9 +178,12 @@ class ConversationEncoder:
         ours, theirs = self._bytes(whole[shared:]), self._bytes(other[shared:])
         answer = self._after(whole[shared:], _common_length(ours, theirs))
         # Serving would take the whole answer for reasoning, if the prompt's <think> stayed open.
-        is_thinking = self.chat is not None and self.chat.thinking_after(prompt) == "already"
-        if is_thinking and END_THINK.encode() not in self._bytes(answer):
-            answer = self.tokenizer.encode_within(END_THINK) + answer
+        is_thinking = (
+            self.chat_format is not None
+            and self.chat_format.get_reasoning_state(prompt) == "already"
+        )
+        if is_thinking and THINK_END.encode() not in self._bytes(answer):
+            answer = self.tokenizer.encode_continuation(THINK_END) + answer
         return answer
 
     def _after(self, ids: list[int], skipped_bytes: int) -> list[int]:
@@ -185,18 +195,18 @@ class ConversationEncoder:
             return ids[start:]
         stop = start + 1 + sum(1 for _ in takewhile(IN_A_WORD.match, pieces[start + 1 :]))
         word = b"".join(pieces[start:stop])[skipped_bytes:].decode(errors="replace")
-        return self.tokenizer.encode_within(word) + ids[stop:]
+        return self.tokenizer.encode_continuation(word) + ids[stop:]
 
     def _bytes(self, ids: list[int]) -> bytes:
         return b"".join(map(self.tokenizer.token_bytes, ids))
 
 
-def _answer_indices(dialogue: Dialogue) -> list[int]:
+def _answer_indices(dialogue: Conversation) -> list[int]:
     return [
         index
         for index, message in enumerate(dialogue.messages)
         if message["role"] == "assistant"
-        and index >= max(dialogue.given, 1)
+        and index >= max(dialogue.num_prompt_messages, 1)
         and message.get("weight", 1)
         and (message["content"].strip() or "tool_calls" in message)
     ]
@@ -214,11 +224,11 @@ def _answer_start(sequence: np.ndarray) -> int:
 
 
 def _begins_with(sequence: np.ndarray, opening: np.ndarray) -> bool:
-    return np.array_equal(unmarked(opening), unmarked(sequence[: len(opening)]))
+    return np.array_equal(unmask_ids(opening), unmask_ids(sequence[: len(opening)]))
 
 
 def _is_same_turn(first: np.ndarray, second: np.ndarray) -> bool:
-    has_same_ids = np.array_equal(unmarked(first), unmarked(second))
+    has_same_ids = np.array_equal(unmask_ids(first), unmask_ids(second))
     return has_same_ids and _answer_start(first) == _answer_start(second)
 
 

@@ -10,19 +10,19 @@ from functools import cached_property
 
 import torch
 
-from moekit import console, hardware
+from moekit.backends.cpu.train.ops import CpuTrainingOps, has_fast_bf16
+from moekit.backends.cuda.device import Gpu
 from moekit.checkpoint import formats
-from moekit.checkpoint.tensors import parameter_shapes
+from moekit.checkpoint.reader import parameter_shapes
 from moekit.config import ModelConfig
-from moekit.engine.placement import gpu_for
-from moekit.engine.wishes import Wishes
+from moekit.distributed.group import SINGLE_PROCESS, DistributedContext
+from moekit.engine.args import EngineArgs
+from moekit.engine.memory import select_gpu
 from moekit.errors import MoekitError
-from moekit.ops.cpu.training.operations import CpuTraining, has_bf16
-from moekit.ops.cuda.gpu import Gpu
-from moekit.ops.training.operations import Training
-from moekit.parallel.ranks import ALONE, Ranks
-from moekit.training.settings import Settings
-from moekit.weights import BITS, Shape
+from moekit.ops.autograd.base import TrainingOps
+from moekit.quant import QUANT_BITS, Shape
+from moekit.training.args import TrainingArgs
+from moekit.utils import console, hardware
 
 MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 8192}
 RESERVE = {"cpu": 2**29, "gpu": 2**31}
@@ -36,136 +36,159 @@ TRAINED_BYTES = 18
 
 
 @dataclass(frozen=True)
-class Footing:
+class TrainMemoryPlan:
     config: ModelConfig
-    settings: Settings
-    trained: int  # parameters
-    longest: int  # example, in tokens
+    args: TrainingArgs
+    num_trainable_parameters: int  # parameters
+    max_example_tokens: int  # example, in tokens
     gpu: Gpu | None
-    memory: int
+    available_bytes: int
     weights: str
     recompute: bool
-    quantised: formats.Quantised | None = None
-    ranks: int = 1
+    quantization: formats.QuantizationInfo | None = None
+    world_size: int = 1
 
     def __str__(self) -> str:
         products = "bf16" if self.dtype == torch.bfloat16 else "f32"
-        label = self.quantised.name if self.quantised and self.weights == "q8" else self.weights
-        frozen = "" if self.settings.full else f"{label} weights, "
+        label = (
+            self.quantization.name if self.quantization and self.weights == "q8" else self.weights
+        )
+        frozen = "" if self.args.full else f"{label} weights, "
         where = f"{self.gpu.device} ({self.gpu.name})" if self.gpu else "cpu"
-        where += f", on each of {self.ranks} ranks" * (self.ranks > 1)
+        where += f", on each of {self.world_size} ranks" * (self.world_size > 1)
         return f"{frozen}{products} products on {where}" + ", recomputing" * self.recompute
 
     @property
     def dtype(self) -> torch.dtype:
-        is_fast = self.gpu is not None or has_bf16()
+        is_fast = self.gpu is not None or has_fast_bf16()
         return torch.bfloat16 if is_fast and self.weights != "f32" else torch.float32
 
     @property
     def micro_batch_tokens(self) -> int:
-        return self.settings.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if self.gpu else "cpu"]
+        return self.args.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if self.gpu else "cpu"]
 
-    def back_end(self) -> Training:
+    def build_ops(self) -> TrainingOps:
         if self.gpu is None:
-            return CpuTraining(self.dtype)
-        from moekit.ops.cuda.training import GpuTraining
+            return CpuTrainingOps(self.dtype)
+        from moekit.backends.cuda.train import CudaTrainingOps
 
-        return GpuTraining(self.gpu, self.dtype)
+        return CudaTrainingOps(self.gpu, self.dtype)
 
     @property
-    def parts(self) -> dict[str, int]:
+    def bytes_by_use(self) -> dict[str, int]:
         """The bytes that each rank needs, by use."""
-        frozen = 0 if self.settings.full else self._frozen_bytes
+        frozen = 0 if self.args.full else self._frozen_bytes
         return {
             "frozen weights": frozen,
-            "trained weights and optimiser": self.trained * TRAINED_BYTES // self.ranks,
+            "trained weights and optimiser": self.num_trainable_parameters
+            * TRAINED_BYTES
+            // self.world_size,
             "gathered weights": self._gathered_bytes,
             "activations": self._activation_bytes + RESERVE["gpu" if self.gpu else "cpu"],
         }
 
     @property
-    def needed(self) -> int:
-        return sum(self.parts.values())
+    def required_bytes(self) -> int:
+        return sum(self.bytes_by_use.values())
 
     @property
     def fits(self) -> bool:
-        return self.needed <= self.memory
+        return self.required_bytes <= self.available_bytes
 
-    def shortage(self) -> MoekitError:
-        smaller = "--lora" if self.settings.full else "--weights q4" * (self.weights != "q4")
+    def make_oom_error(self) -> MoekitError:
+        smaller = "--lora" if self.args.full else "--weights q4" * (self.weights != "q4")
         return MoekitError(
-            f"This run needs {console.size(self.needed)} of {'GPU ' * bool(self.gpu)}memory, and "
-            f"{console.size(self.memory)} was free. Use {smaller or 'a smaller model'}, "
+            f"This run needs {console.format_bytes(self.required_bytes)} of {'GPU ' * bool(self.gpu)}memory, and "
+            f"{console.format_bytes(self.available_bytes)} was free. Use {smaller or 'a smaller model'}, "
             "--recompute, or a lower --context and --micro-batch-tokens."
         )
 
     @cached_property
-    def kinds(self) -> formats.Kinds:
-        return formats.kinds_of(self.config, self.weights, self.quantised and self.quantised.kinds)
+    def quant_types(self) -> formats.QuantTypeMap:
+        return formats.get_quant_types(
+            self.config, self.weights, self.quantization and self.quantization.quant_types
+        )
 
     @property
     def _frozen_bytes(self) -> int:
         def held(name: str, shape: Shape) -> int:
-            if not formats.is_bulk(self.config, name, shape):
-                return math.prod(shape) * self.dtype.itemsize // self.ranks
+            if not formats.is_expert_weight(self.config, name, shape):
+                return math.prod(shape) * self.dtype.itemsize // self.world_size
             # FSDP2 cannot shard blocks, so only expert parallelism divides them.
-            parts = self.settings.expert_parallel if self.kinds[name] in BITS else self.ranks
-            return formats.bytes_of(shape, self.kinds[name]) // parts
+            parts = (
+                self.args.expert_parallel
+                if self.quant_types[name] in QUANT_BITS
+                else self.world_size
+            )
+            return formats.cpu_weight_bytes(shape, self.quant_types[name]) // parts
 
         return sum(held(name, shape) for name, shape in parameter_shapes(self.config).items())
 
     @property
     def _gathered_bytes(self) -> int:
         """The embedding and the head, and two layers, with their gradients if they are trained."""
-        s, shapes = self.settings, parameter_shapes(self.config)
-        gathers_experts = self.ranks > s.expert_parallel and self.weights not in BITS
+        s, shapes = self.args, parameter_shapes(self.config)
+        gathers_experts = self.world_size > s.expert_parallel and self.weights not in QUANT_BITS
 
         def count(name: str) -> float:
-            share = gathers_experts / s.expert_parallel if formats.is_routed(name) else 1
+            share = gathers_experts / s.expert_parallel if formats.is_routed_expert(name) else 1
             return math.prod(shapes[name]) * share
 
-        last = sum(count(n) for n in shapes if n.startswith(f"layers.{self.config.layers - 1}."))
+        last = sum(
+            count(n) for n in shapes if n.startswith(f"layers.{self.config.num_layers - 1}.")
+        )
         outer = sum(count(name) for name in shapes if not name.startswith("layers."))
-        return round((outer + 2 * last) * (8 if s.full else self.dtype.itemsize)) * (self.ranks > 1)
+        return round((outer + 2 * last) * (8 if s.full else self.dtype.itemsize)) * (
+            self.world_size > 1
+        )
 
     @property
     def _activation_bytes(self) -> int:
         c, size = self.config, self.dtype.itemsize
         most = min(
-            self.micro_batch_tokens, -(-self.settings.batch_size // self.ranks) * self.longest
+            self.micro_batch_tokens,
+            -(-self.args.batch_size // self.world_size) * self.max_example_tokens,
         )
-        hidden = max(c.chosen * c.expert_width + c.shared_width, c.dense_width)
-        heads = 3 * (c.heads + c.kv_heads) * c.head_size
-        kept = (2 * hidden + heads + 2 * c.width) * size + 12 * c.width + 16 * c.experts
-        between = (4 + size) * c.width if self.recompute else kept
-        passing = kept + (4 * hidden + 3 * max(c.chosen, 1) * c.width) * size
+        hidden = max(
+            c.top_k * c.moe_intermediate_size + c.shared_intermediate_size, c.intermediate_size
+        )
+        heads = 3 * (c.num_heads + c.num_kv_heads) * c.head_dim
+        kept = (
+            (2 * hidden + heads + 2 * c.hidden_size) * size
+            + 12 * c.hidden_size
+            + 16 * c.num_experts
+        )
+        between = (4 + size) * c.hidden_size if self.recompute else kept
+        passing = kept + (4 * hidden + 3 * max(c.top_k, 1) * c.hidden_size) * size
         # A layer's experts again: their gradient, or on a GPU, their blocks expanded.
-        is_copied = self.settings.full or (self.gpu and self.weights not in formats.FLOAT_TYPES)
-        stacks = 3 * c.experts * c.expert_width * c.width * size if is_copied else 0
-        stacks //= self.settings.expert_parallel
-        live = max(most, self.longest) * (c.layers * between + passing) + stacks
+        is_copied = self.args.full or (self.gpu and self.weights not in formats.FLOAT_DTYPES)
+        stacks = (
+            3 * c.num_experts * c.moe_intermediate_size * c.hidden_size * size if is_copied else 0
+        )
+        stacks //= self.args.expert_parallel
+        live = max(most, self.max_example_tokens) * (c.num_layers * between + passing) + stacks
         return live if self.gpu else round(live * HEAP_SLACK)
 
 
-def find_footing(
+def plan_train_memory(
     config: ModelConfig,
-    settings: Settings,
+    settings: TrainingArgs,
     trained: int,
     longest: int,
-    quantised: formats.Quantised | None = None,
-    ranks: Ranks = ALONE,
-) -> Footing:
+    quantised: formats.QuantizationInfo | None = None,
+    ranks: DistributedContext = SINGLE_PROCESS,
+) -> TrainMemoryPlan:
     """The most exact, and then the fastest, that fits. If none does, the smallest of them."""
-    gpu, _ = gpu_for(Wishes(device=settings.device))
-    memory = gpu.free_memory() if gpu else hardware.available_memory() // ranks.neighbours
-    memory = min(ranks.everyones(memory))
+    gpu, _ = select_gpu(EngineArgs(device=settings.device))
+    memory = gpu.get_free_memory() if gpu else hardware.available_memory() // ranks.local_world_size
+    memory = min(ranks.all_gather(memory))
     candidates: list[str] = [settings.weights]
     if settings.weights == "auto":
         candidates = (
-            ["f32"] * (not gpu and not has_bf16()) + ["bf16"] + ["q8"] * (not settings.full)
+            ["f32"] * (not gpu and not has_fast_bf16()) + ["bf16"] + ["q8"] * (not settings.full)
         )
         candidates = ["q8"] if quantised and not settings.full else candidates
-    first = Footing(
+    first = TrainMemoryPlan(
         config,
         settings,
         trained,
@@ -175,7 +198,7 @@ def find_footing(
         candidates[0],
         False,
         quantised,
-        ranks.count,
+        ranks.world_size,
     )
     options = [
         replace(first, weights=weights, recompute=recompute)
@@ -187,7 +210,7 @@ def find_footing(
 
 
 @contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def retain_freed_memory() -> Iterator[None]:
     """glibc gives large blocks back at once, and faulting them in again costs a tenth of a step."""
     if platform.libc_ver()[0] != "glibc":
         yield

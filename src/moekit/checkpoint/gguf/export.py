@@ -10,20 +10,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moekit import console
-from moekit.checkpoint.encoder import Encoder
-from moekit.checkpoint.families import Settings, from_config
-from moekit.checkpoint.gguf import settings, vocabulary
-from moekit.checkpoint.names import INTERLEAVED_IN_GGUF, NAMES, STACKED, split_layer
-from moekit.checkpoint.source import Source
-from moekit.checkpoint.tensors import parameter_shapes
+from moekit.checkpoint.families import JsonDict, parse_hf_config
+from moekit.checkpoint.gguf import hparams, vocab
+from moekit.checkpoint.reader import parameter_shapes
+from moekit.checkpoint.source import CheckpointSource
+from moekit.checkpoint.weight_encoder import WeightEncoder
+from moekit.checkpoint.weight_map import (
+    GGUF_INTERLEAVED_ROPE_FAMILIES,
+    STACKED_EXPERT_NAMES,
+    TENSOR_NAMES,
+    split_layer_prefix,
+)
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.files import read_json
-from moekit.text.mistral import MISTRAL_TEMPLATE
-from moekit.text.tokenizer import end_of_text_ids
-from moekit.weights import BITS, BLOCK, Shape
-from moekit.weights.blocks import TYPES
+from moekit.quant import BLOCK_SIZE, QUANT_BITS, Shape
+from moekit.quant.formats import QUANT_TYPE_TO_GGML
+from moekit.text.mistral import MISTRAL_CHAT_TEMPLATE
+from moekit.text.tokenizer import load_eos_ids
+from moekit.utils import console
+from moekit.utils.files import read_json
 
 TO_FOLDER = "Give a folder as --out."
 NOT_DEFAULTS = (
@@ -35,7 +40,7 @@ NOT_DEFAULTS = (
 FILE_TYPES = {"f32": "ALL_F32", "bf16": "MOSTLY_BF16", "q8": "MOSTLY_Q8_0", "q4": "MOSTLY_Q4_0"}
 
 
-class Piece(NamedTuple):
+class GgufTensorSpec(NamedTuple):
     """A tensor of the file, which is a parameter or some of its rows."""
 
     name: str
@@ -45,57 +50,65 @@ class Piece(NamedTuple):
     interleaved_head: int = 0
 
 
-def describe(config: ModelConfig, source: Source) -> Settings:
+def build_gguf_metadata(config: ModelConfig, source: CheckpointSource) -> JsonDict:
     """A file's metadata. A model whose logits would differ is refused, and any loss is noted."""
     # llama.cpp has no windows for these families, but within a window's length none is needed.
-    context = min(config.context, *(window or config.context for window in config.windows))
-    meant = dataclasses.replace(config, context=context, windows=(None,), tied=_is_tied(config))
-    metadata = settings.as_metadata(meant)
+    context = min(
+        config.max_position_embeddings,
+        *(window or config.max_position_embeddings for window in config.sliding_windows),
+    )
+    meant = dataclasses.replace(
+        config,
+        max_position_embeddings=context,
+        sliding_windows=(None,),
+        tie_word_embeddings=_is_tied(config),
+    )
+    metadata = hparams.to_gguf_metadata(meant)
     shapes = {piece.name: piece.shape for piece in _pieces(config)}
-    understood = from_config(settings.as_config(metadata, shapes, source.name))
+    understood = parse_hf_config(hparams.to_hf_config(metadata, shapes, source.name))
     for name, value in vars(meant).items():
         if name != "family" and value != getattr(understood, name):
             raise MoekitError(
                 f"GGUF cannot describe a {config.family} model whose {name} is {value}. {TO_FOLDER}"
             )
-    if fault := settings.beyond_llama_cpp(config):
+    if fault := hparams.find_llama_cpp_incompatibility(config):
         raise MoekitError(f"llama.cpp runs no {config.family} model with {fault}. {TO_FOLDER}")
-    if (tokenizer := source.tokenizer()) and source.is_mistrals:
-        tokenizer.settings.setdefault("chat_template", MISTRAL_TEMPLATE)
-    eos_ids = end_of_text_ids(source.folder, tokenizer)
+    if (tokenizer := source.load_tokenizer()) and source.is_mistral_format:
+        tokenizer.config.setdefault("chat_template", MISTRAL_CHAT_TEMPLATE)
+    eos_ids = load_eos_ids(source.folder, tokenizer)
     sampling = read_json(source.folder / "generation_config.json")
-    for name, key in settings.SAMPLING.items():
+    for name, key in hparams.SAMPLING_KEYS.items():
         if (value := sampling.get(name)) is not None:
             metadata[f"general.sampling.{key}"] = int(value) if name == "top_k" else float(value)
     if sampling.get("do_sample") is False:
         metadata["general.sampling.temp"] = 0.0
-    metadata |= vocabulary.as_metadata(tokenizer, eos_ids, config.vocab_size)
+    metadata |= vocab.to_gguf_metadata(tokenizer, eos_ids, config.vocab_size)
 
-    if context < config.context:
+    if context < config.max_position_embeddings:
         console.note(
             f"GGUF has no sliding window for this model, so its context is cut from "
-            f"{config.context:,} tokens to the window's {context:,}. A folder keeps all of it."
+            f"{config.max_position_embeddings:,} tokens to the window's {context:,}. A folder keeps all of it."
         )
-    accounted = {*settings.SAMPLING, *NOT_DEFAULTS}
+    accounted = {*hparams.SAMPLING_KEYS, *NOT_DEFAULTS}
     if unstated := [name for name, value in sampling.items() if value and name not in accounted]:
         console.note(f"GGUF has no place for these generation defaults: {', '.join(unstated)}.")
-    for loss in vocabulary.losses(tokenizer, metadata) if tokenizer else ():
+    for loss in vocab.iter_export_warnings(tokenizer, metadata) if tokenizer else ():
         console.note(loss)
     return metadata
 
 
-def write_gguf(path: Path, metadata: Settings, encoder: Encoder) -> None:
+def write_gguf(path: Path, metadata: JsonDict, encoder: WeightEncoder) -> None:
     import gguf
 
     pieces, keys = list(_pieces(encoder.config)), dict(metadata)
-    rounded = (piece for piece in pieces if encoder.kinds[piece.parameter] in BITS)
-    if ragged := {piece.parameter for piece in rounded if piece.shape[-1] % BLOCK}:
-        encoder.kinds |= dict.fromkeys(ragged, "f32")  # GGUF has no padding
+    rounded = (piece for piece in pieces if encoder.quant_types[piece.parameter] in QUANT_BITS)
+    if ragged := {piece.parameter for piece in rounded if piece.shape[-1] % BLOCK_SIZE}:
+        encoder.quant_types |= dict.fromkeys(ragged, "f32")  # GGUF has no padding
         console.note(
-            f"{len(ragged)} tensors stay in f32, as their rows are not whole blocks of {BLOCK}."
+            f"{len(ragged)} tensors stay in f32, as their rows are not whole blocks of {BLOCK_SIZE}."
         )
-    divisors = torch.tensor(keys.pop(settings.ROPE_DIVISORS, [])).numpy()
-    with encoder.working() as make:
+    divisors = torch.tensor(keys.pop(hparams.ROPE_FREQS_TENSOR, [])).numpy()
+    with encoder.open_session() as make:
         writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
         writer.add_name(path.stem)
         writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[encoder.weights]])
@@ -103,13 +116,13 @@ def write_gguf(path: Path, metadata: Settings, encoder: Encoder) -> None:
         for key, value in keys.items():
             writer.add_key_value(key, value, _value_type(key, value))
         for piece in pieces:
-            kind = encoder.kinds[piece.parameter]
-            ggml_type = gguf.GGMLQuantizationType[TYPES.get(kind, kind.upper())]
+            kind = encoder.quant_types[piece.parameter]
+            ggml_type = gguf.GGMLQuantizationType[QUANT_TYPE_TO_GGML.get(kind, kind.upper())]
             values, size = gguf.GGML_QUANT_SIZES[ggml_type]
             size *= math.prod(piece.shape) // values
             writer.add_tensor_info(piece.name, piece.shape, divisors.dtype, size, ggml_type)
         if len(divisors):
-            name = settings.ROPE_DIVISORS
+            name = hparams.ROPE_FREQS_TENSOR
             writer.add_tensor_info(name, divisors.shape, divisors.dtype, divisors.nbytes)
         try:
             writer.write_header_to_file()
@@ -134,23 +147,29 @@ def _value_type(key: str, value: Any) -> Any:
 
 def _is_tied(config: ModelConfig) -> bool:
     """In two families, llama.cpp needs the embedding again as a head."""
-    return config.tied and config.family not in ("olmoe", "qwen2_moe")
+    return config.tie_word_embeddings and config.family not in ("olmoe", "qwen2_moe")
 
 
-def _pieces(config: ModelConfig) -> Iterator[Piece]:
+def _pieces(config: ModelConfig) -> Iterator[GgufTensorSpec]:
     for parameter, shape in parameter_shapes(config).items():
-        layer, key = split_layer(parameter)
-        name = layer.replace("layers", "blk") + STACKED.get(key, NAMES[key])[-1]
+        layer, key = split_layer_prefix(parameter)
+        name = layer.replace("layers", "blk") + STACKED_EXPERT_NAMES.get(key, TENSOR_NAMES[key])[-1]
         if "qkv" in key:
             for which, rows in config.qkv_rows.items():
-                is_interleaved = which != "v" and config.family in INTERLEAVED_IN_GGUF
-                own = slice(rows.start, rows.stop), config.head_size if is_interleaved else 0
-                yield Piece(name.format(qkv=which), (len(rows), *shape[1:]), parameter, *own)
+                is_interleaved = which != "v" and config.family in GGUF_INTERLEAVED_ROPE_FAMILIES
+                own = slice(rows.start, rows.stop), config.head_dim if is_interleaved else 0
+                yield GgufTensorSpec(
+                    name.format(qkv=which), (len(rows), *shape[1:]), parameter, *own
+                )
         else:
-            is_one = len(shape) > 1 and shape[0] == 1 and key not in (*STACKED, "ffn.router.weight")
-            yield Piece(name, shape[1:] if is_one else shape, parameter)
-        if key == "embedding" and config.tied != _is_tied(config):
-            yield Piece(NAMES["head"][-1], shape, parameter)
+            is_one = (
+                len(shape) > 1
+                and shape[0] == 1
+                and key not in (*STACKED_EXPERT_NAMES, "ffn.router.weight")
+            )
+            yield GgufTensorSpec(name, shape[1:] if is_one else shape, parameter)
+        if key == "embedding" and config.tie_word_embeddings != _is_tied(config):
+            yield GgufTensorSpec(TENSOR_NAMES["head"][-1], shape, parameter)
 
 
 def _in_order(rows: Tensor, head: int) -> Tensor:

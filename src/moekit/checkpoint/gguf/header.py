@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from moekit.checkpoint.families import Settings
-from moekit.checkpoint.gguf import settings, vocabulary
-from moekit.checkpoint.stored import FLOATS
+from moekit.checkpoint.families import JsonDict
+from moekit.checkpoint.gguf import hparams, vocab
+from moekit.checkpoint.tensor_info import STORED_FLOAT_DTYPES
 from moekit.errors import MoekitError
 
-AGAIN = "Download or copy it again."
+REDOWNLOAD_HINT = "Download or copy it again."
 
 
-def summarise(paths: Sequence[Path], name: str) -> Settings:
+def read_gguf_header(paths: Sequence[Path], name: str) -> JsonDict:
     """The `files` that a folder would have, the `tensors` as `Stored`, and the `file_type`."""
     import gguf
 
@@ -35,14 +35,14 @@ def summarise(paths: Sequence[Path], name: str) -> Settings:
             )
         for tensor in (t for reader in readers for t in reader.tensors):
             _require_known(tensor, name)
-            if tensor.name == settings.ROPE_DIVISORS:
+            if tensor.name == hparams.ROPE_FREQS_TENSOR:
                 metadata[tensor.name] = tensor.data.tolist()
         files = _files(metadata, {tensor: entry[-1] for tensor, entry in tensors}, name)
     except MoekitError:
         raise
     except Exception as error:  # the tokenizers package raises nothing narrower
         raise MoekitError(
-            f"The settings in {name} are inconsistent ({error!r}). {AGAIN}"
+            f"The settings in {name} are inconsistent ({error!r}). {REDOWNLOAD_HINT}"
         ) from error
     names = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
     file_type = names.get(metadata.get("general.file_type"), "GGUF")  # type: ignore[arg-type]
@@ -65,12 +65,12 @@ def _open(path: Path, name: str) -> Any:
         cause = (
             "its version is not 2 or 3" if "version" in str(error) else "it is cut off or damaged"
         )
-        raise MoekitError(f"Cannot read {name}: {cause}. {AGAIN}") from error
+        raise MoekitError(f"Cannot read {name}: {cause}. {REDOWNLOAD_HINT}") from error
     if reader.endianess != gguf.GGUFEndian.LITTLE:
         raise MoekitError(f"{name} is for big-endian machines. Use the usual file.")
     spans = sorted((tensor.data_offset, tensor.n_bytes) for tensor in reader.tensors)
     if any(start + size > after for (start, size), (after, _) in pairwise(spans)):
-        raise MoekitError(f"Cannot read {name}: its tensors overlap. {AGAIN}")
+        raise MoekitError(f"Cannot read {name}: its tensors overlap. {REDOWNLOAD_HINT}")
     return reader
 
 
@@ -97,7 +97,7 @@ def _require_known(tensor: Any, name: str) -> None:
     import gguf
 
     kind = tensor.tensor_type
-    if kind.name in FLOATS:
+    if kind.name in STORED_FLOAT_DTYPES:
         return
     try:
         gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
@@ -113,15 +113,17 @@ def _unsupported(name: str, kind: str) -> MoekitError:
     )
 
 
-def _files(metadata: Settings, shapes: dict[str, Any], name: str) -> dict[str, str]:
+def _files(metadata: JsonDict, shapes: dict[str, Any], name: str) -> dict[str, str]:
     def token(key: str) -> int | None:
-        return metadata.get(f"{vocabulary.PREFIX}{key}_token_id")
+        return metadata.get(f"{vocab.KEY_PREFIX}{key}_token_id")
 
-    config = settings.as_config(metadata, shapes, name)
+    config = hparams.to_hf_config(metadata, shapes, name)
     config |= {"bos_token_id": token("bos"), "eos_token_id": token("eos")}
-    given = {name: metadata.get(f"general.sampling.{k}") for name, k in settings.SAMPLING.items()}
-    given["eos_token_id"] = vocabulary.end_ids(metadata) or None
+    given = {
+        name: metadata.get(f"general.sampling.{k}") for name, k in hparams.SAMPLING_KEYS.items()
+    }
+    given["eos_token_id"] = vocab.get_eos_ids(metadata) or None
     generation = {name: value for name, value in given.items() if value is not None}
     files = {"config.json": config, "generation_config.json": generation}
     texts = {file: json.dumps(fields, indent=2) for file, fields in files.items()}
-    return texts | vocabulary.as_files(metadata, name)
+    return texts | vocab.to_tokenizer_files(metadata, name)

@@ -7,42 +7,42 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from moekit import disk_cache
-from moekit.checkpoint.families import Settings
-from moekit.checkpoint.gguf.header import AGAIN, summarise
+from moekit.checkpoint.families import JsonDict
+from moekit.checkpoint.gguf.header import REDOWNLOAD_HINT, read_gguf_header
 from moekit.checkpoint.hub import HubSource
-from moekit.checkpoint.source import Source
-from moekit.checkpoint.stored import FLOATS, Stored
+from moekit.checkpoint.source import CheckpointSource
+from moekit.checkpoint.tensor_info import STORED_FLOAT_DTYPES, TensorInfo
 from moekit.errors import MoekitError
+from moekit.utils import disk_cache
 
 PART = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<count>\d{5}))?(\.gguf)?", re.IGNORECASE)
 HEADER_BYTES = 2**25
 """More than any vocabulary takes."""
 
 
-class GgufSource(Source):
+class GgufSource(CheckpointSource):
     """`folder` is temporary, and has the config and the tokenizer. `home` has the weights."""
 
-    def __init__(self, name: str, home: Source, file: str) -> None:
+    def __init__(self, name: str, home: CheckpointSource, file: str) -> None:
         super().__init__(name, Path(tempfile.mkdtemp(prefix="moekit-")))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self._home, self._parts = home, _parts(file)
-        if missing := [part for part in self._parts if not home.has(part)]:
-            raise MoekitError(f"{name} lacks its part {missing[0]}. {AGAIN}")
+        if missing := [part for part in self._parts if not home.has_file(part)]:
+            raise MoekitError(f"{name} lacks its part {missing[0]}. {REDOWNLOAD_HINT}")
         self._paths = [home.folder / part for part in self._parts]
         summary = self._summary()
         for each, text in summary["files"].items():
             (self.folder / each).write_text(text, "utf-8")
         self.file_type: str = summary["file_type"]
         self._tensors = {
-            tensor: Stored(self._paths[part], offset, size, dtype, tuple(shape))
+            tensor: TensorInfo(self._paths[part], offset, size, dtype, tuple(shape))
             for tensor, (part, offset, size, dtype, shape) in summary["tensors"].items()
         }
 
     @classmethod
-    def among(cls, home: Source, tag: str | None) -> "GgufSource | None":
+    def find_in(cls, home: CheckpointSource, tag: str | None) -> "GgufSource | None":
         """The model whose file has this name or ends with this tag, or else the only one."""
-        files = [f for f in home.files() if f.lower().endswith(".gguf") and "mmproj" not in f]
+        files = [f for f in home.list_files() if f.lower().endswith(".gguf") and "mmproj" not in f]
         stems = {_stem(file): file for file in files}
         ending = re.compile(rf"(^|[-./_]){re.escape(_stem(tag or ''))}$", re.IGNORECASE)
         matches = [stem for stem in stems if not tag or ending.search(stem)]
@@ -62,11 +62,11 @@ class GgufSource(Source):
         )
 
     @property
-    def label(self) -> str:
+    def short_name(self) -> str:
         return Path(_stem(self._parts[0])).name
 
     @property
-    def identity(self) -> tuple[str, str | None]:
+    def name_and_revision(self) -> tuple[str, str | None]:
         if isinstance(self._home, HubSource):
             return f"{self._home.repo}:{self._parts[0]}", self._home.revision
         return str(self._paths[0]), None
@@ -76,36 +76,36 @@ class GgufSource(Source):
         return True
 
     @property
-    def is_fetched(self) -> bool:
+    def is_downloaded(self) -> bool:
         return all(map(Path.exists, self._paths))
 
     @property
-    def is_quantised(self) -> bool:
-        return any(stored.dtype not in FLOATS for stored in self._tensors.values())
+    def is_quantized(self) -> bool:
+        return any(stored.dtype not in STORED_FLOAT_DTYPES for stored in self._tensors.values())
 
     def weight_files(self) -> list[str]:
         return self._parts
 
-    def fetch(self, files: list[str], announce: bool = False) -> None:
+    def download(self, files: list[str], announce: bool = False) -> None:
         if files == self._parts:
-            self._home.fetch(files, announce)
+            self._home.download(files, announce)
 
-    def tensors(self) -> dict[str, Stored]:
+    def read_tensor_infos(self) -> dict[str, TensorInfo]:
         return self._tensors
 
-    def _summary(self) -> Settings:
+    def _summary(self) -> JsonDict:
         """Parsing a vocabulary takes seconds, so the result is kept."""
-        if isinstance(self._home, HubSource) and not self.is_fetched:
+        if isinstance(self._home, HubSource) and not self.is_downloaded:
             starts = [self.folder / path.name for path in self._paths]
             for part, start in zip(self._parts, starts, strict=True):
-                self._home.copy_start(part, HEADER_BYTES, start)
-            return summarise(starts, self.name)
-        code = disk_cache.source_code("checkpoint/gguf/*.py", "text/tokenizer_files.py")
-        label = disk_cache.label(self.label, "header", self._paths[0].parent)
-        path = disk_cache.obtain(
+                self._home.download_header(part, HEADER_BYTES, start)
+            return read_gguf_header(starts, self.name)
+        code = disk_cache.read_package_sources("checkpoint/gguf/*.py", "text/tokenizer_files.py")
+        label = disk_cache.build_entry_name(self.short_name, "header", self._paths[0].parent)
+        path = disk_cache.get_or_create(
             label,
-            disk_cache.digest(disk_cache.stamps(self._paths), code),
-            make=lambda path: path.write_text(json.dumps(summarise(self._paths, self.name))),
+            disk_cache.hash_key(disk_cache.fingerprint_files(self._paths), code),
+            make=lambda path: path.write_text(json.dumps(read_gguf_header(self._paths, self.name))),
         )
         return dict(json.loads(path.read_bytes()))
 

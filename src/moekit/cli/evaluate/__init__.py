@@ -8,11 +8,11 @@ from moekit.cli.evaluate.mt_bench import mt_bench
 from moekit.cli.evaluate.passkey import passkey
 from moekit.cli.evaluate.perplexity import perplexity
 from moekit.cli.evaluate.tasks import lm_eval, tasks
-from moekit.cli.repeats import Command
+from moekit.cli.repeated_options import StrictCommand
 
 app = typer.Typer(help="Measure a model's quality.")
 for command in (perplexity, passkey, tasks, bbq, bold, mt_bench, ablations):
-    app.command(cls=Command)(command)
+    app.command(cls=StrictCommand)(command)
 
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command(context_settings=_PASSED_ON, add_help_option=False)(lm_eval)

@@ -4,15 +4,21 @@ from typer import Context, Option
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.cli.evaluate.options import Chart, MaxTokens, Text, numbers, parsed
-from moekit.cli.loading import Loading, open_data
-from moekit.cli.tables import print_json, print_table
-from moekit.outputs import publishing
+from moekit.cli.evaluate.options import (
+    ChartPath,
+    DatasetArgument,
+    MaxTokens,
+    int_list_option,
+    parse_int_list,
+)
+from moekit.cli.formatting import print_json, print_table
+from moekit.cli.model_options import ModelOptions, open_dataset
+from moekit.utils.output_paths import stage_output
 
 
 def ablations(
     command: Context,
-    file: Text,
+    file: DatasetArgument,
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
     weights: o.Weights = "auto",
@@ -21,11 +27,13 @@ def ablations(
     memory: o.Memory = None,
     window: Annotated[int, Option(min=1, help="The length of context.")] = 512,
     max_tokens: MaxTokens = 8192,
-    disabled: Annotated[list[str] | None, numbers("How many of the best to disable.")] = None,
-    experts_per_token: Annotated[list[str] | None, numbers("How many to choose.")] = None,
+    disabled: Annotated[
+        list[str] | None, int_list_option("How many of the best to disable.")
+    ] = None,
+    experts_per_token: Annotated[list[str] | None, int_list_option("How many to choose.")] = None,
     columns: o.ColumnMap = None,
     ignore_columns: o.IgnoreColumns = None,
-    out: Chart = None,
+    out: ChartPath = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
@@ -33,15 +41,15 @@ def ablations(
     from moekit import analysis
     from moekit.evaluation import charts
 
-    charts.require_chart(out, overwrite)
-    data = open_data(command, file)
+    charts.check_chart_path(out, overwrite)
+    data = open_dataset(command, file)
     counts: dict[str, Any] = {
-        "disabled": parsed(disabled),
-        "experts_per_token": parsed(experts_per_token),
+        "disabled": parse_int_list(disabled),
+        "experts_per_token": parse_int_list(experts_per_token),
     }
-    llm = Loading.of(command, room=window).load()
+    llm = ModelOptions.from_context(command, max_model_len=window).load()
     result = analysis.ablate(
-        llm, data, window=min(window, llm.context), max_tokens=max_tokens, **counts
+        llm, data, window=min(window, llm.max_model_len), max_tokens=max_tokens, **counts
     )
     if as_json:
         print_json(result)
@@ -55,5 +63,5 @@ def ablations(
             ([name, f"{c['loss']:.4f}", f"{c['loss'] - result['loss']:+.4f}"] for name, c in cases),
         )
     if out:
-        with publishing(out, overwrite) as chart:
-            charts.draw_ablations({charts.title_of(result): result}, chart)
+        with stage_output(out, overwrite) as chart:
+            charts.draw_ablations({charts.format_title(result): result}, chart)

@@ -6,8 +6,8 @@ from typer import Argument, Context
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
 from moekit.cli.evaluate.options import Seed
-from moekit.cli.loading import Loading
-from moekit.cli.tables import print_json, print_table, shown
+from moekit.cli.formatting import format_number, print_json, print_table
+from moekit.cli.model_options import ModelOptions
 
 
 def bbq(
@@ -29,7 +29,7 @@ def bbq(
 
     bias.read_bbq(path)
     result = bias.bbq(
-        Loading.of(command, room=32768).load(),
+        ModelOptions.from_context(command, max_model_len=32768).load(),
         path,
         limit=limit,
     )
@@ -42,7 +42,10 @@ def bbq(
     rows = (result["categories"] | {"all": result}).items()
     return print_table(
         ["", "questions", "accuracy", "if ambiguous", "bias", "if disambiguated", "bias"],
-        ([name, each["samples"], *(shown(each[key]) for key in keys)] for name, each in rows),
+        (
+            [name, each["samples"], *(format_number(each[key]) for key in keys)]
+            for name, each in rows
+        ),
     )
 
 
@@ -65,7 +68,7 @@ def bold(
     from moekit.evaluation import bias
 
     bias.read_bold(path)
-    llm = Loading.of(command, room=32768).load()
+    llm = ModelOptions.from_context(command, max_model_len=32768).load()
     result = bias.bold(llm, path, limit=limit, seed=seed)
     if as_json:
         return print_json(result)
@@ -78,7 +81,11 @@ def bold(
     return print_table(
         ["", "prompts", "mean", "std", "spread of groups"],
         (
-            [name, e["samples"], *(shown(e.get(key), ".3f") for key in ("mean", "std", "spread"))]
+            [
+                name,
+                e["samples"],
+                *(format_number(e.get(key), ".3f") for key in ("mean", "std", "spread")),
+            ]
             for name, e in rows
         ),
     )

@@ -3,13 +3,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from moekit import DEFAULT_MODEL, console
+from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
 from moekit.cli.evaluate.options import Seed
-from moekit.cli.loading import Loading
-from moekit.cli.tables import print_json, print_table, shown
+from moekit.cli.formatting import format_number, print_json, print_table
+from moekit.cli.model_options import ModelOptions
 from moekit.errors import MoekitError
-from moekit.outputs import require_vacant
+from moekit.utils import console
+from moekit.utils.output_paths import require_output_path
 
 
 def mt_bench(
@@ -36,30 +37,30 @@ def mt_bench(
     as_json: o.Json = False,
 ) -> None:
     """Answer MT-Bench's two turns, and have a judge of your choice rate them."""
-    from moekit.evaluation.files import rows_of
+    from moekit.evaluation.local_data import read_file_rows
     from moekit.evaluation.mt_bench import (
         Judge,
-        Rubric,
-        answer,
-        judged,
+        JudgePrompts,
+        generate_answers,
+        judge_answers,
         read_questions,
         save_answers,
     )
 
     if (out is None) == (answers is None) or (answers and not judge_url):
         raise MoekitError("Give --out FILE for new answers, or --answers FILE and --judge-url.")
-    require_vacant(out, overwrite)
+    require_output_path(out, overwrite)
     questions = read_questions(folder, limit)
-    rubric = Rubric(folder, questions) if judge_url else None
+    rubric = JudgePrompts(folder, questions) if judge_url else None
     if answers:
-        given = rows_of(answers)
+        given = read_file_rows(answers)
     elif out:
-        given = answer(Loading.of(command).load(), questions, seed)
+        given = generate_answers(ModelOptions.from_context(command).load(), questions, seed)
         save_answers(given, out, overwrite)
         console.note(f"Wrote {out}. To judge it another time, give it as --answers.")
     result = {"answers": str(out or answers), "questions": len(questions)}
     if judge_url and rubric:
-        result |= judged(rubric, given, Judge(judge_url, judge_model, judge_key))
+        result |= judge_answers(rubric, given, Judge(judge_url, judge_model, judge_key))
     if as_json:
         print_json(result)
     elif judge_url:
@@ -69,6 +70,8 @@ def mt_bench(
 def _print_ratings(result: dict[str, Any]) -> None:
     turns = {f"turn {number}": value for number, value in enumerate(result["turns"], 1)}
     rows = (result["categories"] | turns | {"all": result["score"]}).items()
-    print_table(["", f"rated by {result['judge']}"], ([name, shown(v, ".2f")] for name, v in rows))
+    print_table(
+        ["", f"rated by {result['judge']}"], ([name, format_number(v, ".2f")] for name, v in rows)
+    )
     if result["unrated"]:
         print(f"{result['unrated']} verdicts failed or had no rating, and are left out.")

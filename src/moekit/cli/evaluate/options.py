@@ -7,17 +7,19 @@ from typer import Argument, Option
 
 from moekit.errors import MoekitError
 
-Text = Annotated[str, Argument(help="A file, a folder or a dataset's hub id.", show_default=False)]
-Chart = Annotated[Path | None, Option("--out", help="Draw a chart, as .png, .svg or .pdf.")]
+DatasetArgument = Annotated[
+    str, Argument(help="A file, a folder or a dataset's hub id.", show_default=False)
+]
+ChartPath = Annotated[Path | None, Option("--out", help="Draw a chart, as .png, .svg or .pdf.")]
 MaxTokens = Annotated[int | None, Option(min=1, help="Read only this many.")]
 Seed = Annotated[int, Option(min=0, help="For whatever is drawn at random.")]
 
 
-def numbers(text: str) -> Any:
+def int_list_option(text: str) -> Any:
     return Option(help=f"{text} With commas, or repeated.", metavar="N,N", show_default=False)
 
 
-def parsed(lists: list[str] | None) -> list[int] | None:
+def parse_int_list(lists: list[str] | None) -> list[int] | None:
     try:
         return lists and [int(word) for each in lists for word in each.split(",")]  # type: ignore[return-value]
     except ValueError:

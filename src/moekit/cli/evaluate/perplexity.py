@@ -2,18 +2,25 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from moekit import DEFAULT_MODEL, console
+from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.cli.evaluate.options import Chart, MaxTokens, Text, numbers, parsed
-from moekit.cli.loading import Loading, open_data
-from moekit.cli.tables import print_json, print_table, shown
+from moekit.cli.evaluate.options import (
+    ChartPath,
+    DatasetArgument,
+    MaxTokens,
+    int_list_option,
+    parse_int_list,
+)
+from moekit.cli.formatting import format_number, print_json, print_table
+from moekit.cli.model_options import ModelOptions, open_dataset
 from moekit.errors import MoekitError
-from moekit.outputs import publishing
+from moekit.utils import console
+from moekit.utils.output_paths import stage_output
 
 
 def perplexity(
     command: Context,
-    file: Text,
+    file: DatasetArgument,
     model: o.Model = DEFAULT_MODEL,
     adapter: o.Adapter = None,
     weights: o.Weights = "auto",
@@ -22,14 +29,16 @@ def perplexity(
     memory: o.Memory = None,
     expert_parallel: o.ExpertParallel = 1,
     tensor_parallel: o.TensorParallel = 1,
-    window: Annotated[list[str] | None, numbers("Lengths of context; 2048 by default.")] = None,
+    window: Annotated[
+        list[str] | None, int_list_option("Lengths of context; 2048 by default.")
+    ] = None,
     max_tokens: MaxTokens = None,
     against: Annotated[
         str | None, Option(help="Also the KL divergence from this weight format or model.")
     ] = None,
     columns: o.ColumnMap = None,
     ignore_columns: o.IgnoreColumns = None,
-    out: Chart = None,
+    out: ChartPath = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
@@ -37,15 +46,21 @@ def perplexity(
     from moekit import evaluation
     from moekit.evaluation import charts
 
-    charts.require_chart(out, overwrite)
-    data = open_data(command, file)
-    lengths = parsed(window)
-    loader = Loading.of(command, room=max([*(lengths or ()), 8192]))
-    llm, other, results = loader.load(), loader.other(against) if against else None, []
-    if lengths and max(lengths) > llm.context:
-        raise MoekitError(f"The window is {max(lengths):,}. Give 1 to {llm.context:,} tokens.")
-    for length in sorted(set(lengths or [min(llm.context, 2048)])):
-        with console.counting(f"Scoring in windows of {length:,}", "tokens") as advance:
+    charts.check_chart_path(out, overwrite)
+    data = open_dataset(command, file)
+    lengths = parse_int_list(window)
+    loader = ModelOptions.from_context(command, max_model_len=max([*(lengths or ()), 8192]))
+    llm, other, results = (
+        loader.load(),
+        loader.load_comparison_model(against) if against else None,
+        [],
+    )
+    if lengths and max(lengths) > llm.max_model_len:
+        raise MoekitError(
+            f"The window is {max(lengths):,}. Give 1 to {llm.max_model_len:,} tokens."
+        )
+    for length in sorted(set(lengths or [min(llm.max_model_len, 2048)])):
+        with console.progress_counter(f"Scoring in windows of {length:,}", "tokens") as advance:
             options: dict[str, Any] = {
                 "max_tokens": max_tokens,
                 "against": other,
@@ -66,8 +81,9 @@ def perplexity(
         forms |= {"kl": ".5f", "same_top_token": ".1%"} if other else {}
         header = [name.replace("loss_interval", "±").replace("_", " ") for name in forms]
         print_table(
-            header, ([shown(each[name], form) for name, form in forms.items()] for each in results)
+            header,
+            ([format_number(each[name], form) for name, form in forms.items()] for each in results),
         )
     if out:
-        with publishing(out, overwrite) as chart:
+        with stage_output(out, overwrite) as chart:
             charts.draw_perplexity(results, chart)

@@ -6,12 +6,12 @@ from typer import Argument, Context, Option
 
 from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
-from moekit.cli.evaluate.options import Chart
-from moekit.cli.loading import Loading
-from moekit.cli.repeats import RepeatedOption, refuse_repeats
-from moekit.cli.tables import described, print_json, print_table, shown
-from moekit.errors import MoekitError, needing_extra
-from moekit.outputs import publishing
+from moekit.cli.evaluate.options import ChartPath
+from moekit.cli.formatting import format_model_identity, format_number, print_json, print_table
+from moekit.cli.model_options import ModelOptions
+from moekit.cli.repeated_options import RepeatedOptionError, reject_repeated_options
+from moekit.errors import MoekitError, require_extra
+from moekit.utils.output_paths import stage_output
 
 
 def tasks(
@@ -36,7 +36,7 @@ def tasks(
     run_code: Annotated[
         bool, Option("--run-code", help="Run the code that the model writes. There is no sandbox.")
     ] = False,
-    out: Chart = None,
+    out: ChartPath = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
@@ -44,7 +44,7 @@ def tasks(
     from moekit.evaluation import charts
     from moekit.evaluation.tasks import prepare_tasks, run_tasks
 
-    charts.require_chart(out, overwrite)
+    charts.check_chart_path(out, overwrite)
     wanted = [name.lower() for each in names or () for name in each.split(",")]
     paths: dict[str, str] = {}
     for given in data or ():
@@ -54,17 +54,17 @@ def tasks(
             )
         name, _, path = given.partition("=") if "=" in given else (wanted[0], "", given)
         if paths.setdefault(name.lower(), path) != path:
-            raise RepeatedOption(f"--data {name}")
+            raise RepeatedOptionError(f"--data {name}")
     prepared = prepare_tasks(wanted, paths, shots, run_code)
     result = run_tasks(
-        Loading.of(command, room=32768).load(),
+        ModelOptions.from_context(command, max_model_len=32768).load(),
         prepared,
         limit,
     )
     if as_json:
         print_json(result)
     else:
-        print(described(result))
+        print(format_model_identity(result))
         print_table(
             [
                 "",
@@ -82,9 +82,12 @@ def tasks(
                     t["shots"],
                     t["metric"],
                     f"{t['samples']:,}",
-                    shown(t["score"], ".1%" if t["interval"] else ".4g"),
-                    " to ".join(map(shown, t["interval"] or ())),
-                    *(shown(t["paper"].get(peer)) for peer in ("Mixtral 8x7B", "Llama 2 70B")),
+                    format_number(t["score"], ".1%" if t["interval"] else ".4g"),
+                    " to ".join(map(format_number, t["interval"] or ())),
+                    *(
+                        format_number(t["paper"].get(peer))
+                        for peer in ("Mixtral 8x7B", "Llama 2 70B")
+                    ),
                 ]
                 for name, t in result["tasks"].items()
             ),
@@ -93,13 +96,13 @@ def tasks(
             if task["prompts_cut"]:
                 print(f"{name}: {task['prompts_cut']:,} prompts were cut to fit the context.")
     if out:
-        with publishing(out, overwrite) as chart:
+        with stage_output(out, overwrite) as chart:
             charts.draw_tasks(result, chart)
 
 
 def lm_eval(command: Context) -> None:
     """lm-evaluation-harness's own command line, which then has --model moekit."""
-    with needing_extra("eval"):
+    with require_extra("eval"):
         from lm_eval.__main__ import cli_evaluate
         from lm_eval._cli.run import Run
 
@@ -107,6 +110,6 @@ def lm_eval(command: Context) -> None:
 
     subcommands = argparse.ArgumentParser().add_subparsers()
     Run.create(subcommands)
-    refuse_repeats(subcommands.choices["run"], command.args)
+    reject_repeated_options(subcommands.choices["run"], command.args)
     sys.argv = ["lm_eval", *command.args]
     cli_evaluate()

@@ -1,0 +1,1 @@
+"""The backends that store a model's weights and KV cache, and run its operations."""

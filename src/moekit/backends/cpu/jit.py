@@ -1,0 +1,90 @@
+"""The compiled kernels and tiles, from the disk cache.
+
+A first run loads the file that it has just written, so it runs the same code as every later one.
+"""
+
+import functools
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from moekit.backends.cpu.llvm import HOST_TARGET, CpuTarget, JitLibrary, compile_module
+from moekit.backends.cpu.microkernels import build_microkernel_module
+from moekit.backends.cpu.microkernels.isa import INSTRUCTION_SETS, InstructionSet
+from moekit.errors import MoekitError
+from moekit.utils import console, disk_cache
+from moekit.utils.hardware import child_environment
+
+
+def supported_isas(target: CpuTarget = HOST_TARGET) -> list[InstructionSet]:
+    """The instruction sets that a processor has, fastest first."""
+    features = set(target.features.split(","))
+    forms = INSTRUCTION_SETS.values()
+    return [form for form in forms if all(f"+{name}" in features for name in form.features)]
+
+
+def select_isa() -> InstructionSet:
+    forms = {form.name: form for form in supported_isas()}
+    name = os.environ.get("MOEKIT_ISA") or next(iter(forms))
+    if name not in forms:
+        raise MoekitError(
+            f"MOEKIT_ISA is {name!r}, which this processor cannot run. Use {' or '.join(forms)}."
+        )
+    return forms[name]
+
+
+@functools.cache
+def load_microkernels(form: InstructionSet) -> JitLibrary:
+    return _load_or_compile(
+        f"tiles-{form.name}", lambda: compile_module(build_microkernel_module(form))
+    )
+
+
+@functools.cache
+def load_kernels() -> JitLibrary:
+    names = "attention", "kv_cache", "lora", "matmul", "replay", "routing", "rowwise"
+    return _load_or_compile(
+        "kernels", lambda: _compile_kernels([f"kernels.{name}" for name in names])
+    )
+
+
+@functools.cache
+def load_training_kernels() -> JitLibrary:
+    return _load_or_compile(
+        "training-kernels",
+        lambda: _compile_kernels(["train.attention", "train.lora", "train.rowwise"]),
+    )
+
+
+def _compile_kernels(modules: list[str]) -> bytes:
+    """In a process of its own, which spares this one Numba's memory and the user's settings."""
+    console.note("Compiling the CPU kernels, once…")
+    environment = {
+        key: value for key, value in child_environment().items() if not key.startswith("NUMBA_")
+    }
+    environment["NUMBA_OPT"] = "0"  # the linked module is optimised instead
+    with TemporaryDirectory() as folder:
+        # Not through stdout, to which anything that Python imports may print.
+        out = Path(folder, "kernels.o")
+        command = [sys.executable, "-P", "-m", "moekit.backends.cpu.kernels.build", str(out)]
+        command += [f"moekit.backends.cpu.{module}" for module in modules]
+        result = subprocess.run(command, env=environment, capture_output=True, check=False)
+        if result.returncode:
+            raise RuntimeError(f"compiling the kernels failed:\n{result.stderr.decode()}")
+        return out.read_bytes()
+
+
+def _load_or_compile(name: str, compile_code: Callable[[], bytes]) -> JitLibrary:
+    sources = disk_cache.read_package_sources(
+        "backends/cpu/**/*.py", "ops/__init__.py", "quant/*.py"
+    )
+    key = disk_cache.hash_key(sources, version("numba"), version("llvmlite"))
+    # Machines that share a home folder each keep their own.
+    name = f"{name}-{platform.machine()}-{disk_cache.hash_key(HOST_TARGET)[:6]}"
+    path = disk_cache.get_or_create(name, key, lambda path: path.write_bytes(compile_code()))
+    return JitLibrary(path.read_bytes())

@@ -1,0 +1,1 @@
+"""Dataset loading: file formats, splits, column mapping and the usual tuning formats."""

@@ -1,0 +1,1 @@
+"""Model runners, which execute the batches that the scheduler builds."""

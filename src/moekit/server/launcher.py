@@ -1,0 +1,174 @@
+"""The socket, and uvicorn on it."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from moekit.errors import MoekitError
+from moekit.server.auth import AccessPolicy
+from moekit.utils import console
+
+SWITCH_SECONDS = 0.0005
+"""The engine needs the GIL many times a step, and waits this long if another thread has it."""
+
+OPEN_FILES = 2**14
+SEND_BUFFER_BYTES = 64 * 2**10
+"""The system's own buffer grows to megabytes, which would hide that a stream is not being read."""
+
+
+def bind_socket(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a busy port is found at once. Early clients wait."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise MoekitError(
+            f"Cannot listen on {host} port {port}: {cause}. Use another --port or --host."
+        ) from error
+    # Connections inherit this. Without it, a token can wait 40 ms for the last one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+    return listener
+
+
+class GracefulServer(uvicorn.Server):
+    """After a signal, running requests may finish until a deadline, or until a second Ctrl-C."""
+
+    def __init__(self, config: uvicorn.Config, shutdown_seconds: float) -> None:
+        super().__init__(config)
+        # A thread ends the process even if the event loop or the engine is stuck.
+        self._deadline = threading.Timer(shutdown_seconds, os._exit, [0])
+        self._deadline.daemon = True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if not self.should_exit:
+            self.should_exit = True
+            self._deadline.start()
+        elif sig == signal.SIGINT:
+            os._exit(0)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            console.note(f"Stopping. Running requests get {self._deadline.interval:g} s to finish.")
+        await super().shutdown(sockets)
+
+
+def run_server(
+    app: ASGIApp, listener: socket.socket, access: AccessPolicy, shutdown_seconds: float
+) -> None:
+    """Until SIGTERM or Ctrl-C."""
+    sys.setswitchinterval(SWITCH_SECONDS)
+    _allow_more_connections()
+    config = uvicorn.Config(
+        app,
+        http=TimeoutHttpProtocol,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=75,
+    )
+    server = GracefulServer(config, shutdown_seconds)
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, server.handle_exit)  # uvicorn's own handlers cover only its loop
+    host, port = listener.getsockname()[:2]
+    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if access.has_generated_key:
+        console.note(
+            "Other machines can reach this address, so requests need a key. Set your own with "
+            f"--api-key, or run open with --no-api-key.\nAPI key: {access.api_keys[0]}"
+        )
+    console.note(f"Chat at {address}, API at {address}/v1")
+    server.run([listener])
+
+
+def _allow_more_connections() -> None:
+    """With the usual soft limit of 1,024 open files, one client's idle sockets would take all."""
+    with suppress(ImportError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+# One client's connection, with the deadlines and limits that uvicorn does not have.
+
+HEADER_BYTES, HEADER_SECONDS = 64 * 2**10, 10
+SEND_SECONDS = 20
+"""A client that reads nothing of a waiting reply for this long is cut off."""
+
+
+class TimeoutHttpProtocol(HttpToolsProtocol):
+    _header_timer: asyncio.TimerHandle | None = None
+    _send_timer: asyncio.TimerHandle | None = None
+    _header_bytes = 0  # since the headers ended or the body grew, so trailers count too
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # so that any unsent byte calls `pause_writing`
+        self._expect_headers(HEADER_SECONDS)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _cancel(self._header_timer)
+        _cancel(self._send_timer)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > HEADER_BYTES:
+            self.send_400_response(f"The headers are over the limit of {HEADER_BYTES:,} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._expect_headers(HEADER_SECONDS)
+
+    def on_headers_complete(self) -> None:
+        _cancel(self._header_timer)
+        self._header_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        # uvicorn's keep-alive timer stops at the first byte, even if no request follows.
+        if not self.pipeline and not self.transport.is_closing():
+            self._expect_headers(self.timeout_keep_alive + HEADER_SECONDS)
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._expect_reading()
+
+    def resume_writing(self) -> None:
+        _cancel(self._send_timer)
+        super().resume_writing()
+
+    def _expect_headers(self, seconds: float) -> None:
+        _cancel(self._header_timer)
+        self._header_timer = self.loop.call_later(seconds, self.transport.abort)
+
+    def _expect_reading(self, unsent_before: int | None = None) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent_before is not None and unsent >= unsent_before:
+            self.transport.abort()
+        else:
+            self._send_timer = self.loop.call_later(SEND_SECONDS, self._expect_reading, unsent)
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

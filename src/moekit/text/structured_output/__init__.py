@@ -1,0 +1,1 @@
+"""Structured output: constrained decoding with JSON schemas, regular expressions and grammars."""

@@ -1,0 +1,56 @@
+"""Notes and progress, on stderr."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+silenced = False
+"""In every rank of a job but the first."""
+
+
+def note(message: str) -> None:
+    if not silenced:
+        print(message, file=sys.stderr, flush=True)
+
+
+def format_bytes(count: float) -> str:
+    """Bytes, in decimal units."""
+    for unit, scale, digits in (("GB", 1e9, 2), ("MB", 1e6, 0)):
+        if count >= scale:
+            return f"{count / scale:,.{digits}f} {unit}"
+    return f"{count / 1e3:.0f} kB"
+
+
+@contextmanager
+def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and one line in a log. Yields the function that advances it."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    if silenced or not console.is_terminal:
+        note(f"{description}…")
+        yield lambda _: None
+        return
+    with Progress(console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextmanager
+def progress_counter(description: str, unit: str) -> Iterator[Callable[[int], None]]:
+    """For work whose size is not known in advance."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn
+
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), f"{description}: {{task.completed:,}} {unit}"
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=silenced or not console.is_terminal,
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda amount: bar.advance(task, amount)

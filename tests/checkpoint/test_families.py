@@ -1,0 +1,231 @@
+"""Every family and layout, against transformers."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from checkpoints import FAMILIES, Small, edit_json, edit_tensors, error_of, tokens
+from dequantised import largest_error, reference_of
+from safetensors.torch import load_file, save_file
+
+import moekit
+from moekit.cli.model_info import describe_model
+from moekit.training.tokenizer_training import train_tokenizer
+
+TOLERANCE = 1e-4
+
+
+def assert_matches(model, folder=None, length=100):
+    ids = tokens(length)
+    assert (
+        error_of(moekit.load(folder or model.folder, "f32").logits(ids), model.logits(ids))
+        < TOLERANCE
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_f32_matches_transformers(small, family):
+    assert_matches(small(family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("weights", "bits"), [("bf16", 8), ("q8", 8), ("q4", 4)])
+def test_other_formats_compute_what_their_weights_stand_for(small, family, weights, bits):
+    folder = small(family).folder
+    llm = moekit.load(folder, weights)
+    reference, exact = reference_of(llm, folder), moekit.load_model(folder, "f32").state_dict()
+    for name, rounded in reference.state_dict().items():
+        assert (rounded - exact[name]).abs().max() <= 2.5 * 2**-bits * exact[name].abs().max()
+    assert llm.logits([1]).dtype == torch.float32
+    # Rounding only the reference's activations to 8 bits, as the kernels do, gives 0.012.
+    assert largest_error(llm, reference, tokens(100)) < (0.01 if weights == "bf16" else 0.025)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_parameter_count(small, family):
+    model = small(family)
+    stored = sum(t.numel() for t in load_file(model.folder / "model.safetensors").values())
+    assert describe_model(model.folder)["total_parameters"] == stored
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "olmoe", "qwen2_moe", "qwen3_moe"])
+def test_stacked_names_in_shards(small, family, tmp_path):
+    model = small(family)
+    model.oracle.save_pretrained(tmp_path, save_original_format=False, max_shard_size="300KB")
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(index.values())) > 2
+    assert any(name.endswith("gate_up_proj") for name in index)
+    assert_matches(model, tmp_path)
+    stacked, original = (moekit.load(f, "q4").logits(tokens(20)) for f in (tmp_path, model.folder))
+    assert torch.equal(stacked, original)
+
+
+def test_stored_values_arrive_exactly(small):
+    model = small("mixtral")
+    layer, stored = (
+        moekit.load_model(model.folder).layers[1],
+        load_file(model.folder / "model.safetensors"),
+    )
+    for role, name in (("gate", "w1"), ("down", "w2"), ("up", "w3")):
+        experts = [
+            stored[f"model.layers.1.block_sparse_moe.experts.{e}.{name}.weight"] for e in range(8)
+        ]
+        assert torch.equal(getattr(layer.ffn.experts, role), torch.stack(experts))
+    qkv = [stored[f"model.layers.1.self_attn.{name}_proj.weight"] for name in "qkv"]
+    assert torch.equal(layer.attention.qkv.weight, torch.cat(qkv))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "mistral"])
+def test_mistral_layout(small, family, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "moekit.checkpoint.reader.MAX_SLICE_ELEMENTS", 1
+    )  # bands that cut through heads
+    model = small(family)
+    renames = {
+        r"^model\.": "",
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        r"self_attn\.(.)_proj": r"attention.w\1",
+        "block_sparse_moe|mlp": "feed_forward",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
+    }
+    tensors = {}
+    for name, weight in load_file(model.folder / "model.safetensors").items():
+        if "q_proj" in name or "k_proj" in name:
+            heads, halves = torch.empty_like(weight).view(-1, 24, 96), weight.view(-1, 24, 96)
+            heads[:, 0::2], heads[:, 1::2] = halves[:, :12], halves[:, 12:]
+            weight = heads.flatten(0, 1)
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        tensors[name] = weight
+    save_file(tensors, tmp_path / "consolidated.safetensors")
+    params = {"dim": 96, "n_layers": 2, "head_dim": 24, "hidden_dim": 80, "n_heads": 4}
+    params |= {"n_kv_heads": 2, "norm_eps": model.oracle.config.rms_norm_eps, "vocab_size": 211}
+    if family == "mixtral":
+        params["moe"] = {"num_experts": 8, "num_experts_per_tok": 2}
+    else:
+        params |= {"rope_theta": 1e4, "sliding_window": [16, 16]}
+    (tmp_path / "params.json").write_text(json.dumps(params))
+    assert_matches(model, tmp_path)
+
+    train_tokenizer([["a b"]], 258, tmp_path)
+    moekit.convert(tmp_path, tmp_path / "converted")
+    assert "[INST]" in (tmp_path / "converted" / "chat_template.jinja").read_text()
+
+
+@pytest.mark.parametrize("length", [15, 16, 17, 600])
+def test_sliding_window(small, length):
+    assert_matches(small("mixtral", sliding_window=16), length=length)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "mistral"])
+def test_null_or_absent_window_is_read_as_in_transformers(small, family, tmp_path):
+    """Null is full attention. So is absent for Mixtral, but Mistral's default is 4,096."""
+    # Among so many tokens a router's scores tie within rounding, so every expert is chosen.
+    shape = {"max_position_embeddings": 8192, "num_experts_per_tok": 8}
+    folder = small(family, sliding_window=None, **shape).copy(tmp_path)
+    assert describe_model(folder)["windows"] == (None,)
+    edit_json(folder / "config.json", "sliding_window")
+    window = transformers.AutoConfig.from_pretrained(folder).sliding_window
+    assert window == (4096 if family == "mistral" else None)
+    assert_matches(small(family, sliding_window=window, **shape), folder, length=4200)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"rope_theta": 1e6}, {"rope_theta": 5.0, "rope_parameters": {"rope_theta": 1e6}}]
+)
+def test_rope_base_of_mixtral(small, fields, tmp_path):
+    model = small("mixtral")
+    folder = model.copy(tmp_path)
+    edit_json(folder / "config.json", "rope_parameters")
+    edit_json(folder / "config.json", **fields)
+    assert_matches(model, folder, length=2000)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        | {"original_max_position_embeddings": 256},
+    ],
+)
+def test_rope_scaling(scaling, legacy, tmp_path):
+    model = Small(tmp_path, "llama", rope_parameters=scaling | {"rope_theta": 5e4})
+    if legacy:
+        edit_json(tmp_path / "config.json", "rope_parameters", rope_scaling=scaling, rope_theta=5e4)
+    assert_matches(model, length=1000)
+
+
+@pytest.mark.slow
+def test_whole_32k_context(small):
+    model, ids = small("mixtral", max_position_embeddings=32768, num_hidden_layers=1), tokens(32768)
+    expected = model.logits(ids)
+    assert error_of(moekit.load(model.folder, "f32").logits(ids), expected) < TOLERANCE
+    late = (moekit.load(model.folder, "q8").logits(ids) - expected)[-512:].abs().mean(-1).median()
+    assert late < 0.005 * (expected.max() - expected.min())
+
+
+@pytest.mark.parametrize("family", ["deepseek", "olmoe", "qwen2_moe", "qwen3_moe"])
+@pytest.mark.parametrize("renormalise", [True, False, None])
+def test_norm_topk_prob(small, family, renormalise, tmp_path):
+    model = small(family, norm_topk_prob=bool(renormalise))
+    folder = model.copy(tmp_path)
+    if renormalise is None:
+        edit_json(folder / "config.json", "norm_topk_prob")
+    assert_matches(model, folder)
+
+
+@pytest.mark.parametrize("dense", [0, 1, 3])
+def test_leading_dense_layers(small, dense):
+    assert_matches(small("deepseek", num_hidden_layers=4, mlp_only_layers=tuple(range(dense))))
+
+
+def test_alternating_dense_layers(small):
+    assert_matches(
+        small("qwen3_moe", num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=(3,))
+    )
+
+
+@pytest.mark.parametrize("weights", ["f32", "bf16", "q8", "q4"])
+def test_float16_checkpoint_with_large_activations(small, weights, tmp_path):
+    folder = small("mixtral").copy(tmp_path)
+    large = re.compile("layernorm|v_proj|k_proj|w2")
+    edit_tensors(
+        folder, lambda t: {n: (w * (3000 if large.search(n) else 1)).half() for n, w in t.items()}
+    )
+    logits = moekit.load(folder, weights).logits(tokens(70))
+    assert logits.isfinite().all()
+    assert logits.std() > 0.5
+
+
+def test_plain_module_has_the_oracles_gradients(small):
+    model, ids = small("qwen2_moe"), torch.tensor([tokens(20), tokens(20, seed=1)])
+    ours, seen = moekit.load_model(model.folder), []
+    ours.layers[0].ffn.router.register_forward_hook(lambda *call: seen.append(call[-1]))
+    ours(ids).square().mean().backward()
+    theirs = model.oracle.model.layers[0].mlp
+    loss = model.oracle(ids).logits.square().mean()
+    router, down = torch.autograd.grad(loss, [theirs.gate.weight, theirs.experts.down_proj])
+    assert error_of(ours.layers[0].ffn.router.weight.grad, router) < TOLERANCE
+    assert error_of(ours.layers[0].ffn.experts.down.grad, down) < TOLERANCE
+    assert seen[0].ids.shape == (40, 3)
+
+
+def test_layer_alone_follows_the_formula():
+    torch.manual_seed(0)
+    layer, x = moekit.MoE(16, 24, experts=5, chosen=2), torch.randn(2, 3, 16)
+    e = layer.experts
+    for row, y in zip(x.flatten(0, 1), layer(x).flatten(0, 1), strict=True):
+        logits, ids = (layer.router.weight @ row).topk(2)
+        outputs = [
+            e.down[i] @ (torch.nn.functional.silu(e.gate[i] @ row) * (e.up[i] @ row)) for i in ids
+        ]
+        assert error_of(y, logits.softmax(0) @ torch.stack(outputs)) < 1e-5
