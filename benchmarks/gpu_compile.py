@@ -58,7 +58,7 @@ def compile_only(architecture: int) -> tuple[Gpu, dict[str, object]]:
         shown = {
             k: v
             for k, v in options.items()
-            if k in ("ROWS", "WIDTH", "QUANT_BITS", "M", "N", "K", "QUERIES")
+            if k in ("ROWS", "WIDTH", "BITS", "M", "N", "K", "QUERIES")
         }
         kernel.label = f"{self.__module__.rpartition('.')[2]}.{kernel.name}", shown
         compiled.setdefault(kernel.hash, kernel)
@@ -82,8 +82,8 @@ def step(gpu: Gpu, config: ModelConfig, weights: str, tokens: int, streams: int 
     rules = torch.empty(
         1, config.num_layers, 1 + config.num_experts, dtype=torch.uint8, device=META
     )
-    steering = RoutingOverride(rules, indices["ids"], config.top_k) if streams == 16 else None
-    batch = Batch(**indices | {"wanted": None}, routing_override=steering)
+    steering = RoutingOverride(rules, indices["input_ids"], config.top_k) if streams == 16 else None
+    batch = Batch(**indices | {"logits_indices": None}, routing_override=steering)
     with torch.no_grad():
         logits = model(
             batch, CudaOps(gpu, dtype, tokens, batch.cu_seqlens[:1] if tokens == 1 else None)

@@ -188,7 +188,8 @@ def beside_the_limit(llm: moekit.LLM, case: BenchmarkCase, repeats: int = 3) -> 
     placement = llm.engine.runner.memory_plan
     before = estimate_max_throughput(placement, case, measure_roofline(placement))
     rate, _ = measure_throughput(llm, case, repeats)
-    return f"{rate:,.1f} ({2 * rate / (before + estimate_max_throughput(placement, case, measure_roofline(placement))):.0%})"
+    after = estimate_max_throughput(placement, case, measure_roofline(placement))
+    return f"{rate:,.1f} ({2 * rate / (before + after):.0%})"
 
 
 def shapes() -> None:

@@ -55,7 +55,7 @@ def train(text: str, out: str, options: str) -> list[float]:
         return state(optimiser)
 
     options = {"threads": 1, "held_out": 0, "context": 256, **json.loads(options)}
-    with patch.object(Optimizer, "state", measured):
+    with patch.object(Optimizer, "state_dict", measured):
         moekit.train(
             text, out, callbacks=[lambda m: rates.append(m["tokens_per_second"])], **options
         )
@@ -73,10 +73,13 @@ def traffic(name: str) -> list[float]:
     ranks, c = DistributedContext.from_environment(), SHAPES[name]
     ranks.init_process_group(False, 600)
     torch.manual_seed(ranks.rank)
-    layer, held = moekit.MoE(c.width, 32, c.experts, c.chosen), c.experts // ranks.world_size
-    layer.experts = type(layer.experts)(c.width, 32, held)
+    layer, held = (
+        moekit.MoE(c.hidden_size, 32, c.num_experts, c.top_k),
+        c.num_experts // ranks.world_size,
+    )
+    layer.experts = type(layer.experts)(c.hidden_size, 32, held)
     layer.dispatcher = AllToAllDispatcher(torch.distributed.group.WORLD, held)
-    x = torch.randn(TOKENS, c.width, dtype=torch.bfloat16, requires_grad=True)
+    x = torch.randn(TOKENS, c.hidden_size, dtype=torch.bfloat16, requires_grad=True)
     homes = (layer.router(x).ids // held).tolist()
     trips = sum(len(set(each) - {ranks.rank}) for each in homes)
     least = 4 * x[0].nbytes * sum(ranks.all_gather(trips))  # there and back, and the gradients
@@ -97,13 +100,13 @@ def computed() -> None:
     for title, name in (("8x7B", "mixtral"), ("8x22B", "mixtral-8x22b")):
         c = SHAPES[name]
         sides = (
-            3 * c.experts * (c.width + c.moe_intermediate_size)
-            + (6 + 2 * c.kv_heads / c.heads) * c.width
+            3 * c.num_experts * (c.hidden_size + c.moe_intermediate_size)
+            + (6 + 2 * c.num_kv_heads / c.num_heads) * c.hidden_size
         )
         ways = {"LoRA over `q8`": "q8", "LoRA": "bf16", "every weight": "bf16"}
         for way, weights in ways.items():
             full = "LoRA" not in way
-            trained = count_parameters(c)[0] if full else int(8 * c.layers * sides)
+            trained = count_parameters(c)[0] if full else int(8 * c.num_layers * sides)
             settings = (
                 SftArgs(full=full, batch_size=4 * n, expert_parallel=min(n, 8)) for n in counts
             )

@@ -29,7 +29,7 @@ def pack(values, kind):
 
 def unpack(panels):
     """The float32 values that the codes stand for."""
-    (*stack, rows, width), (factors, codes) = panels.shape, panels.parts()
+    (*stack, rows, width), (factors, codes) = panels.shape, panels.scales_and_codes()
     scales, *minima = np.moveaxis(factors.astype(np.float32), -2, 0)
     steps = codes.reshape(len(codes), NUM_PLANES, *scales.shape[1:3], -1, PANEL_SIZE, 1, 4)
     if panels.bits == 4:

@@ -27,8 +27,8 @@ def run(job):
 
     def taking(self):
         norm = take(self)
-        for name, part in self._trained.items() if not gradients else ():
-            whole = self._spread.to_dtensor(name, part.grad)
+        for name, part in self._trainable_parameters.items() if not gradients else ():
+            whole = self._strategy.to_dtensor(name, part.grad)
             gradients[name] = (whole.full_tensor() if hasattr(whole, "full_tensor") else whole) + 0
         return norm
 
@@ -45,8 +45,8 @@ def run(job):
             os.kill(os.getpid(), 9)
 
     with (
-        patch.object(Optimizer, "take_gradients", taking),
-        patch("moekit.training.memory.has_bf16", lambda: False),  # float32 over blocks too
+        patch.object(Optimizer, "collect_gradients", taking),
+        patch("moekit.training.memory.has_fast_bf16", lambda: False),  # float32 over blocks too
         patch("moekit.distributed.fsdp.MIN_PARAMETERS_TO_SHARD_BY_LAYER", job.pop("small", 0)),
         suppress(Stop),
     ):

@@ -79,7 +79,7 @@ def test_blocks_keep_their_values(small, tmp_path, stored, kind, tolerance):
         (layer.ffn.experts.up, "blk.1.ffn_up_exps.weight"),
         (layer.attention.out.weight, "blk.1.attn_output.weight"),
     ):
-        assert panels.kind == kind
+        assert panels.quant_type == kind
         assert np.abs(unpack(panels) - values[name]).max() <= tolerance * np.abs(values[name]).max()
     reference, decoded = reference_of(llm, path), moekit.load_model(path, "f32").state_dict()
     for name, held in reference.state_dict().items():  # the embedding is always rounded to 8 bits

@@ -96,7 +96,7 @@ def test_only_what_is_needed_and_then_offline(hub):
 
     arguments = "generate", "Hello", "-m", "owner/open", "--max-tokens", 5, "--seed", 0
     online = succeed(*arguments, **hub.environment)
-    assert downloaded(hub) == hub.required_bytes
+    assert downloaded(hub) == hub.needed
     assert "Downloading" in online.stderr
     hub.requests.clear()
     assert succeed(*arguments, **hub.environment).stdout == online.stdout

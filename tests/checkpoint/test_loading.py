@@ -288,8 +288,10 @@ def test_changed_weights_are_packed_again(folder, own_cache):
 def test_a_killed_writer_leaves_nothing_that_is_used(own_cache):
     program = """
 import os
-from moekit import disk_cache
-disk_cache.obtain("a", "0" * 20, lambda p: (p.write_text("ha"), os.kill(os.getpid(), 9)), bool)
+from moekit.utils import disk_cache
+disk_cache.get_or_create(
+    "a", "0" * 20, lambda p: (p.write_text("ha"), os.kill(os.getpid(), 9)), bool
+)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     path = disk_cache.get_or_create(
@@ -334,8 +336,8 @@ def test_control_groups_bound_cores_and_memory(membership, files, tmp_path, monk
     for name, text in (files | {"self": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
-    monkeypatch.setattr(hardware, "MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(hardware, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "PROC_SELF_CGROUP", tmp_path / "self")
     monkeypatch.setattr(
         "psutil.Process.memory_info", lambda _: SimpleNamespace(rss=400, shared=100)
     )

@@ -59,14 +59,14 @@ def test_ctrl_c_stops_the_answer_only(small, tmp_path):
         sys.executable, arguments, timeout=120, encoding="utf-8", preexec_fn=heed_ctrl_c
     )
     for _ in range(2):
-        terminal.predict(">>>")
+        terminal.expect(">>>")
         terminal.send("Hello\r")
-        terminal.predict(r"[^\x1b]{500}")
+        terminal.expect(r"[^\x1b]{500}")
         terminal.sendintr()
         terminal.expect_exact("[stopped]")
-    terminal.predict(">>>")
+    terminal.expect(">>>")
     terminal.sendeof()
-    terminal.predict(pexpect.EOF)
+    terminal.expect(pexpect.EOF)
     assert terminal.wait() == 0
 
 

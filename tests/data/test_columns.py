@@ -163,14 +163,18 @@ def test_text_that_is_taken_for_the_answer_gets_a_note(capsys):
 @pytest.mark.parametrize(
     ("names", "reading", "expected"),
     [
-        ("label text", "examples", "prompt=text,completion=label"),
-        ("summary document id", "examples", "prompt=document,completion=summary"),
-        ("problem level type solution", "examples", "prompt=problem,completion=solution"),
-        ("source target", "examples", "prompt=source,completion=target"),
-        ("q,1 a", "examples", "'prompt=q 1,completion=a'"),
-        ("q rejected_a chosen_a", "preferences", "prompt=q,chosen=chosen_a,rejected=rejected_a"),
-        ("q bad good", "preferences", "prompt=q,chosen=good,rejected=bad"),
-        ("q first second", "preferences", None),
+        ("label text", "iter_examples", "prompt=text,completion=label"),
+        ("summary document id", "iter_examples", "prompt=document,completion=summary"),
+        ("problem level type solution", "iter_examples", "prompt=problem,completion=solution"),
+        ("source target", "iter_examples", "prompt=source,completion=target"),
+        ("q,1 a", "iter_examples", "'prompt=q 1,completion=a'"),
+        (
+            "q rejected_a chosen_a",
+            "iter_preference_pairs",
+            "prompt=q,chosen=chosen_a,rejected=rejected_a",
+        ),
+        ("q bad good", "iter_preference_pairs", "prompt=q,chosen=good,rejected=bad"),
+        ("q first second", "iter_preference_pairs", None),
     ],
 )
 def test_a_suggested_mapping_is_the_right_way_round(names, reading, expected):

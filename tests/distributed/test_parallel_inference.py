@@ -34,7 +34,7 @@ import json, sys, psutil, torch, moekit
 results = []
 for options in json.load(sys.stdin):
     llm = moekit.load(**options, step_tokens=48)
-    disabled = [1] if llm.config.experts else None
+    disabled = [1] if llm.config.num_experts else None
     steered = llm.generate({IDS}, max_tokens=5, temperature=0, disabled_experts=disabled)
     results.append((llm.logits({IDS}), steered.token_ids))
 psutil.Process().children()[0].kill()

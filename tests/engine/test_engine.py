@@ -22,8 +22,9 @@ from moekit.ops import PAGE_SIZE
 
 VOCABULARY, EOS = 12, 11
 CONFIG = ModelConfig(
-    family="llama", vocab_size=VOCABULARY, hidden_size=2, num_layers=1, max_position_embeddings=4096,
-    num_heads=1, num_kv_heads=1, head_dim=2, dense_layers=(0,), intermediate_size=2,
+    family="llama", vocab_size=VOCABULARY, hidden_size=2, num_layers=1,
+    max_position_embeddings=4096, num_heads=1, num_kv_heads=1, head_dim=2, dense_layers=(0,),
+    intermediate_size=2,
 )  # fmt: skip
 
 
@@ -50,7 +51,7 @@ class TokenRunner:
             self.cache[target] = self.cache[source]
         predictions, drawn = [], []
         for index, ((ids, start, pages, wanted, _), draws, _) in enumerate(jobs):
-            ids = [previous[0].tokens[previous[1][index]]] if previous else ids
+            ids = [previous[0].token_ids[previous[1][index]]] if previous else ids
             for position, token in enumerate(ids, start):
                 self.cache[pages[position // PAGE_SIZE], position % PAGE_SIZE] = token
             seen = self.cache[list(pages)].reshape(-1)[: start + len(ids)].tolist()
@@ -123,7 +124,9 @@ def test_a_long_prompt_is_cut_short_only_beside_a_stream(monkeypatch):
         clock = SimpleNamespace(perf_counter=lambda r=runner: sum(map(sum, r.launches)) / 100)
         monkeypatch.setattr("moekit.engine.batch_builder.time", clock)
         monkeypatch.setattr(
-            PrefillBudget, "__init__", lambda self, _: vars(self).update(work=64, doubling=1e9)
+            PrefillBudget,
+            "__init__",
+            lambda self, _: vars(self).update(max_cost=64, attention_crossover=1e9),
         )
         options = SamplingParams(max_tokens=200, ignore_eos=True, speculate=False)
         talker, reader = (
@@ -139,7 +142,9 @@ def test_a_long_prompt_is_cut_short_only_beside_a_stream(monkeypatch):
 def test_a_server_keeps_its_steps_short_deep_in_a_prompt(monkeypatch):
     """A token at position p costs 1 + p / 500, and no step may cost more than a first full one."""
     monkeypatch.setattr(
-        PrefillBudget, "__init__", lambda self, _: vars(self).update(work=64, doubling=500)
+        PrefillBudget,
+        "__init__",
+        lambda self, _: vars(self).update(max_cost=64, attention_crossover=500),
     )
     monkeypatch.setattr(PrefillBudget, "observe", lambda *_: None)
     engine = Engine(runner := TokenRunner(40, 512))
@@ -151,7 +156,7 @@ def test_a_server_keeps_its_steps_short_deep_in_a_prompt(monkeypatch):
 def test_a_request_that_fails_outside_a_step_fails_alone(monkeypatch):
     engine, options = Engine(TokenRunner(4, 64)), SamplingParams(max_tokens=5, seed=0)
     too_long, panicking, sound = (generation([1] * n, options) for n in (1000, 2, 3))
-    monkeypatch.setattr(panicking, "receive", lambda _: sys.exit("a panic"))
+    monkeypatch.setattr(panicking, "on_output", lambda _: sys.exit("a panic"))
     engine.submit([too_long, panicking, sound])
     with pytest.raises(ValueError, match="longer than the whole cache"):
         too_long.result()

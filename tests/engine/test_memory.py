@@ -13,8 +13,9 @@ from moekit.engine.memory import plan_memory
 from moekit.utils import hardware
 
 MIXTRAL = ModelConfig(
-    family="mixtral", vocab_size=32000, hidden_size=4096, num_layers=32, max_position_embeddings=32768,
-    num_heads=32, num_kv_heads=8, head_dim=128, num_experts=8, top_k=2, moe_intermediate_size=14336,
+    family="mixtral", vocab_size=32000, hidden_size=4096, num_layers=32,
+    max_position_embeddings=32768, num_heads=32, num_kv_heads=8, head_dim=128, num_experts=8,
+    top_k=2, moe_intermediate_size=14336,
 )  # fmt: skip
 
 
@@ -44,8 +45,8 @@ def test_mixtral_fits_one_80_gb_card_at_full_context(placed):
 
 
 def test_auto_prefers_bf16_while_a_long_context_fits(placed):
-    assert (placed(139).weights, placed(91).weights) == ("bf16", "q8")
-    assert placed(91, context=1024).weights == "bf16"
+    assert (placed(139).weight_format, placed(91).weight_format) == ("bf16", "q8")
+    assert placed(91, context=1024).weight_format == "bf16"
 
 
 def test_a_small_gpu_shares_the_experts_with_the_host(placed):

@@ -36,7 +36,7 @@ def test_endings_equal_transformers(granite_tokenizers, content, trims, monkeypa
     template = theirs.chat_template
     if trims:
         template = "{% for m in messages %}{{ m.content | trim }} {{ eos_token }}{% endfor %}"
-    monkeypatch.setitem(ours.settings, "chat_template", template)
+    monkeypatch.setitem(ours.config, "chat_template", template)
     messages = [*HELLO, {"role": "assistant", "content": content}]
     for add, continues in ((True, False), (False, False), (False, True)):
         expected = theirs.apply_chat_template(
@@ -98,7 +98,7 @@ def test_reasoning_effort_reaches_a_template_that_reads_it(llm, monkeypatch):
     monkeypatch.setitem(llm.tokenizer.config, "chat_template", "Effort {{ reasoning_effort }}")
     monkeypatch.setattr(llm.input_processor, "chat_format", ChatFormat(llm.tokenizer))
     for effort in ("none", "high"):
-        ids = llm.prepare_request(HELLO, True, {"reasoning_effort": effort}).ids
+        ids = llm.prepare_request(HELLO, True, {"reasoning_effort": effort}).prompt_token_ids
         assert llm.tokenizer.decode(ids[1:]) == f"Effort {effort}"
 
 
@@ -144,7 +144,7 @@ def test_refusals(llm, messages, options, cause):
 def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenized(llm, is_chat, monkeypatch):
     context, sizes, encode = 2**17, [], llm.tokenizer.encode_with_special_tokens
     prompts = InputProcessor(
-        SimpleNamespace(context=context, vocab_size=32008), context, llm.tokenizer
+        SimpleNamespace(max_position_embeddings=context, vocab_size=32008), context, llm.tokenizer
     )
 
     def ids(text):
@@ -154,7 +154,9 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenized(llm, is_chat, m
             else prompts.encode_prompt(text)
         )
 
-    monkeypatch.setattr(llm.tokenizer, "encode_markup", lambda t: sizes.append(len(t)) or encode(t))
+    monkeypatch.setattr(
+        llm.tokenizer, "encode_with_special_tokens", lambda t: sizes.append(len(t)) or encode(t)
+    )
     with pytest.raises(PromptTooLongError):
         ids("7" * 8_000_000)
     assert (max(sizes), len(sizes)) == (SLICE_CHARACTERS, 3)

@@ -12,7 +12,7 @@ LOGITS = np.random.default_rng(0).normal(0, 2, 1000).astype(np.float32)
 
 
 def sample(sampler, logits):
-    sampler.accept(token := sample_token(logits, sampler.draw()))
+    sampler.accept(token := sample_token(logits, sampler.get_metadata()))
     return token
 
 

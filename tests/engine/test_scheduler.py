@@ -41,16 +41,16 @@ class Simulation:
             self.memory[target] = self.memory[source].copy()
         for s, count in step.scheduled:
             self.computed += count
-            for i in range(s.cached, s.cached + count):
-                self.memory[s.pages[i // PAGE]][i % PAGE] = s.tokens[: i + 1]
+            for i in range(s.num_computed_tokens, s.num_computed_tokens + count):
+                self.memory[s.page_table[i // PAGE]][i % PAGE] = s.token_ids[: i + 1]
         for s, count in step.scheduled:
-            for i in range(s.cached + count):
-                assert self.memory[s.pages[i // PAGE]][i % PAGE] == s.tokens[: i + 1]
+            for i in range(s.num_computed_tokens + count):
+                assert self.memory[s.page_table[i // PAGE]][i % PAGE] == s.token_ids[: i + 1]
             self.scheduler.advance(s, count)
-            if s.cached == len(s.tokens) == lengths[s]:
+            if s.num_computed_tokens == len(s.token_ids) == lengths[s]:
                 self.scheduler.remove(s)
-            elif s.cached == len(s.tokens):
-                s.tokens.append(sum(s.tokens[-3:]) % 2)
+            elif s.num_computed_tokens == len(s.token_ids):
+                s.token_ids.append(sum(s.token_ids[-3:]) % 2)
 
     def finish(self, lengths):
         while self.scheduler.running or self.scheduler.waiting:
@@ -73,14 +73,14 @@ def test_every_sequence_reads_its_own_prefix_and_no_page_leaks(
     for now in range(26):
         for prompt, added, arrival, cancellation, owner in plan:
             if arrival == now:
-                sequence = simulation.add(prompt, owner=owner, ends_message=added == 1)
+                sequence = simulation.add(prompt, owner=owner, at_message_end=added == 1)
                 lengths[sequence], cancelled[sequence] = len(prompt) + added, cancellation
         for sequence in [s for s, when in cancelled.items() if when == now]:
             scheduler.remove(sequence)
         if scheduler.running or scheduler.waiting:
             simulation.step(lengths)
     simulation.finish(lengths)
-    assert all(len(s.tokens) == lengths[s] for s in lengths if cancelled[s] is None)
+    assert all(len(s.token_ids) == lengths[s] for s in lengths if cancelled[s] is None)
     assert sorted(scheduler.prefix_cache.allocate() for _ in range(pages)) == list(range(pages))
 
 
@@ -88,8 +88,8 @@ def test_a_conversation_computes_each_token_once_and_keeps_no_spare_pages():
     simulation, history = Simulation(100, 5), []
     for turn in range(12):
         sequence = simulation.add([*history, 1, 0, turn % 2])
-        simulation.finish({sequence: len(sequence.tokens) + 2})
-        history = sequence.tokens
+        simulation.finish({sequence: len(sequence.token_ids) + 2})
+        history = sequence.token_ids
     assert simulation.computed == len(history) == 60
     assert sum(any(page) for page in simulation.memory) <= 60 // PAGE + 1
 
@@ -123,7 +123,7 @@ def test_a_short_prompt_starts_at_once_and_a_long_one_still_finishes():
 def test_prompts_that_arrive_together_compute_their_shared_prefix_once():
     simulation = Simulation(400, 16)
     prompts = [simulation.add([1] * 200 + [0] * tail) for tail in (9, 1, 5, 3)]
-    simulation.finish({prompt: len(prompt.tokens) for prompt in prompts})
+    simulation.finish({prompt: len(prompt.token_ids) for prompt in prompts})
     assert simulation.computed <= 200 + 18 + 16
 
 
@@ -141,7 +141,7 @@ def test_a_turn_whose_history_is_cached_counts_as_short():
 def test_newcomers_start_at_once_beside_a_request_or_a_client_that_wants_it_all(
     pages, most_running, is_one_request
 ):
-    simulation = Simulation(pages, 64, most_running=most_running)
+    simulation = Simulation(pages, 64, max_num_seqs=most_running)
     owners = [
         RequestOwner(0, 0) if is_one_request else RequestOwner(1, index) for index in range(12)
     ]
@@ -169,7 +169,10 @@ def test_a_paused_sequence_keeps_its_pages_while_others_go_on():
     first, second = simulation.add([0] * 3), simulation.add([1] * 3)
     simulation.step({first: 9, second: 9})
     first.paused = True
-    assert (simulation.scheduler.schedule().scheduled, first.cached) == ([(second, 1)], 3)
+    assert (simulation.scheduler.schedule().scheduled, first.num_computed_tokens) == (
+        [(second, 1)],
+        3,
+    )
 
 
 guesses = st.lists(
@@ -187,7 +190,7 @@ def test_nothing_shows_a_secret_unless_its_whole_message_or_page_is_guessed(
     def observations(secret):
         simulation, seen = Simulation(40, 8, {END}), []
         for prompt, ends in [*before, (secret + rest, ends_message), *after]:
-            sequence = simulation.add(prompt, ends_message=ends)
+            sequence = simulation.add(prompt, at_message_end=ends)
             simulation.finish({sequence: len(prompt)})
             seen.append(
                 (

@@ -47,7 +47,7 @@ def saying(monkeypatch, module, reply):
         asked.extend((p if isinstance(p, str) else llm.tokenizer.decode(p), o) for p, o in prompts)
         return [reply(index, prompt) for index, (prompt, _) in enumerate(asked)]
 
-    monkeypatch.setattr(import_module(f"moekit.evaluation.{module}"), "answers", answers)
+    monkeypatch.setattr(import_module(f"moekit.evaluation.{module}"), "generate_texts", answers)
     return asked
 
 
@@ -210,7 +210,7 @@ def test_votes(exact, tmp_path, monkeypatch):
 
 
 def test_code_runs_only_when_asked(exact, tmp_path, monkeypatch):
-    monkeypatch.setattr(custom_tasks, "RUN_SECONDS", 2)
+    monkeypatch.setattr(custom_tasks, "PROGRAM_TIMEOUT_SECONDS", 2)
     task = {"prompt": "def f():\n", "entry_point": "f", "test": "def check(f): assert f() == 1"}
     bodies = ["return 1", "return 2", "raise SystemExit(0)", "while True: pass"]
     data = {"humaneval": write_lines(tmp_path / "a.jsonl", [task] * 4)}

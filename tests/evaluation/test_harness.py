@@ -67,7 +67,7 @@ def test_a_chat_has_mistral_commons_ids(mistral):
 def test_an_answer_is_scored_as_text_after_the_served_prompt(llm, answer):
     model = MoekitLM(llm)
     prompt, ending = model._encode_pair(model.apply_chat_template(CHAT), answer)
-    assert prompt == llm.prepare_request(CHAT, True, {}).ids
+    assert prompt == llm.prepare_request(CHAT, True, {}).prompt_token_ids
     assert llm.tokenizer.decode(ending).lstrip(" ") == answer.lstrip(" ")
     assert not llm.tokenizer.special_ids.intersection(ending)
 
@@ -89,14 +89,16 @@ def test_a_task_is_scored_on_the_served_ids(mistral):
     tasks = {"tasks": {"t": ConfigurableTask(config=config)}}
     result = evaluate(MoekitLM(mistral), tasks, apply_chat_template=True, bootstrap_iters=0)
     scores = [score for score, _ in result["samples"]["t"][0]["filtered_resps"]]
-    served = mistral.logits(mistral.prepare(CHAT[:1], True, {}).ids)[-1].log_softmax(0)
+    served = mistral.logits(mistral.prepare_request(CHAT[:1], True, {}).prompt_token_ids)[
+        -1
+    ].log_softmax(0)
     expected = [served[mistral.tokenizer.token_to_id(word)].item() for word in ("▁Yes", "▁No")]
     assert scores == pytest.approx(expected, abs=1e-4)
 
 
 def test_code_is_scored_where_its_memory_cannot_be_limited(monkeypatch):
     lower = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))"
-    monkeypatch.setattr(custom_tasks, "RUNNER", lower + custom_tasks.RUNNER_SCRIPT)
+    monkeypatch.setattr(custom_tasks, "RUNNER_SCRIPT", lower + custom_tasks.RUNNER_SCRIPT)
     assert custom_tasks.program_passes("assert 1 + 1 == 2")
     assert not custom_tasks.program_passes("assert 1 + 1 == 3")
 

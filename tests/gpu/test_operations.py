@@ -116,8 +116,8 @@ def test_experts(each_gpu, kind, tokens):
     ],
 )
 def test_every_tile(gpu, chips, table, kind, tile, monkeypatch):
-    monkeypatch.setattr("moekit.backends.cuda.ops.product_tile", lambda *_: tile)
-    monkeypatch.setattr(gemm, "narrowed", lambda tile, *_: tile)
+    monkeypatch.setattr("moekit.backends.cuda.ops.get_gemm_config", lambda *_: tile)
+    monkeypatch.setattr(gemm, "shrink_config_for_occupancy", lambda tile, *_: tile)
     if table == 0 and gpu.capability != (9, 0):
         pytest.skip("these tiles are for Hopper")
     assert experts_agree(chips[table], kind, random_ids(5, 2, 1), 2, width=272, hidden=144)
@@ -136,7 +136,7 @@ def test_every_tile(gpu, chips, table, kind, tile, monkeypatch):
     ids=["one takes all", "most are empty", "spread", "skips", "one token skips", "nobody"],
 )
 def test_uneven_routing_over_60_experts(gpu, ids, monkeypatch):
-    monkeypatch.setattr(moe_permute, "RANKED", 32)
+    monkeypatch.setattr(moe_permute, "SORT_CHUNK_SIZE", 32)
     assert experts_agree(gpu, "f32", ids, 60, width=24, hidden=8)
 
 
@@ -200,7 +200,7 @@ def test_route(gpu, tokens, experts, chosen, scoring, renormalise):
 
 
 def test_padding_wakes_no_expert(gpu):
-    ops = kernels(gpu, "f32", live=torch.tensor([3], device=gpu.device))
+    ops = kernels(gpu, "f32", num_actual_tokens=torch.tensor([3], device=gpu.device))
     x, w = moved(ops, normal(6, 20), normal(8, 20, seed=1))
     x[4] = torch.nan
     ids = ops.route(x, w, 2, "softmax", True).ids
@@ -227,16 +227,22 @@ SPEC = AttentionSpec(layer=1, num_heads=6, num_kv_heads=2, head_dim=24, scale=0.
     ("kind", "changes", "norm", "multiprocessors", "longest"),
     [
         ("f32", {}, None, 1, 1),
-        ("f32", {"clip": 0.8}, "projection", 12, 100),
-        ("f32", {"window": 65, "kv_heads": 6}, "head", 12, 1),
-        ("f32", {"window": 3, "heads": 20, "kv_heads": 1, "head_size": 2}, None, 1, 100),
-        ("bf16", {"heads": 8, "head_size": 64}, None, 12, 100),
+        ("f32", {"clip_qkv": 0.8}, "projection", 12, 100),
+        ("f32", {"sliding_window": 65, "num_kv_heads": 6}, "head", 12, 1),
+        (
+            "f32",
+            {"sliding_window": 3, "num_heads": 20, "num_kv_heads": 1, "head_dim": 2},
+            None,
+            1,
+            100,
+        ),
+        ("bf16", {"num_heads": 8, "head_dim": 64}, None, 12, 100),
     ],
 )
 def test_attention(gpu, kind, changes, norm, multiprocessors, longest):
     """Chunks of prefill and decode share steps, over scattered pages with a history."""
-    spec, gpu = SPEC._replace(**changes), dataclasses.replace(gpu, multiprocessors=multiprocessors)
-    ops, size = kernels(gpu, kind, longest=longest), spec.head_dim
+    spec, gpu = SPEC._replace(**changes), dataclasses.replace(gpu, num_sms=multiprocessors)
+    ops, size = kernels(gpu, kind, max_query_len=longest), spec.head_dim
     lengths = [
         (h * size if norm == "projection" else size) for h in (spec.num_heads, spec.num_kv_heads)
     ]
@@ -262,7 +268,7 @@ def test_attention(gpu, kind, changes, norm, multiprocessors, longest):
 
         there = Batch(
             **{name: v.to(gpu.device) for name, v in vars(batch).items() if v is not None}
-            | {"cache": cache}
+            | {"kv_cache": cache}
         )
         gains = norms and tuple(gain.to(gpu.device) for gain in norms)
         ours = ops.attention(*moved(ops, qkv), angles.to(gpu.device), there, spec, gains)

@@ -64,7 +64,7 @@ def test_formats(gpu, tiny, weights, tolerance, capsys):
 
 def test_chunks_batches_and_prefixes_match_the_cpu(gpu, tiny, monkeypatch):
     """Eager chunks, one without logits, then graphs with padding, and a copied page."""
-    monkeypatch.setattr(graphs, "LONGEST_CHUNK", 4)
+    monkeypatch.setattr(graphs, "MAX_GRAPH_QUERY_LEN", 4)
     folder = tiny(num_hidden_layers=1, sliding_window=40).folder
     options = {"temperature": 1, "seed": 5, "top_k": 9, "logprobs": 2, "ignore_eos": True}
     results = {}
@@ -84,7 +84,7 @@ def test_chunks_batches_and_prefixes_match_the_cpu(gpu, tiny, monkeypatch):
 
 @pytest.mark.parametrize("longest", [2, 32], ids=["eager", "graphs"])
 def test_steering_matches_the_cpu(gpu, tiny, longest, monkeypatch):
-    monkeypatch.setattr(graphs, "LONGEST_CHUNK", longest)
+    monkeypatch.setattr(graphs, "MAX_GRAPH_QUERY_LEN", longest)
     folder, options = tiny().folder, {"max_tokens": 1, "temperature": 0, "return_experts": True}
     rules = [{"experts_per_token": 3, "disabled_experts": {1: [0, 1, 2, 3]}}, {}]
     results = []
@@ -165,5 +165,5 @@ def test_experts_beside_the_gpu_are_copied_or_computed_on_the_cpu(gpu, tmp_path,
         moekit.load(model.folder, device="cpu", **options).logits(ids),
     )
     assert (logits - expected).abs().amax(1).median() < 0.02 * (expected.max() - expected.min())
-    assert (experts.residency.slots[0, :3] >= 0).all() == (copy_seconds == 1e9)
+    assert (experts.policy.slot_table[0, :3] >= 0).all() == (copy_seconds == 1e9)
     assert llm.paging["misses"] > 0

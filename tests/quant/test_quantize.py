@@ -64,7 +64,9 @@ def test_compensation_beats_plain_rounding_on_fresh_inputs(width):
     seen, fresh = torch.randn(2, 2000, width, generator=random) @ mixing
 
     def error(blocks):
-        return (fresh @ (torch.from_numpy(blocks.values()[:, :width]) - weight).T).square().mean()
+        return (
+            (fresh @ (torch.from_numpy(blocks.dequantize()[:, :width]) - weight).T).square().mean()
+        )
 
     moments = seen.T @ seen + 10 * torch.eye(width)
     assert error(gptq_quantize(weight, moments)) < 0.3 * error(quantize(weight.numpy(), "q4"))

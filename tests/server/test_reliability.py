@@ -23,9 +23,9 @@ BODY = {"prompt": "a", "max_tokens": 1}
 GATED = """
 import pathlib, sys, time
 from moekit.cli import main
-from moekit.engine.runner import CpuRunner
-from moekit.server.choices import Choice
-from moekit.server.protocol import TextBody
+from moekit.engine.runners.base import CpuRunner
+from moekit.server.responses import ChoiceEncoder
+from moekit.server.protocol import CompletionRequest
 
 gate, launch = pathlib.Path(sys.argv.pop(1)), CpuRunner.launch
 
@@ -37,13 +37,13 @@ def gated(*arguments, **options):
     time.sleep(order == "crawl" and 0.1)
     return launch(*arguments, **options)
 
-def piece(self, update, piece=Choice.piece):
+def piece(self, update, piece=ChoiceEncoder.encode_chunk):
     return {}["a secret prompt"] if gate.read_text() == "run with a bug" else piece(self, update)
 
-def parse(data, parse=TextBody.parse):
+def parse(data, parse=CompletionRequest.parse):
     return {}["a secret prompt"] if b"bug" in data else parse(data)
 
-CpuRunner.launch, Choice.piece, TextBody.parse = gated, piece, parse
+CpuRunner.launch, ChoiceEncoder.encode_chunk, CompletionRequest.parse = gated, piece, parse
 main()
 """
 """The server, with an engine that a file can hold, slow down or break."""

@@ -134,18 +134,19 @@ COUNTING = """
 import sys
 from moekit.cli import main
 from moekit.engine.scheduler import Scheduler
-from moekit.server import connection
+from moekit.server import launcher
 
 log, schedule, waits = open(sys.argv.pop(1), "w", buffering=1), Scheduler.schedule, {}
-connection.SEND_SECONDS = 4
+launcher.SEND_SECONDS = 4
 
 def counted(self, *budget):
-    watched = [s for s in self.waiting + self.running if s.tokens[0] == 777 and not s.generated]
+    sequences = self.waiting + self.running
+    watched = [s for s in sequences if s.token_ids[0] == 777 and not s.num_output_tokens]
     step = schedule(self, *budget)
-    counts = dict(step.work)
+    counts = dict(step.scheduled)
     for sequence in watched:
         waits[sequence] = waits.get(sequence, 0) + 1
-        if counts.get(sequence) == sequence.uncomputed:
+        if counts.get(sequence) == sequence.num_uncomputed_tokens:
             print(waits[sequence], file=log)
     return step
 

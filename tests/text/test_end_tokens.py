@@ -48,7 +48,7 @@ def turns(ending):
 )
 def test_folders_and_gguf_end_alike(tmp_path, end, template, is_special, expected):
     words = [] if end == "</s>" else ["</s>"]  # as ordinary text
-    tokenizer = write_tokenizer(tmp_path, end, template, is_special, words).tokenizer()
+    tokenizer = write_tokenizer(tmp_path, end, template, is_special, words).load_tokenizer()
     assert load_eos_ids(tmp_path, tokenizer) == expected
     assert expected.isdisjoint(tokenizer.encode(f"A user's {end}"))
 

@@ -137,13 +137,13 @@ def test_a_grammar_that_explodes_in_mid_answer_fails_alone(llm):
     rules = [f"r{n} ::= r{n + 1} r{n + 1}" for n in range(60)]
     bomb = "\n".join(["root ::= [0-9] r0 root?", *rules, 'r60 ::= "a"'])
     logits = np.zeros(32008, np.float32)
-    bystander = compiled(llm, regex="[ab]{50}[cd]").start()
+    bystander = compiled(llm, regex="[ab]{50}[cd]").create_matcher()
     for _ in range(49):
-        bystander.accept(llm.tokenizer.token_to_id("a"))
+        bystander.accept_token(llm.tokenizer.token_to_id("a"))
         bystander.apply_mask(logits)
     with pytest.raises(moekit.MoekitError, match="takes over 3 s or 512 MiB"):
         llm.generate("A", grammar=bomb)
-    bystander.accept(llm.tokenizer.token_to_id("b"))
+    bystander.accept_token(llm.tokenizer.token_to_id("b"))
     allowed = np.flatnonzero(bystander.apply_mask(logits) == 0)
     assert {llm.tokenizer.token_bytes(token) for token in allowed.tolist()} == {b"c", b"d"}
 

@@ -288,6 +288,6 @@ def test_our_experts_inside_transformers(small, family, adapted):
                 target_modules=[], target_parameters=STACKS, init_lora_weights=False
             )
             model = peft.get_peft_model(model, config)
-        model(ids, labels=ids).linear_cross_entropy.backward()
+        model(ids, labels=ids).loss.backward()
         gradients.append(gradients_of(model))
     assert_same(*gradients)

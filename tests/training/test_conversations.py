@@ -77,7 +77,7 @@ def answers_of(dialogue):
 def turn_by_turn(encoder, dialogue):
     """The quadratic method: encode the whole conversation so far for every answer."""
     sequences = []
-    for sequence in (encoder.turn(dialogue, index) for index in answers_of(dialogue)):
+    for sequence in (encoder.encode_turn(dialogue, index) for index in answers_of(dialogue)):
         before = sequences[-1] if sequences else []
         if sequences and np.array_equal(unmask_ids(before), unmask_ids(sequence[: len(before)])):
             sequence[: len(before)] = sequences.pop()
@@ -96,7 +96,7 @@ def learnable(sequences, context):
 def test_sequences_are_those_of_encoding_turn_by_turn(tokenizers, name, dialogue, kind, context):
     encoder = encoder_with(tokenizers[kind], TEMPLATES[name], context)[1]
     expected = learnable(turn_by_turn(encoder, dialogue), context)
-    assert learnable(encoder.sequences(dialogue), context) == expected
+    assert learnable(encoder.encode(dialogue), context) == expected
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -106,7 +106,7 @@ def test_each_answer_follows_the_served_prompt(tokenizers, name, dialogue, kind)
     tokenizer = tokenizers[kind]
     chat, encoder = encoder_with(tokenizer, TEMPLATES[name])
     found = []
-    for sequence in encoder.sequences(dialogue):
+    for sequence in encoder.encode(dialogue):
         edges = np.flatnonzero(np.diff(sequence >= 0, append=False)) + 1
         for start, stop in edges.reshape(-1, 2):
             answer = b"".join(map(tokenizer.token_bytes, sequence[start:stop].tolist())).decode()
@@ -131,7 +131,7 @@ def test_work_is_linear_in_the_turns(tokenizers, monkeypatch, name, context, rol
         chat, "encode", lambda m, *a, **k: sizes.append(len(m)) or encode(m, *a, **k)
     )
     exchange = [{"role": "assistant", "content": "A"}, {"role": role, "content": "Q"}]
-    encoder.sequences(Conversation([{"role": "user", "content": "Q"}, *exchange * 200]))
+    encoder.encode(Conversation([{"role": "user", "content": "Q"}, *exchange * 200]))
     assert sum(sizes) < 20 * 200  # turn by turn, it is 400 for each
 
 
@@ -145,7 +145,7 @@ def test_work_is_linear_where_each_first_answer_is_not_learned(tokenizers, monke
         {"role": role, "content": "A"} for role in ("user", "assistant", "tool", "assistant")
     ]
     exchange[1]["weight"] = 0
-    encoder.sequences(Conversation(exchange * 100))
+    encoder.encode(Conversation(exchange * 100))
     assert sum(sizes) < 4 * 100
 
 

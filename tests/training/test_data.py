@@ -40,7 +40,7 @@ def dialogue_of(fields):
 def learned(folder, **fields):
     """For each sequence, the text that is learned."""
     tokenizer, encoder = encoder_of(folder)
-    (example,) = encoder.answers(dialogue_of(fields))
+    (example,) = encoder.encode_sft(dialogue_of(fields))
     return [b"".join(map(tokenizer.token_bytes, s[s >= 0].tolist())).decode() for s in example]
 
 
@@ -142,7 +142,7 @@ def test_granite_learns_its_calls_and_its_end_but_no_spelled_token(granite):
     turns = [{"from": speaker, "value": text} for speaker, text in spoken]
     fields = {"conversations": turns, "tools": json.dumps([WEATHER["function"]])}
     assert learned(granite, **fields) == [f"<|tool_call|>[{call}]" + "<|end_of_text|>" * 3]
-    ((sequence,),) = encoder_of(granite)[1].answers(dialogue_of(fields))
+    ((sequence,),) = encoder_of(granite)[1].encode_sft(dialogue_of(fields))
     assert (sequence == 0).sum() == 2
 
 
@@ -251,7 +251,7 @@ def test_a_long_text_is_never_tokenized_at_once(unit):
 
 def test_a_long_record_is_hashed_once(talker, monkeypatch):
     hashed = []
-    monkeypatch.setattr(token_store, "_group_of", lambda key: hashed.append(key) or 0)
+    monkeypatch.setattr(token_store, "_hash_group_key", lambda key: hashed.append(key) or 0)
     corpus = Corpus([{"text": LICENSE.read_text()}])
     assert (
         TrainingDataset(

@@ -68,7 +68,12 @@ def test_dpo_is_its_formula(small):
     ],
 )
 def test_how_a_step_is_computed_changes_nothing(small, settings, copies):
-    balance = {"expert": 0.1, "device": 0.1, "device_groups": 2, "z": 0.01} | settings
+    balance = {
+        "aux_loss_coef": 0.1,
+        "device_loss_coef": 0.1,
+        "device_groups": 2,
+        "z_loss_coef": 0.01,
+    } | settings
     whole = trainer(small().folder, **balance | {"micro_batch_tokens": 1000, "recompute": False})
     other = trainer(small().folder, **balance)
     expected, measures = whole.forward_backward(STEP), other.forward_backward(STEP * copies)
@@ -104,7 +109,7 @@ def test_sequences_are_balanced_one_by_one(small):
 
 
 @pytest.mark.parametrize("family", SPARSE)
-@pytest.mark.parametrize("loss", ["expert", "device", "z"])
+@pytest.mark.parametrize("loss", ["aux_loss_coef", "device_loss_coef", "z_loss_coef"])
 def test_a_positive_factor_moves_the_routers(small, family, loss):
     runs = [trainer(small(family).folder, device_groups=2, **{loss: f}) for f in (0, 1)]
     for run in runs:

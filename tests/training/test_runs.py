@@ -113,8 +113,8 @@ def test_collapse_is_said_once(capsys):
 
 def test_mixtral_tunes_on_one_card(monkeypatch):
     card = Gpu(torch.device("cuda"), "a card", (9, 0), 132)
-    monkeypatch.setattr(Gpu, "free_memory", lambda _: 79 * 10**9)
-    monkeypatch.setattr(memory, "gpu_for", lambda _: (card, ""))
+    monkeypatch.setattr(Gpu, "get_free_memory", lambda _: 79 * 10**9)
+    monkeypatch.setattr(memory, "select_gpu", lambda _: (card, ""))
     footing = memory.plan_train_memory(config_of(preset="mixtral-8x7b"), SftArgs(), 10**8, 2048)
     assert (footing.weights, footing.recompute, footing.fits) == ("q8", True, True)
 

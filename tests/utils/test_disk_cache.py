@@ -78,7 +78,7 @@ def test_a_damaged_gguf_summary_is_made_again(small, tmp_path):
 
 
 def test_damaged_kernels_are_compiled_again(monkeypatch):
-    monkeypatch.setattr(jit, "Library", bytes)
+    monkeypatch.setattr(jit, "JitLibrary", bytes)
     assert jit._load_or_compile("kernels", lambda: b"first") == b"first"
     assert jit._load_or_compile("kernels", lambda: b"again") == b"first"
     overwrite(*disk_cache.list_entries(), 2, b"\0")
@@ -87,7 +87,7 @@ def test_damaged_kernels_are_compiled_again(monkeypatch):
 
 def test_only_a_new_packed_version_packs_again(small, monkeypatch):
     path = pack(small().folder)
-    monkeypatch.setattr(disk_cache, "source_code", lambda *_: [b"a later release"])
+    monkeypatch.setattr(disk_cache, "read_package_sources", lambda *_: [b"a later release"])
     monkeypatch.setattr("moekit.__version__", "99")
     assert pack(small().folder) == path
     monkeypatch.setattr(packing, "PACKED_VERSION", packing.PACKED_VERSION + 1)

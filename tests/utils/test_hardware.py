@@ -39,8 +39,8 @@ def test_free_memory(files, free, tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
-    monkeypatch.setattr(hardware, "MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(hardware, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "PROC_SELF_CGROUP", tmp_path / "self")
     monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=10))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5000))
     assert hardware.available_memory() == free

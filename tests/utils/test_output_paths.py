@@ -41,12 +41,12 @@ def meanwhile(monkeypatch):
 
     def arrange(action):
         def working(encoder):
-            monkeypatch.setattr(WeightEncoder, "working", original)
+            monkeypatch.setattr(WeightEncoder, "open_session", original)
             action()
             return original(encoder)
 
         original = WeightEncoder.open_session
-        monkeypatch.setattr(WeightEncoder, "working", working)
+        monkeypatch.setattr(WeightEncoder, "open_session", working)
 
     return arrange
 
@@ -125,8 +125,8 @@ def test_a_second_conversion_to_one_place_is_refused(small, tmp_path, meanwhile,
 @pytest.mark.parametrize("out", ["m", "."])
 def test_what_a_killed_process_left_is_cleaned_up(small, tmp_path, out):
     program = f"""
-import os, pathlib, moekit.outputs
-with moekit.outputs.claiming(pathlib.Path({out!r}), is_folder=True) as staged:
+import os, pathlib, moekit.utils.output_paths
+with moekit.utils.output_paths.reserve_output(pathlib.Path({out!r}), is_folder=True) as staged:
     (staged / "half").touch()
     os.kill(os.getpid(), 9)"""
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == -9
@@ -165,7 +165,7 @@ def test_a_failed_measurement_says_that_the_model_is_written(small, tmp_path, mo
     def fail(*_):
         raise MoekitError("No memory.")
 
-    monkeypatch.setattr("moekit.conversion.convert.changes", fail)
+    monkeypatch.setattr("moekit.conversion.convert.measure_kl_divergence", fail)
     with pytest.raises(MoekitError, match="is written, but"):
         moekit.convert(small().folder, tmp_path, weights="q8")
     assert names(tmp_path) == CHECKPOINT

@@ -52,7 +52,7 @@ class Script:
             weights[10] *= 1e-5  # a subnormal float16 scale
             panels = pack(weights, kind)
             # The highest and lowest codes that a file can hold.
-            panels.parts()[1].reshape(-1, 32, 4)[:, 11:13] = [[255], [0]]
+            panels.scales_and_codes()[1].reshape(-1, 32, 4)[:, 11:13] = [[255], [0]]
             packed, blocks = (
                 self.add(panels.data),
                 self.add(np.zeros((13, BLOCKS, ACT_BLOCK_BYTES), np.uint8)),
