@@ -26,6 +26,9 @@ SERIALIZED_NAMES = {
 }
 """The keys under which stored configs, `run.json` and `moekit info --json` hold these fields."""
 
+OPTIONAL_FIELDS = ("activation", "local_experts")
+"""These are serialised only if they are set, so that other models' stored runs still match."""
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -73,6 +76,9 @@ class ModelConfig:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
 
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    local_experts: int | None = None  # Under expert parallelism, this rank holds only so many.
+
     def __post_init__(self) -> None:
         sizes = [
             "vocab_size",
@@ -99,6 +105,8 @@ class ModelConfig:
             faults.append(f"{self.top_k} experts cannot be chosen from {self.num_experts}")
         if any(window is not None and window < 1 for window in self.sliding_windows):
             faults.append("the sliding window is not positive")
+        if self.activation not in ("silu", "gelu_tanh"):
+            faults.append(f"the activation {self.activation!r} is not silu or gelu_tanh")
         if faults:
             raise MoekitError(f"The model's shape is impossible: {faults[0]}. Correct its config.")
 
@@ -115,7 +123,11 @@ class ModelConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields under their serialised names, which never change."""
-        return {SERIALIZED_NAMES.get(name, name): value for name, value in asdict(self).items()}
+        return {
+            SERIALIZED_NAMES.get(name, name): value
+            for name, value in asdict(self).items()
+            if name not in OPTIONAL_FIELDS or value != getattr(ModelConfig, name)
+        }
 
     @property
     def num_moe_layers(self) -> int:
@@ -124,13 +136,7 @@ class ModelConfig:
     @property
     def num_local_experts(self) -> int:
         """Those of a layer whose weights this process has."""
-        return self.num_experts
-
-    @property
-    def qkv_rows(self) -> dict[str, range]:
-        """Where the queries, keys and values lie in a layer's one projection."""
-        q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        return {"q": range(q), "k": range(q, q + kv), "v": range(q + kv, q + 2 * kv)}
+        return self.num_experts if self.local_experts is None else self.local_experts
 
     def sliding_window(self, layer: int) -> int | None:
         return self.sliding_windows[layer % len(self.sliding_windows)]

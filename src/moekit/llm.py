@@ -5,22 +5,20 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn, TypeVar, overload
 
 import torch
 
 from moekit import DEFAULT_MODEL
-from moekit.backends.cpu import jit
 from moekit.backends.offload.policy import EvictionPolicy
-from moekit.checkpoint import formats
-from moekit.checkpoint.families import read_config
-from moekit.checkpoint.load import detect_quantization, load_transformer
+from moekit.checkpoint import quant_config
+from moekit.checkpoint.load import build_model, detect_quantization, read_float_weights
+from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.peft import open_checkpoint, read_adapter
 from moekit.checkpoint.resolve import resolve_source
 from moekit.checkpoint.source import CheckpointSource, NameOrPath
 from moekit.distributed.group import DistributedContext
-from moekit.distributed.sharding import get_shard_spec, parallelize_model
+from moekit.distributed.sharding import ShardSpec, parallelize_model
 from moekit.engine.args import EngineArgs
 from moekit.engine.engine import Engine, build_runner
 from moekit.engine.inputs import (
@@ -32,7 +30,6 @@ from moekit.engine.inputs import (
     prepare_request,
 )
 from moekit.engine.memory import plan_memory
-from moekit.engine.model_loader import load_planned_model
 from moekit.engine.outputs import Completion
 from moekit.engine.request import GenerationRequest, LogitsRequest, Stream, WaitableRequest
 from moekit.engine.runners.base import ModelRunner
@@ -204,7 +201,7 @@ def load_model(
     wishes = EngineArgs(
         "f32" if weights == "auto" else weights, "cpu" if device == "auto" else device
     )
-    if wishes.weights not in formats.FLOAT_DTYPES:
+    if wishes.weights not in quant_config.FLOAT_DTYPES:
         raise MoekitError(f"load_model gives f32 or bf16 weights. For {weights}, use moekit.load.")
     source = resolve_source(model)
     config = read_config(source)
@@ -213,7 +210,11 @@ def load_model(
     with placement.explain_oom():
         home = placement.gpu.device if placement.gpu else None
         adapter = read_adapter(source, config)
-        module = load_transformer(open_checkpoint(source, config), config, wishes.weights, home)
+        read, dtype = (
+            open_checkpoint(source, config).read_tensor,
+            quant_config.FLOAT_DTYPES[wishes.weights],
+        )
+        module = build_model(config, read_float_weights(read, config, dtype, home))
         if adapter:
             adapter.attach(module, home)
         return module
@@ -227,14 +228,12 @@ class LLMLoader:
     ) -> None:
         self._source = source = resolve_source(model, adapter)
         self._config = config = read_config(source)
-        self._share = get_shard_spec(
-            wishes, DistributedContext.from_environment().rank % wishes.world_size
-        )
+        rank = DistributedContext.from_environment().rank % wishes.world_size
+        self._share = ShardSpec.for_rank(rank, wishes.expert_parallel, wishes.tensor_parallel)
         own, quantised = self._share.shard_config(config), detect_quantization(source, config)
         self.memory_plan = placement = plan_memory(own, wishes, quantised)
         placement.check_fits(source.name)
-        on_cpu = placement.uses_cpu_kernels or placement.offloads_experts
-        self._form = jit.select_isa() if on_cpu else None
+        placement.backend.check_hardware()
 
         self._adapter = read_adapter(source, config)
         self._names = model, adapter
@@ -279,13 +278,21 @@ class LLMLoader:
         checkpoint = share.shard_checkpoint(open_checkpoint(self._source, config), config)
         with placement.explain_oom(), ThreadPoolExecutor(1) as background:
             # A first run compiles the kernels while it packs the weights.
-            compiled = background.submit(jit.load_kernels if self._form else lambda: None)
-            cut = partial(share.shard_lora_weights, config)
-            self._model, self._residencies = load_planned_model(
-                checkpoint, placement, self._adapter, cut
-            )
+            backend = placement.backend
+            compiled = background.submit(backend.compile_kernels)
+            self._residencies = placement.build_eviction_policies()
+            weights = backend.load_weights(checkpoint, self._residencies)
+            self._model = build_model(backend.config, weights)
+            if self._adapter:
+                self._adapter.attach_frozen(
+                    self._model,
+                    lambda spec, lora: backend.prepare_lora(
+                        spec, share.shard_lora_weights(config, spec, lora)
+                    ),
+                )
+            backend.finish_loading(self._model, self._residencies)
             if placement.args.world_size > 1:
-                parallelize_model(self._model, config, share, placement.device)
+                parallelize_model(self._model, config, share, backend.device)
             compiled.result()
             return build_runner(self._model, placement)
 

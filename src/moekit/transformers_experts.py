@@ -44,7 +44,7 @@ def _experts(
     # An id past the last expert is transformers' way to skip a choice, and is ours too.
     routing = Routing(top_k_index, top_k_weights.float(), top_k_weights)
     with torch.autocast(kind, enabled=False), torch.cuda.device_of(x):
-        weights = ExpertWeights(gate_up, gate_up, module.down_proj)
+        weights = ExpertWeights(gate_up, module.down_proj)
         return _BACK_ENDS[x.device, dtype].experts(x.to(dtype), weights, routing).to(x.dtype)
 
 

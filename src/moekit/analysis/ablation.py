@@ -1,13 +1,11 @@
 """DeepSeekMoE's ablations, with no retraining: what a text's loss is with other experts."""
 
 import copy
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from moekit.checkpoint.reader import parameter_shapes
 from moekit.data.columns import ColumnMap, ColumnNames
 from moekit.data.reader import DatasetLike, DatasetReader
 from moekit.engine.engine import Engine
@@ -16,6 +14,7 @@ from moekit.errors import MoekitError
 from moekit.evaluation.perplexity import perplexity
 from moekit.llm import LLM
 from moekit.model.moe import MoE
+from moekit.model.transformer import parameter_specs
 from moekit.utils import console
 
 SIXTEENTHS = range(1, 5)
@@ -86,12 +85,16 @@ def build_ablated_llm(
     llm: LLM, window: int, passed_over: int, chosen: int, keeps_shared: bool
 ) -> LLM:
     """Other routers over the same weights, with a small cache of their own."""
-    names = {re.sub(r"(?<=\.experts)\..*", "", name) for name in parameter_shapes(llm.config)}
-    weights = (attrgetter(name)(llm.model) for name in names)
-    model = copy.deepcopy(llm.model, {id(weight): weight for weight in weights})
+    moe_layers = [module for module in llm.model.modules() if isinstance(module, MoE)]
+    shared = [moe.experts for moe in moe_layers] + [
+        attrgetter(name)(llm.model)
+        for name, spec in parameter_specs(llm.config).items()
+        if not spec.is_routed_expert
+    ]
+    model = copy.deepcopy(llm.model, {id(each): each for each in shared})
     for layer in model.modules():
         if isinstance(layer, MoE):
-            layer.router.skip_top_k, layer.router.top_k = passed_over, chosen
+            layer.router.spec = layer.router.spec._replace(top_k=chosen, skip_top_k=passed_over)
             layer.shared = layer.shared if keeps_shared else None
     placement, context = llm.engine.runner.memory_plan, min(window, llm.max_model_len)
     small = replace(placement, args=replace(placement.args, context=context))

@@ -13,6 +13,8 @@ from moekit.data.token_chunks import iter_token_chunks
 from moekit.errors import MoekitError
 from moekit.evaluation.perplexity import perplexity
 from moekit.llm import LLM
+from moekit.model.specs import Role
+from moekit.model.transformer import parameter_specs
 from moekit.utils import console
 
 WINDOW, HELD_OUT_EVERY = 512, 5
@@ -39,6 +41,7 @@ class ExpertPruner:
         del texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
         with console.progress_counter("Tracing", "tokens") as advance:
             numbers = routing(llm, {"": texts}, window=self._window, advance=advance).numbers
+        self._specs = parameter_specs(llm.config)
         worth = np.array(numbers["mean_gate"])
         best = np.sort(np.argsort(-worth, kind="stable")[:, :keep])
         self._kept: dict[int, list[int]] = dict(zip(numbers["layers"], best.tolist(), strict=True))
@@ -49,10 +52,12 @@ class ExpertPruner:
         """The kept experts, and their rows of each router."""
 
         def pruned(band: RowSlice) -> Tensor:
-            if ".ffn.experts." not in band.parameter and ".ffn.router." not in band.parameter:
+            spec = self._specs[band.parameter]
+            if spec.role not in (Role.ROUTED_EXPERT, Role.ROUTER, Role.ROUTER_BIAS):
                 return read(band)
-            kept = self._kept[int(band.parameter.split(".")[1])]
-            if ".experts." in band.parameter:
+            assert spec.layer is not None
+            kept = self._kept[spec.layer]
+            if spec.is_routed_expert:
                 return read(band._replace(matrix=kept[band.matrix]))
             rows = kept[band.start : band.stop]
             return torch.cat([read(band._replace(start=row, stop=row + 1)) for row in rows])

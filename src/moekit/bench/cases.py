@@ -11,10 +11,10 @@ import numpy as np
 
 from moekit.bench import gpu_roofline
 from moekit.bench.roofline import Roofline, measure_cpu_roofline, measure_disk_bandwidth
-from moekit.checkpoint.formats import is_routed_expert
-from moekit.checkpoint.reader import parameter_shapes
 from moekit.engine.memory import MemoryPlan
 from moekit.llm import LLM
+from moekit.model.specs import ParamSpec, Role
+from moekit.model.transformer import cache_specs, parameter_specs
 from moekit.ops import PAGE_SIZE
 
 DECODED = 64
@@ -92,31 +92,33 @@ def estimate_max_throughput(
     `missed` is the share of the experts in use that are paged in. By default, none is favoured.
     """
     config = placement.config
-    shapes = dict(parameter_shapes(config))
-    if not config.tie_word_embeddings:
-        del shapes["embedding"]
+    backend = placement.backend
+    specs = [
+        spec
+        for spec in parameter_specs(config).values()
+        if spec.role is not Role.EMBEDDING or config.tie_word_embeddings
+    ]
     rows = case.batch_size if case.output_len else case.input_len
     depth = case.input_len + case.output_len / 2 if case.output_len else case.input_len / 2
-    keys = sum(
-        min(depth, config.sliding_window(layer) or depth) for layer in range(config.num_layers)
-    )
 
-    def rows_through(name: str) -> float:
-        """Past the last attention, only the rows that want logits go on."""
-        in_last = name.startswith(f"layers.{config.num_layers - 1}.") and "qkv" not in name
-        return case.batch_size if in_last or not name.startswith("layers.") else rows
+    def rows_through(spec: ParamSpec) -> float:
+        """Past the last layer's QKV projection, only the rows that need logits have to go on."""
+        is_last = spec.layer == config.num_layers - 1 and spec.role is not Role.ATTENTION_INPUT
+        return case.batch_size if is_last or spec.layer is None else rows
 
-    products = 2 * rows * keys * config.num_heads * config.head_dim
+    products = read = routed = 0.0
+    for cache, layout in zip(cache_specs(config), backend.page_layouts, strict=True):
+        keys = min(depth, cache.sliding_window or depth)
+        products += rows * keys * config.num_heads * (cache.key_dim + cache.value_dim)
+        read += case.batch_size * keys * layout.nbytes / PAGE_SIZE
     products *= 1 if placement.gpu else 2  # int16 costs double
-    read = case.batch_size * keys * placement.page_bytes / (PAGE_SIZE * config.num_layers)
-    routed = 0.0
-    for name, shape in shapes.items():
-        share = config.top_k / config.num_experts if is_routed_expert(name) else 1
-        products += math.prod(shape) * share * rows_through(name)
-        woken = placement.parameter_bytes[name] * (1 - (1 - share) ** rows_through(name))
-        read, routed = read + woken, routed + woken * is_routed_expert(name)
+    for spec in specs:
+        share = config.top_k / config.num_experts if spec.is_routed_expert else 1
+        products += spec.numel * share * rows_through(spec)
+        woken = backend.parameter_bytes[spec.name] * (1 - (1 - share) ** rows_through(spec))
+        read, routed = read + woken, routed + woken * spec.is_routed_expert
     paged = routed * (1 - placement.resident_fraction if miss_rate is None else miss_rate)
-    paged *= math.ceil(rows / placement.max_num_batched_tokens)
+    paged *= math.ceil(rows / placement.backend.max_num_batched_tokens)
     return rows / max(
         read / limits.bytes_per_second,
         products / limits.products_per_second,
@@ -125,7 +127,7 @@ def estimate_max_throughput(
 
 
 def measure_roofline(placement: MemoryPlan) -> Roofline:
-    gpu, threads = placement.gpu, placement.num_threads
+    gpu, threads = placement.gpu, placement.backend.num_threads
     limits = gpu_roofline.measure_gpu_roofline(gpu) if gpu else measure_cpu_roofline(threads)
     if not placement.offloads_experts:
         return limits

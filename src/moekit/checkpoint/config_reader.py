@@ -5,6 +5,8 @@ from typing import Any
 
 from moekit.errors import MoekitError
 
+JsonDict = dict[str, Any]
+
 
 class ConfigReader:
     """A config file whose values are checked as they are read. Null is the same as absent."""

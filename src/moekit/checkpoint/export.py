@@ -1,26 +1,25 @@
 """Writing a checkpoint as transformers does, with a shard in memory at a time."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from moekit.checkpoint import formats
-from moekit.checkpoint.families import (
-    NATIVE_CONFIG_VERSION,
-    QUANTIZED_FORMAT_VERSION,
-    JsonDict,
-    parse_hf_config,
-)
-from moekit.checkpoint.reader import parameter_shapes
+from moekit.checkpoint import quant_config
+from moekit.checkpoint.config_reader import JsonDict
+from moekit.checkpoint.families import get_family, native
+from moekit.checkpoint.families.base import rename
+from moekit.checkpoint.model_config import QUANTIZED_FORMAT_VERSION, parse_hf_config
 from moekit.checkpoint.source import CheckpointSource
+from moekit.checkpoint.tensor_layouts import get_transformers_name
 from moekit.checkpoint.weight_encoder import WeightEncoder
-from moekit.checkpoint.weight_map import STACKED_EXPERT_NAMES, TENSOR_NAMES, split_layer_prefix
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
+from moekit.model.specs import ParamSpec
+from moekit.model.transformer import parameter_specs
 from moekit.text.mistral import MISTRAL_CHAT_TEMPLATE
 from moekit.text.tokenizer import load_declared_eos_ids, load_eos_ids
 from moekit.text.tokenizer_files import CHAT_TEMPLATE_FILE
@@ -28,19 +27,6 @@ from moekit.utils.files import atomic_replace, read_json, write_json, write_safe
 
 GENERATION = "generation_config.json"
 SHARD_BYTES = 2 * 10**9
-CLASSES = {"mixtral": "Mixtral", "deepseek": "Deepseek", "llama": "Llama", "mistral": "Mistral"}
-SPELLINGS = {
-    "mixtral": {
-        ".mlp.": ".block_sparse_moe.",
-        "gate_proj": "w1",
-        "down_proj": "w2",
-        "up_proj": "w3",
-    },
-    "granitemoe": {".mlp.": ".block_sparse_moe.", ".gate.": ".router.layer."},
-    "qwen2_moe": {"shared_experts": "shared_expert"},
-}
-"""How a family's names differ from the first of `NAMES`."""
-
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 CARRIED = (*TOKEN_IDS, "rope_scaling", "rope_parameters")
 
@@ -54,55 +40,33 @@ def build_hf_config(config: ModelConfig, inherited: JsonDict) -> JsonDict:
             if parse_hf_config(fields) == config:
                 return fields
     tokens = {name: value for name, value in carried.items() if name in TOKEN_IDS}
-    own = {name: value for name, value in config.to_dict().items() if name != "family"}
-    return {"model_type": "moekit", "format_version": NATIVE_CONFIG_VERSION, "model": own} | tokens
+    return native.export_config(config) | tokens
 
 
-def _family_fields(c: ModelConfig) -> JsonDict:
-    fields = {
-        "architectures": [f"{CLASSES.get(c.family)}ForCausalLM"],
-        "model_type": c.family if c.family in CLASSES else None,
-        "vocab_size": c.vocab_size,
-        "hidden_size": c.hidden_size,
-        "num_hidden_layers": c.num_layers,
-        "max_position_embeddings": c.max_position_embeddings,
-        "rms_norm_eps": c.norm_eps,
-        "tie_word_embeddings": c.tie_word_embeddings,
-        "num_attention_heads": c.num_heads,
-        "num_key_value_heads": c.num_kv_heads,
-        "head_dim": c.head_dim,
-        "rope_theta": c.rope_theta,
-        "sliding_window": c.sliding_windows[0],
-        "hidden_act": "silu",
-        "intermediate_size": c.intermediate_size or c.moe_intermediate_size,
-    }
-    if c.family == "mixtral":
-        fields |= {"num_local_experts": c.num_experts, "num_experts_per_tok": c.top_k}
-    if c.family == "deepseek":
-        fields |= {
-            "n_routed_experts": c.num_experts,
-            "num_experts_per_tok": c.top_k,
-            "moe_intermediate_size": c.moe_intermediate_size,
-            "n_shared_experts": c.shared_intermediate_size // c.moe_intermediate_size or None,
-            "first_k_dense_replace": len(c.dense_layers),
-            "norm_topk_prob": c.norm_topk_prob,
-        }
-    return fields
+def _family_fields(config: ModelConfig) -> JsonDict:
+    family = get_family(config.family)
+    if family.export_config is None:
+        return {}
+    identity = {"architectures": [family.transformers_class], "model_type": family.model_type}
+    return identity | family.export_config(config)
 
 
 def write_checkpoint(folder: Path, fields: JsonDict, encoder: WeightEncoder) -> None:
     """The config is written last, so a folder that has one is whole."""
     config, index, size = encoder.config, dict[str, str](), 0
-    shards = _shards(formats.cpu_parameter_bytes(config, encoder.quant_types))
+    shards = _shards(encoder)
     with encoder.open_session() as whole:
-        for number, names in enumerate(shards, 1):
-            file = (
-                "model" + f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1) + ".safetensors"
-            )
-            stored = [(name, *pair) for name in names for pair in _stored(config, name, whole)]
+        for number, specs in enumerate(shards, 1):
+            file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+            file = file if len(shards) > 1 else "model.safetensors"
+            stored = [
+                (spec, name, tensor)
+                for spec in specs
+                for name, tensor in _split_into_tensors(config, spec, whole(spec.name))
+            ]
             widths = {
-                theirs: parameter_shapes(config)[name][-1]
-                for name, theirs, tensor in stored
+                theirs: spec.shape[-1]
+                for spec, theirs, tensor in stored
                 if tensor.dtype == torch.uint8
             }
             own = {"widths": widths} if widths else {}
@@ -116,8 +80,8 @@ def write_checkpoint(folder: Path, fields: JsonDict, encoder: WeightEncoder) -> 
         listing = {"metadata": {"total_size": size}, "weight_map": index}
         write_json(folder / "model.safetensors.index.json", listing)
     kept = {k: v for k, v in fields.items() if k not in ("torch_dtype", "quantization_config")}
-    if encoder.weights in formats.FLOAT_DTYPES:
-        kept["dtype"] = str(formats.FLOAT_DTYPES[encoder.weights]).removeprefix("torch.")
+    if encoder.weights in quant_config.FLOAT_DTYPES:
+        kept["dtype"] = str(quant_config.FLOAT_DTYPES[encoder.weights]).removeprefix("torch.")
     else:
         version = {"quant_method": "moekit", "format_version": QUANTIZED_FORMAT_VERSION}
         kept["quantization_config"] = version | {"weights": encoder.weights}
@@ -147,40 +111,28 @@ def copy_tokenizer_files(source: CheckpointSource, folder: Path) -> None:
             partial.write_bytes(content)
 
 
-def _shards(sizes: dict[str, int]) -> list[list[str]]:
-    """A network's gate and up projection stay together, since they may be one tensor."""
-    shards: list[list[str]] = [[]]
+def _shards(encoder: WeightEncoder) -> list[list[ParamSpec]]:
+    shards: list[list[ParamSpec]] = [[]]
     used = 0
-    for name, size in sizes.items():
-        if used and used + size > SHARD_BYTES and not name.endswith(".up"):
+    for name, spec in parameter_specs(encoder.config).items():
+        size = quant_config.get_stored_bytes(spec, encoder.quant_types[name])
+        if used and used + size > SHARD_BYTES:
             shards, used = [*shards, []], 0
-        shards[-1].append(name)
+        shards[-1].append(spec)
         used += size
     return shards
 
 
-def _stored(
-    config: ModelConfig, name: str, whole: Callable[[str], Tensor]
+def _split_into_tensors(
+    config: ModelConfig, spec: ParamSpec, values: Tensor
 ) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that hold a parameter."""
-    layer, key = split_layer_prefix(name)
-    pattern = TENSOR_NAMES[key][0] if key == "head" else f"model.{layer}{TENSOR_NAMES[key][0]}"
-    for usual, own in SPELLINGS.get(config.family, {}).items():
-        pattern = pattern.replace(usual, own)
-
-    if config.family == "granitemoe" and key in STACKED_EXPERT_NAMES:
-        stem = pattern.partition("experts")[0]
-        if key.endswith("gate"):
-            halves = whole(name), whole(name.removesuffix("gate") + "up")
-            yield f"{stem}input_linear.weight", torch.cat(halves, 1)
-        elif key.endswith("down"):
-            yield f"{stem}output_linear.weight", whole(name)
-    elif "qkv" in key:
-        fused = whole(name)
-        for which, rows in config.qkv_rows.items():
-            yield pattern.format(qkv=which), fused[rows.start : rows.stop]
-    elif len(parameter_shapes(config)[name]) == 3:
-        for expert, matrix in enumerate(whole(name)):
-            yield pattern.format(e=expert), matrix
-    else:
-        yield pattern, whole(name)
+    """Yield the named tensors in which the family's checkpoints hold a parameter."""
+    family = get_family(config.family)
+    standard = get_transformers_name(config.family, spec, stacked=family.stacks_experts)
+    if spec.is_routed_expert and family.stacks_experts:
+        yield rename(standard, family.renames), values
+        return
+    for expert, matrix in enumerate(values if len(spec.shape) == 3 else [values]):
+        for part in spec.parts:
+            name = rename(standard.format(part=part.name, expert=expert), family.renames)
+            yield name, matrix[part.rows.start : part.rows.stop]

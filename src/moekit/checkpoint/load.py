@@ -5,29 +5,30 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from moekit.backends.cpu.packed_file import get_packed_file
-from moekit.checkpoint import formats
+from moekit.checkpoint import quant_config
 from moekit.checkpoint.config_reader import ConfigReader
-from moekit.checkpoint.families import get_native_quant_type, read_config_file, read_saved_weights
 from moekit.checkpoint.gguf.source import GgufSource
+from moekit.checkpoint.model_config import (
+    get_native_quant_type,
+    read_config_file,
+    read_saved_weights,
+)
 from moekit.checkpoint.reader import (
-    Checkpoint,
     RowSlice,
     WeightMap,
     WeightReader,
     iter_row_slices,
-    parameter_shapes,
 )
 from moekit.checkpoint.source import CheckpointSource
 from moekit.config import ModelConfig
-from moekit.model.transformer import Transformer
+from moekit.model.transformer import Transformer, parameter_specs
 from moekit.ops.interface import Weight
 from moekit.utils.files import read_json
 
 
 def detect_quantization(
     source: CheckpointSource, config: ModelConfig
-) -> formats.QuantizationInfo | None:
+) -> quant_config.QuantizationInfo | None:
     """Without fetching any weights."""
     if isinstance(source, GgufSource):
         name = source.file_type if source.is_quantized else None
@@ -39,31 +40,29 @@ def detect_quantization(
             ConfigReader(read_json(source.folder / "config.json"), source.name)
         )
         kinds = {
-            n: k for n, k in formats.get_quant_types(config, name or "f32").items() if k == "q4"
+            n: k
+            for n, k in quant_config.get_quant_types(config, name or "f32").items()
+            if k == "q4"
         }
     if name is None:
         return None
     saved = read_saved_weights(source, fetch=False)
-    return formats.QuantizationInfo(name, saved.unchanged_quant_types(kinds) if saved else kinds)
+    return quant_config.QuantizationInfo(
+        name, saved.unchanged_quant_types(kinds) if saved else kinds
+    )
 
 
-def load_transformer(
-    checkpoint: Checkpoint, config: ModelConfig, weights: str, device: torch.device | None = None
-) -> Transformer:
-    """As tensors for the reference back end, or packed for the CPU kernels."""
-    if weights not in formats.FLOAT_DTYPES:
-        return build_model(config, get_packed_file(checkpoint, config, weights).load_mmap())
-    return read_tensors(checkpoint.read_tensor, config, formats.FLOAT_DTYPES[weights], device)
-
-
-def read_tensors(
-    read: WeightReader, config: ModelConfig, dtype: torch.dtype, device: torch.device | None
-) -> Transformer:
-    tensors = {}
-    for name, shape in parameter_shapes(config).items():
-        own = torch.float32 if formats.is_kept_in_fp32(name, shape) else dtype
-        tensors[name] = read_into(torch.empty(shape, dtype=own, device=device), name, read)
-    return build_model(config, tensors)
+def read_float_weights(
+    read: WeightReader, config: ModelConfig, dtype: torch.dtype, device: torch.device | None = None
+) -> dict[str, Tensor]:
+    """Read every parameter as a plain tensor. Those that are never quantised stay float32."""
+    weights = {}
+    for name, spec in parameter_specs(config).items():
+        own_dtype = dtype if spec.quantized else torch.float32
+        weights[name] = read_into(
+            torch.empty(spec.shape, dtype=own_dtype, device=device), name, read
+        )
+    return weights
 
 
 def read_into(

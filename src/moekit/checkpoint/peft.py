@@ -6,7 +6,6 @@ transformers 5 have a pair for each expert instead.
 """
 
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,8 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.checkpoint.families import read_base_config, read_saved_weights
+from moekit.checkpoint.families import get_family, standardize_name
+from moekit.checkpoint.families.base import rename
 from moekit.checkpoint.lora import LoraAdapter, LoraTarget, iter_lora_targets, make_trainable_lora
+from moekit.checkpoint.model_config import read_base_config, read_saved_weights
 from moekit.checkpoint.peft_files import (
     ADAPTER_FORMAT_VERSION,
     PEFT_KEY_PREFIX,
@@ -26,23 +27,14 @@ from moekit.checkpoint.peft_files import (
 from moekit.checkpoint.peft_saved_weights import AdaptedCheckpoint, is_layer_lora_weight
 from moekit.checkpoint.reader import Checkpoint
 from moekit.checkpoint.source import ADAPTER_CONFIG_NAME, ADAPTER_WEIGHTS_NAMES, CheckpointSource
-from moekit.checkpoint.weight_map import TENSOR_NAMES, split_layer_prefix
+from moekit.checkpoint.tensor_layouts import get_transformers_name
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
+from moekit.model.specs import Role
+from moekit.model.transformer import parameter_specs
 from moekit.ops.interface import LoraWeights
 from moekit.quant import Shape
 from moekit.utils.files import write_json, write_safetensors
-
-SYNONYMS = {
-    r"^model\.|\.base_layer": "",
-    r"block_sparse_moe": "mlp",
-    r"shared_experts": "shared_expert",
-    r"mlp\.router(\.layer)?$": "mlp.gate",
-    r"(input|output)_linear$": "experts",
-    r"w1$": "gate_proj",
-    r"w2$": "down_proj",
-    r"w3$": "up_proj",
-}
 
 
 def read_adapter(source: CheckpointSource, config: ModelConfig) -> LoraAdapter | None:
@@ -102,11 +94,11 @@ def write_adapter(
     for target, (a, b) in adapter.lora_weights.items():
         name, missing = _their_name(config, target.name), rank - a.shape[-2]
         a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
-        if ".experts." in name:
+        if target.spec.is_routed_expert:
             parameters.add(name.split(".", 2)[2])
             # PEFT wraps the module once for each of its parameters.
             name = name.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
-        elif target.name.endswith("mlp.gate"):
+        elif target.spec.role is Role.ROUTER:
             parameters.add(f"{name.split('.', 2)[2]}.weight")
         else:
             modules.add(name.split(".", 2)[2])
@@ -141,21 +133,19 @@ def _as_saved(config: ModelConfig, parameters: Mapping[str, Tensor]) -> dict[str
     """Whole parameters under PEFT's names. A bias lies inside its LoRA layer."""
     tensors = {}
     for parameter, tensor in parameters.items():
-        layer, key = split_layer_prefix(parameter)
-        name = TENSOR_NAMES[key][0] if key == "head" else f"model.{layer}{TENSOR_NAMES[key][0]}"
-        name = _their_name(config, name).replace(".bias", ".base_layer.bias")
-        if "qkv" in key:
-            for which, rows in config.qkv_rows.items():
-                tensors[name.format(qkv=which)] = tensor[rows.start : rows.stop].clone()
-        else:
-            tensors[name] = tensor
+        spec = parameter_specs(config)[parameter]
+        pattern = get_transformers_name(config.family, spec, stacked=True)
+        pattern = _their_name(config, pattern).replace(".bias", ".base_layer.bias")
+        for part in spec.parts:
+            tensors[pattern.format(part=part.name)] = tensor[
+                part.rows.start : part.rows.stop
+            ].clone()
     return tensors
 
 
 def _their_name(config: ModelConfig, name: str) -> str:
-    if config.family == "granitemoe":
-        return re.sub(r"\.gate\b", ".router", name.replace(".mlp.", ".block_sparse_moe."))
-    return name
+    """Translate a standard name into that of transformers' module for this family."""
+    return rename(f"{name}.", get_family(config.family).peft_renames).removesuffix(".")
 
 
 class _PeftLoraReader:
@@ -164,9 +154,8 @@ class _PeftLoraReader:
         self.unused = {name: t for name, t in files.tensors.items() if is_layer_lora_weight(name)}
         self._modules: dict[str, list[str]] = {}
         for module in (k.removesuffix(".lora_A.weight") for k in self.unused if ".lora_A." in k):
-            plain = module
-            for pattern, replacement in SYNONYMS.items():
-                plain = re.sub(pattern, replacement, plain)
+            plain = module.removeprefix("model.").replace(".base_layer", "")
+            plain = standardize_name(config.family, f"{plain}.").removesuffix(".")
             self._modules.setdefault(plain, []).append(module)
         if any(plain.endswith(".experts") for plain in self._modules):
             files.check_rank_major_layout()
@@ -174,7 +163,7 @@ class _PeftLoraReader:
 
     def take(self, target: LoraTarget) -> LoraWeights | None:
         stack, _, role = target.name.rpartition(".")
-        if not stack.endswith(".experts"):
+        if not target.spec.is_routed_expert:
             return self._pair(target.name, target.shape)
         return self._stacked(stack, role, target) or self._each_expert(stack, role, target)
 
@@ -183,7 +172,7 @@ class _PeftLoraReader:
         shapes = {name: tensor.shape for name, tensor in self.unused.items()}
         for target in iter_lora_targets(config):
             stack, (rows, width) = target.name.rpartition(".")[0], target.shape[-2:]
-            if not stack.endswith(".experts") or rows == width:
+            if not target.spec.is_routed_expert or rows == width:
                 continue
             for module in self._modules.get(stack, ()):
                 a, b = (shapes.get(f"{module}.lora_{which}.weight", ()) for which in "AB")

@@ -13,12 +13,13 @@ from functools import cached_property
 import numpy as np
 
 from moekit.checkpoint.peft_files import PeftFiles, matches_module_suffix
-from moekit.checkpoint.reader import Checkpoint, RowSlice, parameter_shapes
+from moekit.checkpoint.reader import Checkpoint, RowSlice
 from moekit.checkpoint.tensor_info import TensorInfo
-from moekit.checkpoint.weight_map import NameMapper, TensorSpan, get_fused_names
+from moekit.checkpoint.weight_map import NameMapper, TensorSpan
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.quant import Shape
+from moekit.model.specs import ParamSpec, Part
+from moekit.model.transformer import parameter_specs
 from moekit.quant.formats import QuantizedMatrix
 
 VOCABULARY_MODULES = {"embedding": "model.embed_tokens", "head": "lm_head"}
@@ -83,7 +84,7 @@ class AdapterSavedWeights:
     def parameters(self) -> list[str]:
         """The names of the parameters that differ from the base model's, in the model's order."""
         changed = {*self._layers, *self._whole, *self.updates}
-        return [name for name in parameter_shapes(self.config) if name in changed]
+        return [name for name in parameter_specs(self.config) if name in changed]
 
     def get_spans(
         self, base: dict[str, list[list[TensorSpan]]]
@@ -97,16 +98,11 @@ class AdapterSavedWeights:
                 [new if new.tensor_name else old for new, old in zip(*pair, strict=True)]
                 for pair in zip(matrices, base[name], strict=True)
             ]
-        return {name: parts[name] for name in parameter_shapes(self.config)}
-
-    @property
-    def changed(self) -> set[str]:
-        """`parameters`, and those that are multiplied as one with them."""
-        return {each for name in self.parameters for each in get_fused_names(name)}
+        return {name: parts[name] for name in parameter_specs(self.config)}
 
     def unchanged_quant_types(self, kinds: dict[str, str]) -> dict[str, str]:
         """Only the base model's own blocks can stay in four bits."""
-        changed = self.changed
+        changed = self.parameters
         return {name: kind for name, kind in kinds.items() if name not in changed}
 
     def _has_tensor_of(self, module: str) -> bool:
@@ -215,8 +211,8 @@ class AdapterSavedWeights:
             return {}
         shapes = {name: tensor.shape for name, tensor in self._unused.items()}
         finder, found = _PartialNameMapper(self.config, shapes, self.files.name), {}
-        for name, shape in parameter_shapes(self.config).items():
-            matrices = finder.find_spans(name, shape)
+        for name, spec in parameter_specs(self.config).items():
+            matrices = finder.find_spans(spec)
             if any(part.tensor_name for parts in matrices for part in parts):
                 found[name] = matrices
         if finder.unused:
@@ -225,9 +221,14 @@ class AdapterSavedWeights:
 
 
 class _PartialNameMapper(NameMapper):
-    def _match_tensor(self, candidates: list[str], shape: Shape) -> str:
-        is_saved = any(name in self._by_normalized_name for name in candidates)
-        return OWN + super()._match_tensor(candidates, shape) if is_saved else ""
+    """Finds the tensors that an adapter has saved. The span of any other has no name."""
+
+    def _find_span(self, spec: ParamSpec, matrix: int, part: Part) -> TensorSpan:
+        span = super()._find_span(spec, matrix, part)
+        return span._replace(tensor_name=span.tensor_name and OWN + span.tensor_name)
+
+    def _handle_missing(self, spec: ParamSpec, matrix: int, part: Part) -> TensorSpan:
+        return TensorSpan("", 0, len(part.rows))
 
 
 class AdaptedCheckpoint(Checkpoint):
@@ -235,7 +236,8 @@ class AdaptedCheckpoint(Checkpoint):
 
     def __init__(self, base: Checkpoint, saved: AdapterSavedWeights) -> None:
         self.unadapted, self._saved = base, saved
-        self.config, self.changed_parameters = saved.config, saved.changed
+        self.config, self.changed_parameters = saved.config, saved.parameters
+        self.specs = parameter_specs(saved.config)
         self.name, self.short_name = base.name, f"{base.short_name}-{saved.files.short_name}"
         self.tensor_infos, self.spans = (
             {**base.tensor_infos, **saved.tensor_infos},

@@ -5,7 +5,8 @@ import math
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ import torch
 
 from moekit.checkpoint.source import CheckpointSource
 from moekit.checkpoint.tensor_info import TensorInfo
-from moekit.checkpoint.weight_map import NameMapper, TensorSpan, get_fused_names
+from moekit.checkpoint.v1_names import get_v1_parameters
+from moekit.checkpoint.weight_map import NameMapper, TensorSpan
 from moekit.config import ModelConfig
-from moekit.model.transformer import Transformer
-from moekit.quant import BLOCK_SIZE, QUANT_BITS, Shape
-from moekit.quant.formats import GGML_TO_QUANT_TYPE, QuantizedMatrix
+from moekit.model.specs import Role
+from moekit.model.transformer import parameter_specs
+from moekit.quant import BLOCK_SIZE, Shape
+from moekit.quant.formats import BLOCK_FORMATS, GGML_TO_QUANT_TYPE, QuantizedMatrix
 from moekit.utils import console, disk_cache, hardware
 
 MAX_SLICE_ELEMENTS = 2**20
@@ -41,9 +44,8 @@ class WeightMap:
     def __init__(self, config: ModelConfig, stored: Mapping[str, TensorInfo], model: str) -> None:
         finder = NameMapper(config, {name: each.shape for name, each in stored.items()}, model)
         self.tensor_infos = stored
-        self.spans = {
-            name: finder.find_spans(name, s) for name, s in parameter_shapes(config).items()
-        }
+        self.specs = parameter_specs(config)
+        self.spans = {name: finder.find_spans(spec) for name, spec in self.specs.items()}
         finder.check_all_used()
 
     def get_stored_dtypes(self, parameter: str) -> set[str]:
@@ -54,35 +56,31 @@ class WeightMap:
     @cached_property
     def quant_types(self) -> dict[str, str]:
         """Of those that can stay in four bits: they are multiplied, and of one kind throughout."""
-        kinds = {}
-        for name in self.spans.keys() - {"embedding"}:
-            types = {
-                dtype for each in get_fused_names(name) for dtype in self.get_stored_dtypes(each)
-            }
-            kind, *others = {GGML_TO_QUANT_TYPE.get(dtype, "q8") for dtype in types}
-            if QUANT_BITS[kind] == 4 and not others:
-                kinds[name] = kind
-        return kinds
+        quant_types = {}
+        for name, spec in self.specs.items():
+            stored = {GGML_TO_QUANT_TYPE.get(each, "q8") for each in self.get_stored_dtypes(name)}
+            quant_type, *others = stored
+            if (
+                spec.role is not Role.EMBEDDING
+                and BLOCK_FORMATS[quant_type].bits == 4
+                and not others
+            ):
+                quant_types[name] = quant_type
+        return quant_types
 
 
-@cache
-def parameter_shapes(config: ModelConfig) -> Mapping[str, Shape]:
-    return {
-        name: (config.num_local_experts, *p.shape[1:]) if ".experts." in name else tuple(p.shape)
-        for name, p in Transformer.on_meta_device(config).named_parameters()
-    }
-
-
-def iter_row_slices(name: str, shape: Shape) -> Iterator[RowSlice]:
-    rows = shape[-2] if len(shape) > 1 else shape[0]
-    height = (
-        max(MAX_SLICE_ELEMENTS // shape[-1] // BLOCK_SIZE, 1) * BLOCK_SIZE
-        if len(shape) > 1
-        else MAX_SLICE_ELEMENTS
-    )
-    for matrix in range(math.prod(shape[:-2])):
-        for start in range(0, rows, height):
-            yield RowSlice(name, matrix, start, min(start + height, rows))
+def iter_row_slices(name: str, shape: Shape, num_parts: int = 1) -> Iterator[RowSlice]:
+    """Cut a parameter into slices, none of which crosses from one equal part to the next."""
+    if len(shape) > 1:
+        num_rows = shape[-2]
+        height = max(MAX_SLICE_ELEMENTS // shape[-1] // BLOCK_SIZE, 1) * BLOCK_SIZE
+    else:
+        num_rows, height = shape[0], MAX_SLICE_ELEMENTS
+    part_rows = num_rows // num_parts
+    for matrix, part in product(range(math.prod(shape[:-2])), range(num_parts)):
+        end = (part + 1) * part_rows
+        for start in range(end - part_rows, end, height):
+            yield RowSlice(name, matrix, start, min(start + height, end))
 
 
 class Checkpoint(WeightMap):
@@ -128,7 +126,11 @@ class Checkpoint(WeightMap):
 
     def read_blocks(self, band: RowSlice, kind: str) -> QuantizedMatrix:
         kept = self.shard_columns.get(band.parameter)
-        if kept and (kept.start % BLOCK_SIZE or kept.stop % BLOCK_SIZE) and kind != "q4m":
+        if (
+            kept
+            and (kept.start % BLOCK_SIZE or kept.stop % BLOCK_SIZE)
+            and BLOCK_FORMATS[kind].levels
+        ):
             from moekit.quant.rtn import quantize
 
             return quantize(self.read(band), kind)
@@ -143,34 +145,44 @@ class Checkpoint(WeightMap):
 
         It is only a sample, and is all that those from before `checksum` can be checked against.
         """
-        rows = sorted(
-            self.read(RowSlice(name, 0, 0, 1)).astype("<f4").tobytes() for name in self.spans
+        first_rows = (
+            self.read(RowSlice(name, 0, rows.start, rows.start + 1)).astype("<f4").tobytes()
+            for name, rows in self._hashed_rows
         )
-        return hashlib.sha256(b"".join(rows)).hexdigest()[:20]
+        return hashlib.sha256(b"".join(sorted(first_rows))).hexdigest()[:20]
+
+    @cached_property
+    def _hashed_rows(self) -> list[tuple[str, range]]:
+        return [
+            (name, rows)
+            for name, spec in self.specs.items()
+            for rows in get_v1_parameters(spec).values()
+        ]
 
     @cached_property
     def checksum(self) -> str:
         """A hash of all the weights, in any layout. Adapters and runs store it: never change it."""
 
-        def of_parameter(name: str) -> bytes:
-            crc = 0  # several times faster than SHA-256, and enough to notice a change
-            for matrix, parts in enumerate(self.spans[name]):
-                shape = (
-                    sum(part.num_rows for part in parts),
-                    self.tensor_infos[parts[0].tensor_name].shape[-1],
-                )
-                for band in iter_row_slices(name, shape):
-                    for _, rows in self._iter_raw_rows(band._replace(matrix=matrix)):
-                        crc = zlib.crc32(np.ascontiguousarray(rows).data, crc)
+        def of_parameter(hashed: tuple[str, range]) -> bytes:
+            (name, rows), crc = hashed, 0  # CRC-32 is several times faster than SHA-256.
+            shape = self.specs[name].shape
+            for _, matrix, start, stop in iter_row_slices(
+                name, (*shape[:-2], len(rows), shape[-1])
+            ):
+                row_slice = RowSlice(name, matrix, rows.start + start, rows.start + stop)
+                for _, data in self._iter_raw_rows(row_slice):
+                    crc = zlib.crc32(np.ascontiguousarray(data).data, crc)
             return crc.to_bytes(4)
 
         def of_all() -> str:
             digests = []
             with (
-                console.progress_bar("Hashing the weights, once", len(self.spans)) as advance,
+                console.progress_bar(
+                    "Hashing the weights, once", len(self._hashed_rows)
+                ) as advance,
                 ThreadPoolExecutor(hardware.usable_cores()) as pool,
             ):
-                for digest in pool.map(of_parameter, self.spans):
+                for digest in pool.map(of_parameter, self._hashed_rows):
                     digests.append(digest)
                     advance(1)
             return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:20]

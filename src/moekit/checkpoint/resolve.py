@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from moekit.checkpoint.families import read_config_file
 from moekit.checkpoint.gguf.source import GgufSource
 from moekit.checkpoint.hub import HubSource
+from moekit.checkpoint.model_config import read_config_file
 from moekit.checkpoint.source import ADAPTER_CONFIG_NAME, CheckpointSource, NameOrPath
 from moekit.errors import MoekitError
 from moekit.utils.files import read_json

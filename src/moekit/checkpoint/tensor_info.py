@@ -10,7 +10,7 @@ import numpy as np
 
 from moekit.errors import MoekitError
 from moekit.quant import BLOCK_SIZE, Shape
-from moekit.quant.formats import GGML_BLOCK_BYTES, GGML_TO_QUANT_TYPE, QuantizedMatrix
+from moekit.quant.formats import GGML_TO_QUANT_TYPE, WRITABLE_FORMATS, QuantizedMatrix
 from moekit.utils.files import open_safetensors
 
 STORED_FLOAT_DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
@@ -41,7 +41,7 @@ class TensorInfo(NamedTuple):
             values = np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         elif self.dtype in STORED_FLOAT_DTYPES:
             values = rows.view(STORED_FLOAT_DTYPES[self.dtype]).astype(np.float32, copy=False)
-        elif self.dtype in GGML_BLOCK_BYTES:
+        elif self.dtype in WRITABLE_FORMATS:
             values = QuantizedMatrix.from_bytes(rows, self.dtype).dequantize()
         else:
             import gguf
@@ -72,7 +72,7 @@ def parse_safetensors_header(
 ) -> dict[str, TensorInfo]:
     """moekit's own blocks are bytes, `[..., rows, blocks, bytes]`, with widths in the metadata."""
     widths = json.loads((metadata or {}).get("moekit", "{}")).get("widths", {})
-    types, header = {size: name for name, size in GGML_BLOCK_BYTES.items()}, {}
+    types, header = {each.block_bytes: name for name, each in WRITABLE_FORMATS.items()}, {}
     for name, entry in entries.items():
         dtype, shape, (first, last) = (entry[key] for key in ("dtype", "shape", "data_offsets"))
         in_blocks = dtype == "U8" and name in widths and len(shape) > 2 and shape[-1] in types

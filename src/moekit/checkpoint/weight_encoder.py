@@ -1,6 +1,5 @@
 """Whole parameters in the types that a file is to hold."""
 
-import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,12 +7,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from moekit.checkpoint import formats
+from moekit.checkpoint import quant_config
 from moekit.checkpoint.load import read_into
-from moekit.checkpoint.reader import RowSlice, WeightReader, iter_row_slices, parameter_shapes
+from moekit.checkpoint.reader import RowSlice, WeightReader, iter_row_slices
 from moekit.config import ModelConfig
-from moekit.quant import BLOCK_SIZE, QUANT_BITS
-from moekit.quant.formats import GGML_BLOCK_BYTES, QUANT_TYPE_TO_GGML, QuantizedMatrix
+from moekit.model.transformer import parameter_specs
+from moekit.quant import BLOCK_SIZE
+from moekit.quant.formats import BLOCK_FORMATS, QuantizedMatrix
 from moekit.utils import console, hardware
 
 BlockReader = Callable[[RowSlice, str], QuantizedMatrix]
@@ -31,32 +31,32 @@ class WeightEncoder:
         blocks: BlockReader | None = None,
     ) -> None:
         self.config, self.weights = config, weights
-        self.quant_types = dict(formats.get_quant_types(config, weights))
+        self.quant_types = dict(quant_config.get_quant_types(config, weights))
         self._read, self._blocks = read, blocks or build_rtn_reader(read)
         self._generator = torch.Generator().manual_seed(0)
 
     @contextmanager
     def open_session(self) -> Iterator[Callable[[str], Tensor]]:
         """Yields what makes a parameter: floats, or the bytes of `[..., rows, blocks, bytes]`."""
-        shapes = parameter_shapes(self.config)
+        specs = parameter_specs(self.config)
         with (
             console.progress_bar(
-                "Writing the weights", sum(map(math.prod, shapes.values()))
+                "Writing the weights", sum(spec.numel for spec in specs.values())
             ) as advance,
             ThreadPoolExecutor(hardware.usable_cores()) as pool,
         ):
 
             def whole(name: str) -> Tensor:
-                in_blocks = self.quant_types[name] in QUANT_BITS
+                in_blocks = self.quant_types[name] in BLOCK_FORMATS
                 tensor = self._in_blocks(name, pool) if in_blocks else self._in_floats(name)
-                advance(math.prod(shapes[name]))
+                advance(specs[name].numel)
                 return tensor
 
             yield whole
 
     def _in_floats(self, name: str) -> Tensor:
-        dtype = formats.FLOAT_DTYPES[self.quant_types[name]]
-        out = torch.empty(parameter_shapes(self.config)[name], dtype=dtype)
+        dtype = quant_config.FLOAT_DTYPES[self.quant_types[name]]
+        out = torch.empty(parameter_specs(self.config)[name].shape, dtype=dtype)
         return read_into(out, name, self._read if dtype == torch.float32 else self._dithered)
 
     def _dithered(self, band: RowSlice) -> Tensor:
@@ -66,8 +66,8 @@ class WeightEncoder:
         return ((values.view(torch.int32) + noise) & -(2**16)).view(torch.float32)
 
     def _in_blocks(self, name: str, pool: ThreadPoolExecutor) -> Tensor:
-        shape, kind = parameter_shapes(self.config)[name], self.quant_types[name]
-        row = -(-shape[-1] // BLOCK_SIZE), GGML_BLOCK_BYTES[QUANT_TYPE_TO_GGML[kind]]
+        shape, kind = parameter_specs(self.config)[name].shape, self.quant_types[name]
+        row = -(-shape[-1] // BLOCK_SIZE), BLOCK_FORMATS[kind].block_bytes
         out = torch.empty(*shape[:-1], *row, dtype=torch.uint8)
         matrices = out.view(-1, shape[-2], *row).numpy()
 

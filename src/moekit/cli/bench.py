@@ -42,7 +42,7 @@ def bench(
         measure_throughput,
     )
     from moekit.bench.random_model import build_random_llm, truncate_layers
-    from moekit.checkpoint.families import read_config
+    from moekit.checkpoint.model_config import read_config
     from moekit.checkpoint.resolve import resolve_source
     from moekit.llm import LLMLoader
 
@@ -73,13 +73,20 @@ def bench(
             results[-1] |= {"hit_rate": 1 - missed} if placement.offloads_experts else {}
             advance(1)
     if as_json:
-        setting = {"model": model, "weights": placement.format_label, "device": placement.device}
+        setting = {
+            "model": model,
+            "weights": placement.format_label,
+            "device": placement.backend.device,
+        }
         print_json(
-            setting | {"threads": placement.num_threads, **limits._asdict(), "results": results}
+            setting
+            | {"threads": placement.backend.num_threads, **limits._asdict(), "results": results}
         )
         return
     gpu, paged = placement.gpu, limits.paged_bytes_per_second
-    machine, numbers = (gpu.name, "bf16") if gpu else (f"{placement.num_threads} threads", "int8")
+    machine, numbers = (
+        (gpu.name, "bf16") if gpu else (f"{placement.backend.num_threads} threads", "int8")
+    )
     paging = f"; experts are paged at {paged / 1e9:,.1f} GB/s" if paged else ""
     print(
         f"{machine}: {limits.bytes_per_second / 1e9:,.1f} GB/s, "

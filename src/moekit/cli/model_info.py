@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from moekit.backends.eager import EagerBackend
 from moekit.bench.cases import BenchmarkCase, estimate_max_throughput, measure_roofline
-from moekit.checkpoint import formats
-from moekit.checkpoint.families import read_config, read_config_file, read_saved_weights
+from moekit.checkpoint.families import get_family
 from moekit.checkpoint.gguf.source import GgufSource
 from moekit.checkpoint.hub import HubSource, HubUnreachableError
 from moekit.checkpoint.load import detect_quantization
+from moekit.checkpoint.model_config import read_config, read_config_file, read_saved_weights
 from moekit.checkpoint.peft import open_checkpoint, read_adapter
 from moekit.checkpoint.reader import WeightMap
 from moekit.checkpoint.resolve import resolve_source
@@ -18,6 +19,7 @@ from moekit.engine.args import EngineArgs
 from moekit.engine.memory import MemoryPlan, plan_memory
 from moekit.engine.sampling import SamplingParams
 from moekit.errors import MoekitError
+from moekit.model.transformer import count_parameters
 from moekit.ops import PAGE_SIZE
 from moekit.utils import console
 
@@ -44,7 +46,7 @@ def describe_model(
         quantised = detect_quantization(source, config)
     except MoekitError as error:  # of the weights or the adapter, if the config itself is sound
         config, faults, quantised = read_config_file(source), [str(error)], None
-    total, active = formats.count_parameters(config)
+    total, active = count_parameters(config)
     placement = plan_memory(config, wishes, quantised)
     notes = (
         [f"It runs on the CPU: {placement.cpu_fallback_reason}."]
@@ -57,11 +59,7 @@ def describe_model(
         placement.check_fits(source.name)
     except MoekitError as error:
         notes, fits = [*notes, str(error)], False
-    if config.family == "mixtral" and 4096 in config.sliding_windows:
-        notes.append(
-            "sliding_window is 4096, as Mixtral's earliest configs wrongly said. "
-            "It degrades longer prompts: set it to null."
-        )
+    notes += get_family(config.family).get_warnings(config)
     try:
         if source.adapter and (found := read_adapter(source, config)):
             count = sum(a.numel() + b.numel() for a, b in found.lora_weights.values())
@@ -80,11 +78,12 @@ def describe_model(
         "active_parameters": active,
         **config.to_dict(),
         "weights": placement.format_label,
-        "device": placement.device,
+        "device": str(placement.backend.device),
         "weight_bytes": {
-            other.format_label: other.weight_bytes for other in placement.plans_for_all_formats()
+            other.format_label: other.backend.weight_bytes
+            for other in placement.plans_for_all_formats()
         },
-        "cache_bytes_per_token": placement.page_bytes // PAGE_SIZE,
+        "cache_bytes_per_token": placement.backend.page_bytes // PAGE_SIZE,
         "available_memory": placement.available_memory,
         "fits": fits,
         "places": _places(placement) if fits else [],
@@ -96,21 +95,25 @@ def describe_model(
 
 def _places(p: MemoryPlan) -> list[dict[str, Any]]:
     here, held = (
-        f"memory of {p.device}" if p.gpu else "memory",
-        p.routed_expert_bytes * p.resident_fraction,
+        f"memory of {p.backend.device}" if p.gpu else "memory",
+        p.backend.routed_expert_bytes * p.resident_fraction,
     )
     parts = [
-        ("always-on weights", p.weight_bytes - p.routed_expert_bytes, here),
+        ("always-on weights", p.backend.weight_bytes - p.backend.routed_expert_bytes, here),
         ("routed experts", held, here),
-        ("routed experts", p.routed_expert_bytes - held, "memory of the host" if p.gpu else "disk"),
-        (f"cache for {p.num_pages * PAGE_SIZE:,} tokens", p.num_pages * p.page_bytes, here),
+        (
+            "routed experts",
+            p.backend.routed_expert_bytes - held,
+            "memory of the host" if p.gpu else "disk",
+        ),
+        (f"cache for {p.num_pages * PAGE_SIZE:,} tokens", p.num_pages * p.backend.page_bytes, here),
     ]
     return [{"part": part, "bytes": round(n), "where": where} for part, n, where in parts if n]
 
 
 def _speeds(placement: MemoryPlan) -> dict[str, float]:
     """From this machine's limits, which take a moment to measure. torch's speed is not modelled."""
-    if not placement.gpu and not placement.uses_cpu_kernels:
+    if isinstance(placement.backend, EagerBackend):
         return {}
     limits, cases = (
         measure_roofline(placement),
@@ -127,7 +130,7 @@ def _widening(source: CheckpointSource, placement: MemoryPlan) -> list[str]:
         return []
     catalogue = WeightMap(read_config_file(source), source.read_tensor_infos(), source.name)
     widened, extra = set[str](), 0
-    for name, kind in placement.quant_types.items():
+    for name, kind in placement.backend.quant_types.items():
         types = (
             catalogue.get_stored_dtypes(name) - {"Q8_0", *STORED_FLOAT_DTYPES}
             if name in catalogue.spans
@@ -135,12 +138,12 @@ def _widening(source: CheckpointSource, placement: MemoryPlan) -> list[str]:
         )
         if kind == "q8" and types:
             tensors = {part.tensor_name for parts in catalogue.spans[name] for part in parts}
-            extra += placement.parameter_bytes[name] - sum(
+            extra += placement.backend.parameter_bytes[name] - sum(
                 catalogue.tensor_infos[t].nbytes for t in tensors
             )
             widened |= types
     size = sum(stored.nbytes for stored in catalogue.tensor_infos.values())
-    note = f"The weights take {placement.weight_bytes / size:.2f}× the file's {console.format_bytes(size)}."
+    note = f"The weights take {placement.backend.weight_bytes / size:.2f}× the file's {console.format_bytes(size)}."
     cost = f" Widening its {' and '.join(sorted(widened))} matrices to 8 bits costs "
     return [note + (f"{cost}{console.format_bytes(extra)} of that." if widened else "")]
 

@@ -53,7 +53,7 @@ class ModelOptions(NamedTuple):
 
     def load_comparison_model(self, against: str) -> "LLM":
         """The same model in another weight format, or another model."""
-        from moekit.checkpoint.formats import GPU_WEIGHT_FORMATS
+        from moekit.checkpoint.quant_config import GPU_WEIGHT_FORMATS
 
         if against in GPU_WEIGHT_FORMATS:
             return self._replace(engine_args=replace(self.engine_args, weights=against)).load()

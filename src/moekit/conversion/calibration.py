@@ -8,21 +8,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.checkpoint import formats
+from moekit.checkpoint import quant_config
 from moekit.checkpoint.load import build_model, read_into
-from moekit.checkpoint.reader import RowSlice, WeightReader, parameter_shapes
+from moekit.checkpoint.reader import RowSlice, WeightReader
 from moekit.checkpoint.source import CheckpointSource
 from moekit.checkpoint.weight_encoder import BlockReader
 from moekit.config import ModelConfig
 from moekit.data.reader import DatasetLike
 from moekit.data.token_chunks import iter_token_chunks
 from moekit.errors import MoekitError
-from moekit.model.transformer import Transformer
+from moekit.model.transformer import Transformer, parameter_specs
 from moekit.ops.batch import Batch
 from moekit.ops.interface import ExpertWeights, Routing
 from moekit.ops.reference import ReferenceOps
@@ -59,8 +58,10 @@ class GptqCalibrator:
     def __init__(
         self, config: ModelConfig, read: WeightReader, plain: BlockReader, windows: list[list[int]]
     ) -> None:
+        if config.activation != "silu":
+            raise MoekitError("Calibration assumes SwiGLU experts. Leave out --calibrate.")
         self._plain = plain
-        self._config, self._read, self._shapes = config, read, parameter_shapes(config)
+        self._config, self._read, self._specs = config, read, parameter_specs(config)
         self._batches = [Batch.from_input_ids(torch.tensor(ids)) for ids in windows]
         self._lengths, self._layer = [len(ids) for ids in windows], -1
         self._rounded: dict[tuple[str, int], QuantizedMatrix] = {}
@@ -74,7 +75,7 @@ class GptqCalibrator:
     def read_blocks(self, band: RowSlice, kind: str) -> QuantizedMatrix:
         if kind != "q4":
             return self._plain(band, kind)
-        while self._layer < int(band.parameter.split(".")[1]):
+        while self._layer < (self._specs[band.parameter].layer or 0):
             with _fast_products():
                 self._next_layer()
         kind, codes, factors = self._rounded[band.parameter, band.matrix]
@@ -93,9 +94,9 @@ class GptqCalibrator:
     def _next_layer(self) -> None:
         self._layer += 1
         self._rounded.clear()
-        own = [name for name in self._shapes if name.startswith(f"layers.{self._layer}.")]
+        own = [name for name, spec in self._specs.items() if spec.layer == self._layer]
         bulk = [
-            name for name in own if formats.is_expert_weight(self._config, name, self._shapes[name])
+            name for name in own if quant_config.is_expert_weight(self._config, self._specs[name])
         ]
         model = build_model(
             self._config, {name: self._whole(name) for name in own if name not in bulk}
@@ -106,7 +107,7 @@ class GptqCalibrator:
         x, ids, gates = map(torch.cat, zip(*ops.deferred, strict=True))
         ops.deferred.clear()
         lengths = self._stream.norm(dim=1, keepdim=True) + 1e-9
-        for expert in range(self._shapes[bulk[0]][0]):
+        for expert in range(self._specs[bulk[0]].shape[0]):
             tokens, choices = torch.where(ids == expert)
             gate = gates[tokens, choices, None]
             # In units of the expert's output, which the gate and the model's factor scale down.
@@ -129,8 +130,8 @@ class GptqCalibrator:
 
     def _whole(self, name: str, expert: int | None = None) -> Tensor:
         if expert is None:
-            return read_into(torch.empty(self._shapes[name]), name, self._read)
-        matrix = torch.empty(self._shapes[name][1:])
+            return read_into(torch.empty(self._specs[name].shape), name, self._read)
+        matrix = torch.empty(self._specs[name].shape[1:])
         return read_into(matrix, name, lambda band: self._read(band._replace(matrix=expert)))
 
 
@@ -147,7 +148,7 @@ class _ExpertInputCaptureOps(ReferenceOps):
         routing: Routing | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        if not weights.gate.is_meta:
+        if not weights.gate_up.is_meta:
             return super().experts(x, weights, routing, add_to)
         ids, gates = routing[:2] if routing else (torch.zeros(len(x), 1), torch.ones(len(x), 1))
         self.deferred.append((x, ids, gates))
@@ -155,22 +156,21 @@ class _ExpertInputCaptureOps(ReferenceOps):
 
 
 def _round_network(
-    x: Tensor, emphasis: Tensor, stream: Tensor, gate: Tensor, up: Tensor, down: Tensor
+    x: Tensor, emphasis: Tensor, stream: Tensor, gate_up: Tensor, down: Tensor
 ) -> tuple[list[QuantizedMatrix], Tensor]:
-    """One expert's three matrices, and its outputs with them.
+    """One expert's two matrices, and its outputs with them.
 
     A token's error counts relative to the residual `stream`'s length, or to the output's if that
     is longer. Otherwise the few tokens with a thousand times the usual would decide everything.
     """
     if not len(x):
-        return [quantize(weight.numpy(), "q4") for weight in (gate, up, down)], x
-    gate_up = torch.cat([gate, up])
+        return [quantize(weight.numpy(), "q4") for weight in (gate_up, down)], x
     g, u = (x @ gate_up.T).chunk(2, 1)
     opening = g.sigmoid()
     exact = opening * g * u
     emphasis = emphasis / (stream.square() + exact.square() @ down.square().sum(0)[:, None]).sqrt()
     slope = (opening.square() * (g.square() + u.square())).mean(1, keepdim=True).sqrt()
-    _, codes, scales = first = gptq_quantize(gate_up, _moments(x * (emphasis * slope)))
+    first = gptq_quantize(gate_up, _moments(x * (emphasis * slope)))
     g, u = (x @ _values(first, gate_up).T).chunk(2, 1)
     hidden = F.silu(g) * u
 
@@ -181,11 +181,7 @@ def _round_network(
     last = gptq_quantize(
         down + torch.cholesky_solve(missed, torch.linalg.cholesky(moments)).T, moments
     )
-    halves = [
-        QuantizedMatrix("q4", *half)
-        for half in zip(np.split(codes, 2), np.split(scales, 2), strict=True)
-    ]
-    return [*halves, last], hidden @ _values(last, down).T
+    return [first, last], hidden @ _values(last, down).T
 
 
 def _moments(x: Tensor) -> Tensor:

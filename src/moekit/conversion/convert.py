@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from moekit.analysis.pruning import ExpertPruner
-from moekit.checkpoint import export, formats, peft
-from moekit.checkpoint.families import NUM_EXPERTS_KEYS, read_config
+from moekit.checkpoint import export, peft, quant_config
+from moekit.checkpoint.families.decoder import NUM_EXPERTS_KEYS
 from moekit.checkpoint.gguf import export as gguf
 from moekit.checkpoint.load import detect_quantization
+from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.reader import Checkpoint
 from moekit.checkpoint.resolve import resolve_source
 from moekit.checkpoint.source import CheckpointSource, NameOrPath
@@ -23,6 +24,7 @@ from moekit.data.columns import ColumnMap, ColumnNames
 from moekit.data.reader import DatasetLike, DatasetReader
 from moekit.errors import MoekitError
 from moekit.llm import load
+from moekit.model.transformer import count_parameters, parameter_specs
 from moekit.utils.files import read_json
 from moekit.utils.output_paths import explain_write_errors, require_disk_space, reserve_output
 
@@ -76,20 +78,18 @@ def convert(
         own = _own_format(source, before, checkpoint)
         if weights == "auto":
             weights = "q4" if windows else "f32" if lora else own
-        sizes = formats.cpu_parameter_bytes(after, formats.get_quant_types(after, weights))
-        require_disk_space(target, staged, sum(sizes.values()))
+        quant_types = quant_config.get_quant_types(after, weights)
+        specs = parameter_specs(after).values()
+        size = sum(quant_config.get_stored_bytes(spec, quant_types[spec.name]) for spec in specs)
+        require_disk_space(target, staged, size)
 
-        read = (
-            lora.build_merged_reader(before, checkpoint.read_tensor)
-            if lora
-            else checkpoint.read_tensor
-        )
+        read = lora.build_merged_reader(checkpoint.read_tensor) if lora else checkpoint.read_tensor
         running, pruning = (
             partial(load, device=device, context=min(before.max_position_embeddings, 4096)),
             None,
         )
         if upcycle:
-            read = build_upcycled_reader(read, after, seed)
+            read = build_upcycled_reader(read, before, after, seed)
         elif data is not None:
             pruning = ExpertPruner(
                 running(model, adapter=adapter), after.num_experts, data, max_tokens
@@ -113,7 +113,7 @@ def convert(
                 export.write_checkpoint(staged, fields, encoder)
         size = sum(path.stat().st_size for path in ([staged] if is_gguf else staged.iterdir()))
 
-    total, active = formats.count_parameters(after)
+    total, active = count_parameters(after)
     result = {"out": os.fspath(out), "family": fields["model_type"], "weights": weights}
     result |= {"total_parameters": total, "active_parameters": active, "bytes": size}
     result |= calibration.get_coverage_stats() if calibration else {}
@@ -130,7 +130,9 @@ def convert(
 def _own_format(source: CheckpointSource, config: ModelConfig, checkpoint: Checkpoint) -> str:
     """The smallest that holds the weights as they run."""
     if quantised := detect_quantization(source, config):
-        in_four_bits = {n: k for n, k in formats.get_quant_types(config, "q4").items() if k == "q4"}
+        in_four_bits = {
+            n: k for n, k in quant_config.get_quant_types(config, "q4").items() if k == "q4"
+        }
         return "q4" if quantised.quant_types == in_four_bits else "q8"
     return "bf16" if checkpoint.is_bf16 else "f32"
 
@@ -138,9 +140,9 @@ def _own_format(source: CheckpointSource, config: ModelConfig, checkpoint: Check
 def _check_options(
     weights: str, prune: int | None, data: DatasetLike | None, calibrate: DatasetLike | None
 ) -> None:
-    if weights not in ("auto", *formats.WEIGHT_FORMATS):
+    if weights not in ("auto", *quant_config.WEIGHT_FORMATS):
         raise MoekitError(
-            f"convert cannot write {weights}. Use {', '.join(formats.WEIGHT_FORMATS)}."
+            f"convert cannot write {weights}. Use {', '.join(quant_config.WEIGHT_FORMATS)}."
         )
     if (prune is None) != (data is None):
         raise MoekitError("Pruning needs a number of experts and a text. Give --prune and --data.")

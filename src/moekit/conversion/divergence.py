@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from moekit.backends.cpu.train.ops import CpuTrainingOps
-from moekit.checkpoint.families import read_config
-from moekit.checkpoint.load_frozen import load_frozen_model
+from moekit.backends.frozen import load_frozen_model
 from moekit.checkpoint.lora import LoraAdapter
+from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.reader import Checkpoint
 from moekit.checkpoint.resolve import resolve_source
 from moekit.config import ModelConfig

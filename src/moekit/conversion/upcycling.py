@@ -9,7 +9,8 @@ from torch import Tensor
 from moekit.checkpoint.reader import RowSlice, WeightReader
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.model.layers import INIT_STD
+from moekit.model.specs import INIT_STD, Role
+from moekit.model.transformer import parameter_specs
 
 
 def upcycle_config(config: ModelConfig, experts: int, chosen: int) -> ModelConfig:
@@ -26,16 +27,28 @@ def upcycle_config(config: ModelConfig, experts: int, chosen: int) -> ModelConfi
     return replace(config, family="mixtral", dense_layers=(), intermediate_size=0, **sizes)
 
 
-def build_upcycled_reader(read: WeightReader, config: ModelConfig, seed: int) -> WeightReader:
+def build_upcycled_reader(
+    read: WeightReader, dense: ModelConfig, config: ModelConfig, seed: int
+) -> WeightReader:
     shape, generator = (
         (config.num_layers, config.num_experts, config.hidden_size),
         torch.Generator(),
     )
     routers = torch.randn(shape, generator=generator.manual_seed(seed)) * INIT_STD
 
+    specs = parameter_specs(config)
+    dense_ffns = {
+        (spec.layer, spec.gated): name
+        for name, spec in parameter_specs(dense).items()
+        if spec.role is Role.DENSE_FFN
+    }
+
     def copied(band: RowSlice) -> Tensor:
-        if "router" in band.parameter:
-            return routers[int(band.parameter.split(".")[1]), band.start : band.stop]
-        return read(band._replace(parameter=band.parameter.replace(".experts", ""), matrix=0))
+        spec = specs[band.parameter]
+        if spec.role is Role.ROUTER:
+            return routers[spec.layer, band.start : band.stop]
+        if spec.is_routed_expert:
+            return read(band._replace(parameter=dense_ffns[spec.layer, spec.gated], matrix=0))
+        return read(band)
 
     return copied

@@ -14,14 +14,13 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.utils import get_total_norm
 
-from moekit.checkpoint.formats import is_routed_expert
 from moekit.distributed import gloo
 from moekit.distributed.all_to_all import AllToAllDispatcher
 from moekit.distributed.group import DistributedContext, build_device_mesh
 from moekit.distributed.sharding import Partition, ShardSpec
 from moekit.distributed.single_device import SingleDevice
 from moekit.model.moe import MoE
-from moekit.model.transformer import Transformer
+from moekit.model.transformer import Transformer, parameter_specs_with_lora
 
 MIN_PARAMETERS_TO_SHARD_BY_LAYER = 2**24
 """With fewer weights to gather than this, the layers come at once, which saves their waits."""
@@ -42,10 +41,11 @@ class FsdpStrategy(SingleDevice):
 
     def parallelize(self, model: Transformer, device: torch.device) -> None:
         self._experts, others = model.config.num_experts, self._grid["others"]
+        specs = parameter_specs_with_lora(model)
         kept = {
             parameter
             for name, parameter in model.named_parameters()
-            if "router" in name or (is_routed_expert(name) and others.size() == 1)
+            if specs[name].is_router or (specs[name].is_routed_expert and others.size() == 1)
         }
         for parameter in kept:
             parameter.data = parameter.data.to(device)
@@ -83,7 +83,7 @@ class FsdpStrategy(SingleDevice):
             [Shard(_axis(held)) if isinstance(held, DTensor) else Replicate()],
         )
         mesh, placements = self._all, inner
-        if is_routed_expert(name):
+        if self.specs[name].is_routed_expert:
             shape = torch.Size([self._experts, *shape[1:]])
             mesh, placements = self._grid, [Shard(0), *inner]
         stride = torch.empty(shape, device="meta").stride()
@@ -95,7 +95,7 @@ class FsdpStrategy(SingleDevice):
         return parts.full_tensor()
 
     def compute_grad_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        copies = [gradient for name, gradient in gradients.items() if "router" in name]
+        copies = [gradient for name, gradient in gradients.items() if self.specs[name].is_router]
         if copies:
             totals = self.dist_context.all_reduce(
                 torch.cat([gradient.flatten() for gradient in copies])
@@ -105,7 +105,9 @@ class FsdpStrategy(SingleDevice):
             ):
                 gradient.copy_(total.view_as(gradient))
         own = [
-            g for name, g in gradients.items() if self.dist_context.is_main or "router" not in name
+            g
+            for name, g in gradients.items()
+            if self.dist_context.is_main or not self.specs[name].is_router
         ]
         return self.dist_context.all_reduce(get_total_norm(own).square()).sqrt()
 

@@ -16,12 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from moekit.engine.args import EngineArgs
-from moekit.engine.memory import select_gpu
 from moekit.errors import MoekitError
 from moekit.utils import console
 
 T = TypeVar("T")
+
+DISTRIBUTED_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class DistributedContext:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def select_gpu(self, device: str) -> bool:
+    def set_cuda_device(self, device: str) -> None:
         """The one of this rank's number on its machine, if GPUs are to be used."""
         if device != "cpu" and (count := torch.cuda.device_count()):
             if self.local_world_size > count:
@@ -51,7 +51,6 @@ class DistributedContext:
                     "Start fewer, or add --device cpu."
                 )
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        return select_gpu(EngineArgs(device=device, expert_parallel=self.world_size))[0] is not None
 
     def init_process_group(
         self,

@@ -9,16 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moekit.checkpoint.formats import is_routed_expert
 from moekit.checkpoint.reader import Checkpoint
 from moekit.checkpoint.weight_map import TensorSpan
 from moekit.config import ModelConfig
-from moekit.distributed.group import build_device_mesh
-from moekit.engine.args import EngineArgs
-from moekit.engine.runners.distributed import DISTRIBUTED_TIMEOUT_SECONDS
+from moekit.distributed.group import DISTRIBUTED_TIMEOUT_SECONDS, build_device_mesh
 from moekit.errors import MoekitError
 from moekit.model.moe import MoE
-from moekit.model.transformer import DecoderLayer, Transformer
+from moekit.model.specs import ParamSpec, ShardedSize
+from moekit.model.transformer import DecoderLayer, Transformer, parameter_specs
 from moekit.ops.interface import LoraWeights
 from moekit.quant import BLOCK_SIZE
 
@@ -48,97 +46,114 @@ class Partition(NamedTuple):
 UNSHARDED = Partition()
 
 
-@dataclass(frozen=True, kw_only=True)
-class ShardedModelConfig(ModelConfig):
-    held: int
-
-    @property
-    def num_local_experts(self) -> int:
-        return self.held
-
-
 @dataclass(frozen=True)
 class ShardSpec:
-    experts: Partition = UNSHARDED
-    tensor: Partition = UNSHARDED  # of the heads, and of each routed expert's width
-    dense: Partition = UNSHARDED  # of the width of shared experts and dense networks
+    """What one rank holds under expert and tensor parallelism."""
 
-    def shard_config(self, c: ModelConfig) -> ModelConfig:
-        if self == ShardSpec():
-            return c
-        self._check(c)
-        heads, kv_heads = self._heads(c)
-        sizes: dict[str, Any] = {
-            "num_heads": len(heads),
-            "num_kv_heads": len(kv_heads),
-            "moe_intermediate_size": len(self.tensor.block_aligned_range(c.moe_intermediate_size)),
-            "shared_intermediate_size": len(
-                self.dense.block_aligned_range(c.shared_intermediate_size)
-            ),
-            "intermediate_size": len(self.dense.block_aligned_range(c.intermediate_size)),
-        }
-        return ShardedModelConfig(
-            **vars(replace(c, **sizes)), held=len(self.experts.chunk_range(c.num_experts))
+    experts: Partition = UNSHARDED
+    tensor: Partition = (
+        UNSHARDED  # It divides the heads and each routed expert's intermediate size.
+    )
+    dense: Partition = (
+        UNSHARDED  # It divides the shared experts' and dense FFNs' intermediate size.
+    )
+
+    @classmethod
+    def for_rank(cls, rank: int, expert_parallel: int, tensor_parallel: int) -> "ShardSpec":
+        """Neighbouring ranks divide the same experts, as they also all-reduce after attention."""
+        expert_rank, tensor_rank = divmod(rank, tensor_parallel)
+        return cls(
+            experts=Partition(expert_rank, expert_parallel),
+            tensor=Partition(tensor_rank, tensor_parallel),
+            dense=Partition(rank, expert_parallel * tensor_parallel),
         )
 
-    def shards_heads(self, c: ModelConfig) -> bool:
-        """Not where a norm spans all of them, as OLMoE's does."""
-        return self.tensor.num_shards > 1 and c.qk_norm != "projection"
+    def shards_heads(self, config: ModelConfig) -> bool:
+        """Attention is replicated if a norm spans all of the heads, as OLMoE's does."""
+        return self.tensor.num_shards > 1 and config.qk_norm != "projection"
 
-    def shard_checkpoint(self, whole: Checkpoint, c: ModelConfig) -> Checkpoint:
+    def shard_config(self, config: ModelConfig) -> ModelConfig:
+        """Return the config of the smaller model that this rank builds."""
+        if self == ShardSpec():
+            return config
+        self._check(config)
+        sizes: dict[str, Any] = {name: len(own) for name, own in self._own_ranges(config).items()}
+        local_experts = len(self.experts.chunk_range(config.num_experts))
+        return replace(config, local_experts=local_experts, **sizes)
+
+    def shard_checkpoint(self, whole: Checkpoint, config: ModelConfig) -> Checkpoint:
+        """Return a view of the checkpoint that reads only this rank's shards."""
         if self == ShardSpec():
             return whole
-        part = copy.copy(whole)
-        part.short_name, part.spans, part.shard_columns = f"{whole.short_name}-{self._name}", {}, {}
-        part.quant_types, part.config = whole.quant_types, self.shard_config(whole.config)
-        part.unadapted = whole.unadapted and self.shard_checkpoint(whole.unadapted, c)
+        shard = copy.copy(whole)
+        shard.short_name = f"{whole.short_name}-{self._name}"
+        shard.quant_types, shard.config = whole.quant_types, self.shard_config(whole.config)
+        shard.specs, shard.spans, shard.shard_columns = parameter_specs(shard.config), {}, {}
+        shard.unadapted = whole.unadapted and self.shard_checkpoint(whole.unadapted, config)
         for name, matrices in whole.spans.items():
-            rows, columns = self._ranges(c, name)
-            if is_routed_expert(name):
-                matrices = [matrices[expert] for expert in self.experts.chunk_range(c.num_experts)]
-            part.spans[name] = [_narrowed(parts, rows) for parts in matrices]
-            part.shard_columns |= {name: columns} if columns else {}
-        return part
+            spec = whole.specs[name]
+            if spec.is_routed_expert:
+                matrices = [matrices[i] for i in self.experts.chunk_range(config.num_experts)]
+            part_rows = self._own_part_rows(config, spec)
+            shard.spans[name] = [
+                [_narrow(span, rows) for span, rows in zip(spans, part_rows, strict=True)]
+                for spans in matrices
+            ]
+            if columns := self._own_columns(config, spec):
+                shard.shard_columns[name] = columns
+        return shard
 
-    def shard_lora_weights(self, c: ModelConfig, site: str, factors: LoraWeights) -> LoraWeights:
-        """A product that is cut along its inputs gives partial sums, and so do its factors."""
-        module, _, attribute = site.rpartition(".")
-        role = {"gate_up_adapter": "gate", "down_adapter": "down"}.get(attribute, "weight")
-        (rows, columns), (a, b) = self._ranges(c, f"{module}.{role}"), factors
-        if is_routed_expert(site) and self.experts.num_shards > 1:
-            a, b = (factor[[*self.experts.chunk_range(c.num_experts)]] for factor in (a, b))
-        if rows:
-            runs = [(0, rows[0]), (b.shape[-2] // 2, rows[0])]  # the gate's, and the up's
-            if role == "weight":
-                runs = [
-                    (whole.start, own) for whole, own in zip(c.qkv_rows.values(), rows, strict=True)
-                ]
-            b = b[..., [start + row for start, run in runs for row in run], :]
-        return LoraWeights(a[..., [*columns]] if columns else a, b)
+    def shard_lora_weights(
+        self, config: ModelConfig, spec: ParamSpec, lora: LoraWeights
+    ) -> LoraWeights:
+        """Shard LoRA weights like their parameter. A row-parallel one gives partial sums too."""
+        a, b = lora
+        if spec.is_routed_expert and self.experts.num_shards > 1:
+            own_experts = list(self.experts.chunk_range(config.num_experts))
+            a, b = a[own_experts], b[own_experts]
+        if part_rows := [rows for rows in self._own_part_rows(config, spec) if rows is not None]:
+            pairs = zip(spec.parts, part_rows, strict=True)
+            b = b[..., [part.rows[row] for part, rows in pairs for row in rows], :]
+        if columns := self._own_columns(config, spec):
+            a = a[..., list(columns)]
+        return LoraWeights(a, b)
 
     @property
     def _name(self) -> str:
-        return "_".join(f"{cut.rank}of{cut.num_shards}" for cut in vars(self).values())
+        return "_".join(f"{each.rank}of{each.num_shards}" for each in vars(self).values())
 
-    def _heads(self, c: ModelConfig) -> tuple[range, range]:
-        """With more ranks than heads of keys and values, several hold the same one."""
-        heads = self.tensor.chunk_range(c.num_heads) if self.shards_heads(c) else range(c.num_heads)
-        group = c.num_heads // c.num_kv_heads
-        return heads, range(heads.start // group, -(-heads.stop // group))
+    def _own_ranges(self, config: ModelConfig) -> dict[ShardedSize, range]:
+        """Return this rank's range of each size that is divided among several ranks."""
+        ranges: dict[ShardedSize, range] = {}
+        if self.shards_heads(config):
+            heads = ranges["num_heads"] = self.tensor.chunk_range(config.num_heads)
+            # With more ranks than KV heads, several ranks hold the same one.
+            group = config.num_heads // config.num_kv_heads
+            ranges["num_kv_heads"] = range(heads.start // group, -(-heads.stop // group))
+        partitions: dict[ShardedSize, Partition] = {
+            "moe_intermediate_size": self.tensor,
+            "shared_intermediate_size": self.dense,
+            "intermediate_size": self.dense,
+        }
+        for name, partition in partitions.items():
+            if partition.num_shards > 1:
+                ranges[name] = partition.block_aligned_range(getattr(config, name))
+        return ranges
 
-    def _ranges(self, c: ModelConfig, name: str) -> tuple[list[range], range | None]:
-        """The rows to keep of each part of a parameter's matrices, and the columns."""
-        if self.shards_heads(c) and (".qkv." in name or name.endswith(".out.weight")):
-            q, kv = (range(h.start * c.head_dim, h.stop * c.head_dim) for h in self._heads(c))
-            return ([q, kv, kv], None) if ".qkv." in name else ([], q)
-        cut = self.tensor if is_routed_expert(name) else self.dense
-        if cut.num_shards == 1 or not name.endswith((".gate", ".up", ".down")):
-            return [], None
-        always_on = c.shared_intermediate_size if ".shared." in name else c.intermediate_size
-        hidden = cut.block_aligned_range(
-            c.moe_intermediate_size if is_routed_expert(name) else always_on
-        )
-        return ([], hidden) if name.endswith(".down") else ([hidden], None)
+    def _own_indices(
+        self, config: ModelConfig, length: int, sharded_by: ShardedSize | None
+    ) -> range | None:
+        """Return this rank's indices on an axis of this length, or `None` if it has them all."""
+        if sharded_by is None or (own := self._own_ranges(config).get(sharded_by)) is None:
+            return None
+        unit = length // getattr(config, sharded_by)
+        return range(own.start * unit, own.stop * unit)
+
+    def _own_part_rows(self, config: ModelConfig, spec: ParamSpec) -> list[range | None]:
+        return [self._own_indices(config, len(part.rows), part.sharded_by) for part in spec.parts]
+
+    def _own_columns(self, config: ModelConfig, spec: ParamSpec) -> range | None:
+        return self._own_indices(config, spec.shape[-1], spec.columns_sharded_by)
 
     def _check(self, c: ModelConfig) -> None:
         ranks, parts = self.experts.num_shards, self.tensor.num_shards
@@ -158,11 +173,10 @@ class ShardSpec:
             )
 
 
-def _narrowed(parts: list[TensorSpan], rows: list[range]) -> list[TensorSpan]:
-    pairs = zip(parts, rows, strict=True) if rows else ()
-    return [
-        p._replace(first_row=p.first_row + run.start, num_rows=len(run)) for p, run in pairs
-    ] or parts
+def _narrow(span: TensorSpan, rows: range | None) -> TensorSpan:
+    if rows is None:
+        return span
+    return span._replace(first_row=span.first_row + rows.start, num_rows=len(rows))
 
 
 # Expert and tensor parallelism for inference: every rank runs every token on its own share.
@@ -171,21 +185,12 @@ def _narrowed(parts: list[TensorSpan], rows: list[range]) -> list[TensorSpan]:
 # after the feed-forward network. So they hold the same stream, and their routers choose alike.
 
 
-def get_shard_spec(wishes: EngineArgs, rank: int) -> ShardSpec:
-    """Neighbours cut up the same experts, since they also add up after attention."""
-    run, part = divmod(rank, wishes.tensor_parallel)
-    cuts = Partition(run, wishes.expert_parallel), Partition(part, wishes.tensor_parallel)
-    return ShardSpec(*cuts, dense=Partition(rank, wishes.world_size))
-
-
 def parallelize_model(
-    model: Transformer, whole: ModelConfig, share: ShardSpec, device: str
+    model: Transformer, whole: ModelConfig, share: ShardSpec, device: torch.device
 ) -> None:
     held, slots = share.experts.chunk_range(whole.num_experts), torch.full((whole.num_experts,), -1)
     slots[held.start : held.stop] = torch.arange(len(held))
-    same_experts = _neighbours(
-        device.partition(":")[0], share.experts.num_shards, share.tensor.num_shards
-    )
+    same_experts = _neighbours(device.type, share.experts.num_shards, share.tensor.num_shards)
     for layer in cast(list[DecoderLayer], model.layers):
         layer.ffn.register_forward_hook(partial(_all_reduce_hook, None), with_kwargs=True)
         if isinstance(layer.ffn, MoE) and share.experts.num_shards > 1:

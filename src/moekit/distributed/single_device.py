@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from moekit.distributed.group import SINGLE_PROCESS
 from moekit.distributed.sharding import ShardSpec
-from moekit.model.transformer import Transformer
+from moekit.model.transformer import Transformer, parameter_specs_with_lora
 
 
 class SingleDevice:
@@ -16,6 +16,7 @@ class SingleDevice:
     def parallelize(self, model: Transformer, device: torch.device) -> None:
         """Its parameters are those of this rank's `share`, and need hold no values yet."""
         self.parameters: Mapping[str, nn.Parameter] = dict(model.named_parameters())
+        self.specs = parameter_specs_with_lora(model)
 
     def to_local(self, tensor: Tensor) -> Tensor:
         """This rank's part of a parameter or of its gradient."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
 
-from moekit.checkpoint import formats
+from moekit.checkpoint import quant_config
 from moekit.errors import MoekitError
 
 
@@ -33,8 +33,8 @@ class EngineArgs:
                 raise MoekitError(f"{name} is {value!r}. Give a whole number {limit}.")
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(self.device)):
             raise MoekitError(f"Unknown device {self.device!r}. Use auto, cpu, cuda or cuda:N.")
-        if self.weights not in ("auto", *formats.GPU_WEIGHT_FORMATS):
-            known = ", ".join(formats.GPU_WEIGHT_FORMATS)
+        if self.weights not in ("auto", *quant_config.GPU_WEIGHT_FORMATS):
+            known = ", ".join(quant_config.GPU_WEIGHT_FORMATS)
             raise MoekitError(f"Unknown weights {self.weights!r}. Use auto, {known}.")
         if self.world_size > 1 and ":" in str(self.device):
             raise MoekitError("Each rank takes its own GPU. Choose them with CUDA_VISIBLE_DEVICES.")

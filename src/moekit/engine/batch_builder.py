@@ -98,7 +98,7 @@ class BatchBuilder:
                 len(c.token_ids) * (1 + c.start / self._pace.attention_crossover) for c in prompts
             )
             self._pace.observe(work, seconds)
-        elif self._runner.memory_plan.uses_cpu_kernels:
+        elif self._runner.memory_plan.backend.is_batch_invariant:
             # Elsewhere a draft's length changes the rounding, so the clock must not decide it.
             self._cost.observe(sum(len(chunk.token_ids) for chunk in chunks), seconds)
 
@@ -123,7 +123,8 @@ class BatchBuilder:
         ):
             return [[] for _ in step.scheduled]
         room = min(
-            self._runner.memory_plan.max_num_batched_tokens - len(step.scheduled), MOST_DRAFTED
+            self._runner.memory_plan.backend.max_num_batched_tokens - len(step.scheduled),
+            MOST_DRAFTED,
         )
         return select_drafts(
             [request.propose_draft_tokens() for request, _ in step.scheduled], self._cost, room

@@ -2,11 +2,8 @@
 
 import math
 
-from moekit.checkpoint.formats import count_parameters
 from moekit.engine.memory import MemoryPlan
-
-ROW_COST = {"cpu": 0.2, "gpu": 0.01}
-"""A first guess at a row's arithmetic, as a share of the time to read one token's weights."""
+from moekit.model.transformer import cache_specs, count_parameters
 
 PAGING_COST = 8
 """Fetching an expert takes about this many times as long as reading it where it is used."""
@@ -19,18 +16,18 @@ class DecodeCostModel:
     """The time of a step with a few rows: reading the experts that they wake, and multiplying."""
 
     def __init__(self, placement: MemoryPlan) -> None:
-        config, sizes = placement.config, placement.parameter_bytes
+        config, sizes = placement.config, placement.backend.parameter_bytes
         self._share = config.top_k / config.num_experts if config.num_moe_layers else 1.0
-        routed: float = placement.routed_expert_bytes
+        routed: float = placement.backend.routed_expert_bytes
         fixed = (
-            placement.weight_bytes
+            placement.backend.weight_bytes
             - routed
             - (0 if config.tie_word_embeddings else sizes["embedding"])
         )
         routed *= 1 + PAGING_COST * (1 - placement.resident_fraction)
         one_token = fixed + routed * self._share
         self._fixed, self._routed = fixed / one_token, routed / one_token
-        self._row = ROW_COST["gpu" if placement.gpu else "cpu"]
+        self._row = placement.backend.token_cost
         self._log_unit: float | None = None
         self._usual_weight = 0.0
 
@@ -59,10 +56,11 @@ class PrefillBudget:
 
     def __init__(self, placement: MemoryPlan) -> None:
         c = placement.config
-        self.attention_crossover = count_parameters(c)[1] / (
-            4 * c.num_layers * c.num_heads * c.head_dim
-        )
-        self.max_cost = float(placement.max_num_batched_tokens if placement.gpu else 64)
+        backend = placement.backend
+        cost_per_key = sum(2 * c.num_heads * (s.key_dim + s.value_dim) for s in cache_specs(c))
+        _, active_parameters = count_parameters(c)
+        self.attention_crossover = active_parameters / cost_per_key
+        self.max_cost = float(backend.initial_prefill_budget or backend.max_num_batched_tokens)
 
     def observe(self, work: float, seconds: float) -> None:
         # A short step is mostly fixed costs, so it shows only that more would fit.

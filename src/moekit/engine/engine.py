@@ -21,12 +21,12 @@ from moekit.engine.memory import MemoryPlan
 from moekit.engine.request import Request
 from moekit.engine.routing import ExpertLoadCounter
 from moekit.engine.runners.base import (
-    CpuRunner,
     ModelRunner,
     RunnerInput,
     RunnerOutput,
     slices_from_lengths,
 )
+from moekit.engine.runners.cpu import CpuRunner
 from moekit.engine.scheduler import Scheduler
 from moekit.errors import MoekitError
 from moekit.model.transformer import Transformer
@@ -108,7 +108,7 @@ class Engine:
     def _new_scheduler(self) -> Scheduler[Request]:
         placement = self.runner.memory_plan
         return Scheduler(
-            PrefixCache(placement.num_pages, PAGE_SIZE), placement.max_num_batched_tokens
+            PrefixCache(placement.num_pages, PAGE_SIZE), placement.backend.max_num_batched_tokens
         )
 
     def _run(self) -> None:
@@ -199,7 +199,7 @@ class Engine:
 
 
 def build_runner(model: Transformer, placement: MemoryPlan) -> ModelRunner:
-    if placement.uses_cpu_kernels or (placement.gpu and not placement.offloads_experts):
+    if placement.backend.captures_graphs:
         forbid_forward_hooks(model)
     if placement.gpu is None:
         return CpuRunner(model, placement)

@@ -8,19 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from moekit.backends.base import get_routing_limits
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.model.moe import MoE
 from moekit.model.transformer import Transformer
-from moekit.ops.batch import Batch, RoutingLimits
+from moekit.ops.batch import Batch
 from moekit.ops.interface import Ops, Routing
-
-
-def get_routing_limits(config: ModelConfig) -> RoutingLimits:
-    """A token may take up to twice the model's own number of experts."""
-    return RoutingLimits(
-        config.num_layers, config.num_experts, min(2 * config.top_k, config.num_experts, 255)
-    )
 
 
 def build_routing_rule(config: ModelConfig, chosen: int | None, disabled: Any) -> np.ndarray | None:

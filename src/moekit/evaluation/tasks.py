@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moekit.checkpoint.formats import count_parameters
 from moekit.errors import MoekitError, require_extra
 from moekit.evaluation.custom_tasks import CUSTOM_TASKS, build_task_config, program_passes
 from moekit.evaluation.local_data import (
@@ -19,6 +18,7 @@ from moekit.evaluation.local_data import (
 )
 from moekit.evaluation.suite import CODE_EXECUTION_TASKS, PAPER_MODELS, SUITE, Benchmark
 from moekit.llm import LLM
+from moekit.model.transformer import count_parameters
 from moekit.utils import console
 
 Paths = Mapping[str, str | os.PathLike[str]]

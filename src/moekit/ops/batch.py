@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moekit.ops.kv_cache import KVCache
+
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence."""
@@ -65,7 +67,7 @@ class Batch:
     logits_indices: Tensor | None = None  # the rows that want logits; by default, all
     page_table: Tensor | None = None
     page_indptr: Tensor | None = None
-    kv_cache: Tensor | None = None  # [pages, layers, ...], laid out by the back end
+    kv_cache: KVCache | None = None
     routing_override: RoutingOverride | None = None
 
     @classmethod
@@ -75,7 +77,7 @@ class Batch:
         return cls(ids.flatten(), rows[:-1] % length, rows[::length])
 
     @classmethod
-    def from_chunks(cls, chunks: Sequence[Chunk], cache: Tensor | None = None) -> "Batch":
+    def from_chunks(cls, chunks: Sequence[Chunk], cache: KVCache | None = None) -> "Batch":
         bounds = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
         fields = (
             chain(*(chunk.token_ids for chunk in chunks)),

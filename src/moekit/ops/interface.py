@@ -1,61 +1,54 @@
-"""The operations that all of the model's arithmetic goes through.
+"""The operations through which all of the model's arithmetic goes.
 
-Activations are `[tokens, width]`. `reference.py` is the specification of each result.
+Activations are `[num_tokens, features]`. `reference.py` specifies the result of each operation.
 """
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from moekit.ops.batch import Batch, RoutingOverride
+from moekit.ops.specs import SWIGLU, ActivationSpec, AttentionSpec, RouterSpec
 
 Weight = Any
-"""A matrix `[out, in]` or a stack of them: a tensor, or the back end's packed form of one."""
-
-ScoringFunc = Literal["softmax", "sigmoid"]
+"""A matrix `[out, in]` or a stack of matrices, as a tensor or in a backend's packed layout."""
 
 
 class Routing(NamedTuple):
-    ids: Tensor  # [tokens, chosen], best first; -1 skips a choice
-    gates: Tensor  # [tokens, chosen], float32
-    scores: Tensor  # [tokens, experts], float32
+    """A router's output for each token."""
+
+    ids: Tensor  # [num_tokens, top_k], best first. An id of -1 skips that choice.
+    gates: Tensor  # [num_tokens, top_k], float32
+    scores: Tensor  # [num_tokens, num_experts], float32
 
 
 class LoraWeights(NamedTuple):
-    """An adapter, which adds `b @ a` to a matrix, or to each of a stack."""
+    """The LoRA matrices that add `b @ a` to a weight, or to each matrix of a stack."""
 
-    a: Weight  # [..., rank, in]
-    b: Weight  # [..., out, rank]
+    a: Weight  # [..., lora_rank, in]
+    b: Weight  # [..., out, lora_rank]
 
 
 class ExpertWeights(NamedTuple):
-    """SwiGLU networks, stacked `[slots, out, in]`."""
+    """A stack of gated feed-forward networks, with one slot for each expert that is held."""
 
-    gate: Weight
-    up: Weight
-    down: Weight
-    expert_map: Tensor | None = None  # each expert's slot, or -1 to skip it; by default, its id
-    gate_up_lora: LoraWeights | None = None  # the gate's rows, then the up projection's
+    gate_up: Weight  # [slots, 2 * intermediate_size, hidden_size], with the gate projection first
+    down: Weight  # [slots, hidden_size, intermediate_size]
+    expert_map: Tensor | None = None  # Each expert's slot, or -1 to skip it. The default is its id.
+    gate_up_lora: LoraWeights | None = None
     down_lora: LoraWeights | None = None
-
-
-class AttentionSpec(NamedTuple):
-    layer: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float
-    sliding_window: int | None = None
-    clip_qkv: float | None = None
-    norm_eps: float = 0.0
+    activation: ActivationSpec = SWIGLU
 
 
 class Ops(Protocol):
-    def embed(self, ids: Tensor, table: Weight, scale: float) -> Tensor: ...
+    """What a backend provides to the model."""
+
+    def embed(self, ids: Tensor, table: Weight, scale: float) -> Tensor:
+        """Look up each token's row of `table`, and multiply it by `scale`."""
 
     def rope_cos_sin(self, positions: Tensor, inv_freq: Tensor) -> Tensor:
-        """RoPE's cosines, then its sines: `[tokens, head size]`."""
+        """Return RoPE's cosines and then its sines, as `[num_tokens, rotary_dim]`."""
 
     def add_rms_norm(
         self,
@@ -65,7 +58,7 @@ class Ops(Protocol):
         weight: Tensor,
         eps: float,
     ) -> tuple[Tensor, Tensor]:
-        """The residual stream with a branch added, and its RMS norm."""
+        """Return the residual stream with `residual_scale * hidden` added, and its RMSNorm."""
 
     def linear(
         self,
@@ -74,7 +67,8 @@ class Ops(Protocol):
         bias: Tensor | None = None,
         scale: float = 1.0,
         lora: LoraWeights | None = None,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Return `scale * (x @ weight.T + bias)`, with any LoRA weights added to `weight`."""
 
     def attention(
         self,
@@ -84,23 +78,23 @@ class Ops(Protocol):
         spec: AttentionSpec,
         qk_norms: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """Norm, clip and rotate, write the cache, and attend. A norm spans its weight's length."""
+        """Apply QK-norm, clipping and RoPE, write the KV cache, and attend causally.
+
+        A norm covers one head or the whole projection, according to the length of its weight.
+        """
 
     def route(
         self,
         x: Tensor,
         weight: Tensor,
-        top_k: int,
-        scoring: ScoringFunc,
-        renormalise: bool,
-        override: RoutingOverride | None = None,
+        spec: RouterSpec,
         bias: Tensor | None = None,
-        skip_top_k: int = 0,
+        override: RoutingOverride | None = None,
     ) -> Routing:
-        """Always in float32. Ties go to the lower id.
+        """Select each token's top-k experts, always in float32. A tie goes to the lower id.
 
-        Steering, a bias that is added to the scores for ranking, and passing over each token's
-        best experts change only the choices.
+        `bias` is added to the scores only to rank them. Like `override` and `spec.skip_top_k`, it
+        changes which experts are selected, but not their scores.
         """
 
     def experts(
@@ -110,17 +104,18 @@ class Ops(Protocol):
         routing: Routing | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        """`onto` plus each chosen expert's gated output, added in the order of choice.
+        """Return `add_to` plus each selected expert's gated output, summed in top-k order.
 
-        Without a routing, every token goes through the first network.
+        Without `routing`, every token goes through the first network of the stack.
         """
 
-    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Return `x[rows]`."""
 
     def host_callback(
         self, function: Callable[..., object], *tensors: Tensor, capturable: bool = False
     ) -> None:
-        """Call Python in the middle of each step. It may change the tensors in place.
+        """Call Python in the middle of every step. The function may change `tensors` in place.
 
-        If it `only_queues` work on their device, a CUDA graph can hold that work in its place.
+        A `capturable` function only queues work on their device, so a CUDA graph can record it.
         """

@@ -7,13 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moekit.ops import PAGE_SIZE
 from moekit.ops.batch import Batch, RoutingOverride
-from moekit.ops.interface import AttentionSpec, ExpertWeights, LoraWeights, Routing, ScoringFunc
+from moekit.ops.interface import ExpertWeights, LoraWeights, Routing, Weight
+from moekit.ops.kv_cache import PageLayout
+from moekit.ops.specs import AttentionSpec, CacheSpec, RouterSpec
+
+
+def reference_page_layout(spec: CacheSpec, dtype: torch.dtype) -> PageLayout:
+    """The reference keeps one row for each token in a page of the KV cache."""
+    return PageLayout((PAGE_SIZE, spec.elements_per_token), dtype)
 
 
 class ReferenceOps:
-    """Its cache is `[pages, layers, tokens in a page, 2 * kv_heads, head size]`."""
-
     def embed(self, ids: Tensor, table: Tensor, scale: float) -> Tensor:
         return F.embedding(ids, table) * scale
 
@@ -89,23 +95,22 @@ class ReferenceOps:
         self,
         x: Tensor,
         weight: Tensor,
-        top_k: int,
-        scoring: ScoringFunc,
-        renormalise: bool,
-        override: RoutingOverride | None = None,
+        spec: RouterSpec,
         bias: Tensor | None = None,
-        skip_top_k: int = 0,
+        override: RoutingOverride | None = None,
     ) -> Routing:
         logits = F.linear(x.float(), weight.float())
-        scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
-        merits = (logits if bias is None else scores + bias).detach()
+        scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
+        ranking = (logits if bias is None else scores + bias).detach()
         if override is None:
-            ids = _ranked(merits)[:, skip_top_k : skip_top_k + top_k]
+            ids = _ranked(ranking)[:, spec.skip_top_k : spec.skip_top_k + spec.top_k]
             gates = scores.gather(-1, ids)
         else:
-            ids = _steered(merits, top_k, override, skip_top_k)
+            ids = _steered(ranking, spec.top_k, override, spec.skip_top_k)
             gates = scores.gather(-1, ids.clamp(min=0)) * (ids >= 0)
-        return Routing(ids, gates / gates.sum(-1, keepdim=True) if renormalise else gates, scores)
+        if spec.renormalize:
+            gates = gates / gates.sum(-1, keepdim=True)
+        return Routing(ids, gates, scores)
 
     def experts(
         self,
@@ -114,14 +119,15 @@ class ReferenceOps:
         routing: Routing | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        gate, up, down = (stack.unbind() for stack in weights[:3])
+        gate_up, down = _unbind(weights.gate_up), _unbind(weights.down)
+
+        def lora_of(stack: LoraWeights | None, slot: int) -> LoraWeights | None:
+            return stack and LoraWeights(stack.a[slot], stack.b[slot])
 
         def network(slot: int, rows: Tensor) -> Tensor:
-            first, last = (f and LoraWeights(f.a[slot], f.b[slot]) for f in weights[-2:])
-            halves = [LoraWeights(first.a, b) for b in first.b.chunk(2)] if first else [None, None]
-            hidden = F.silu(self.linear(rows, gate[slot], lora=halves[0]))
-            hidden = hidden * self.linear(rows, up[slot], lora=halves[1])
-            return self.linear(hidden, down[slot], lora=last)
+            projected = self.linear(rows, gate_up[slot], lora=lora_of(weights.gate_up_lora, slot))
+            hidden = weights.activation(*projected.chunk(2, -1))
+            return self.linear(hidden, down[slot], lora=lora_of(weights.down_lora, slot))
 
         if routing is None:
             return network(0, x) if add_to is None else add_to + network(0, x)
@@ -148,6 +154,11 @@ class ReferenceOps:
 REFERENCE = ReferenceOps()
 
 
+def _unbind(stack: Weight) -> Weight:
+    """Indexing a tensor for each expert would give each one a gradient the size of the stack."""
+    return stack.unbind() if isinstance(stack, Tensor) else stack
+
+
 def _ranked(merits: Tensor) -> Tensor:
     return merits.argsort(dim=-1, descending=True, stable=True)
 
@@ -170,12 +181,13 @@ def _with_history(kv: Tensor, batch: Batch, sequence: int, layer: int) -> Tensor
     """Store a sequence's new keys and values, `[1, tokens, ...]`, and return all that it has."""
     if batch.kv_cache is None or batch.page_table is None or batch.page_indptr is None:
         return kv
-    cache, page_size, new = batch.kv_cache[:, layer], batch.kv_cache.shape[2], kv.shape[1]
-    positions = torch.arange(int(batch.positions[batch.cu_seqlens[sequence + 1] - 1]) + 1)
-    pages = batch.page_table[batch.page_indptr[sequence] + positions // page_size]
-    slots = positions % page_size
-    cache[pages[-new:], slots[-new:]] = kv[0]
-    return cache[pages, slots][None]
+    cache, num_new = batch.kv_cache.layers[layer], kv.shape[1]
+    length = int(batch.positions[batch.cu_seqlens[sequence + 1] - 1]) + 1
+    positions = torch.arange(length, device=kv.device)
+    pages = batch.page_table[batch.page_indptr[sequence] + positions // PAGE_SIZE]
+    offsets = positions % PAGE_SIZE
+    cache[pages[-num_new:], offsets[-num_new:]] = kv[0].flatten(1)
+    return cache[pages, offsets].view(1, length, *kv.shape[2:])
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:

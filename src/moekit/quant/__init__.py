@@ -1,9 +1,6 @@
-"""Block formats for weights, the quantisers that make them, and the store that pages experts."""
+"""Block quantisation of weights: the formats, round-to-nearest (RTN), and GPTQ."""
 
 Shape = tuple[int, ...]
 
 BLOCK_SIZE = 32
-"""Consecutive values of a row that share one scale."""
-
-QUANT_BITS = {"q8": 8, "q4": 4, "q4m": 4}
-"""The kinds of blocks. `q4m` has a minimum beside each scale, and comes only from GGUF files."""
+"""The number of consecutive weights in a row that share one scale."""

@@ -1,4 +1,4 @@
-"""A matrix in blocks, and its bytes in the types that GGUF defines."""
+"""The block formats of quantised weights, and their bytes in GGUF's types."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,18 +6,51 @@ from typing import NamedTuple
 import numpy as np
 
 from moekit.errors import MoekitError
-from moekit.quant import BLOCK_SIZE, QUANT_BITS
+from moekit.quant import BLOCK_SIZE
 
-GGML_TO_QUANT_TYPE = {"Q8_0": "q8", "Q4_0": "q4", "Q4_1": "q4m", "Q4_K": "q4m"}
-"""GGUF's types whose codes our blocks take as they are."""
 
-QUANT_TYPE_TO_GGML = {"q8": "Q8_0", "q4": "Q4_0"}
-GGML_BLOCK_BYTES = {"Q8_0": 2 + BLOCK_SIZE, "Q4_0": 2 + BLOCK_SIZE // 2}
-"""Of the types that moekit writes."""
+class BlockFormat(NamedTuple):
+    """A quantised type, in which each block of weights has integer codes and a float16 scale."""
+
+    bits: int
+    ggml_type: str  # This GGUF type has the same values and bytes.
+    has_min: bool = False  # A weight is `scale * code + min`, not `scale * (code - zero_point)`.
+    other_ggml_types: tuple[str, ...] = ()  # These GGUF types are read without a second rounding.
+    levels: tuple[int, int] | None = None  # The quantiser's range, if moekit can write the type.
+
+    @property
+    def zero_point(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def num_params(self) -> int:
+        """The number of float16 values in a block, which are its scale and any minimum."""
+        return 2 if self.has_min else 1
+
+    @property
+    def block_bytes(self) -> int:
+        return 2 * self.num_params + BLOCK_SIZE * self.bits // 8
+
+
+BLOCK_FORMATS = {
+    "q8": BlockFormat(bits=8, ggml_type="Q8_0", levels=(-127, 127)),
+    "q4": BlockFormat(bits=4, ggml_type="Q4_0", levels=(-8, 7)),
+    "q4_1": BlockFormat(bits=4, ggml_type="Q4_1", has_min=True, other_ggml_types=("Q4_K",)),
+}
+"""The formats by the name that a `quant_type` holds."""
+
+GGML_TO_QUANT_TYPE = {
+    ggml_type: quant_type
+    for quant_type, block_format in BLOCK_FORMATS.items()
+    for ggml_type in (block_format.ggml_type, *block_format.other_ggml_types)
+}
+
+WRITABLE_FORMATS = {each.ggml_type: each for each in BLOCK_FORMATS.values() if each.levels}
+"""The formats that moekit's own quantised checkpoints may hold, by GGUF type."""
 
 
 class QuantizedMatrix(NamedTuple):
-    """An entry is `scale * (code - 2 ** (bits - 1))`, or in `q4m`, `scale * code + minimum`."""
+    """A matrix in one of `BLOCK_FORMATS`, with one code in each byte."""
 
     quant_type: str
     codes: np.ndarray  # uint8 [rows, blocks, BLOCK]
@@ -35,10 +68,11 @@ class QuantizedMatrix(NamedTuple):
         if ggml_type == "Q4_K":
             return _from_super_blocks(rows.reshape(len(rows), -1, 144))
         kind = GGML_TO_QUANT_TYPE[ggml_type]
-        header = 2 * num_block_params(kind)
-        blocks = rows.reshape(len(rows), -1, header + BLOCK_SIZE * QUANT_BITS[kind] // 8)
+        block_format = BLOCK_FORMATS[kind]
+        header = 2 * block_format.num_params
+        blocks = rows.reshape(len(rows), -1, block_format.block_bytes)
         factors, codes = blocks[..., :header].view(np.float16), blocks[..., header:]
-        return cls(kind, codes ^ 128 if kind == "q8" else _nibbles(codes), factors)
+        return cls(kind, codes ^ 128 if block_format.bits == 8 else _nibbles(codes), factors)
 
     def check_finite(self, model: str, parameter: str) -> "QuantizedMatrix":
         if not np.isfinite(self.scales).all():
@@ -59,19 +93,16 @@ class QuantizedMatrix(NamedTuple):
     def to_bytes(self) -> np.ndarray:
         """`[rows, blocks, bytes]`"""
         first, second = np.split(self.codes, 2, -1)
-        codes = self.codes ^ 128 if self.quant_type == "q8" else first | second << 4
+        is_bytewise = BLOCK_FORMATS[self.quant_type].bits == 8
+        codes = self.codes ^ 128 if is_bytewise else first | second << 4
         return np.concatenate([self.scales.view(np.uint8), codes], -1)
 
     def dequantize(self) -> np.ndarray:
         """Float32, with the padding of the last block."""
         scales, *minimum = np.split(self.scales.astype(np.float32), self.scales.shape[-1], -1)
-        start = minimum[0] if minimum else scales * -(2 ** (QUANT_BITS[self.quant_type] - 1))
+        start = minimum[0] if minimum else scales * -BLOCK_FORMATS[self.quant_type].zero_point
         values: np.ndarray = self.codes * scales + start
         return values.reshape(len(values), -1)
-
-
-def num_block_params(kind: str) -> int:
-    return 2 if kind == "q4m" else 1
 
 
 def _nibbles(pairs: np.ndarray) -> np.ndarray:
@@ -89,5 +120,5 @@ def _from_super_blocks(raw: np.ndarray) -> QuantizedMatrix:
     factors = (np.concatenate(halves, -1) * units[..., None]).mT.astype(np.float16, order="C")
     codes = _nibbles(raw[..., 16:].reshape(len(raw), -1, BLOCK_SIZE))
     return QuantizedMatrix(
-        "q4m", codes.reshape(len(raw), -1, BLOCK_SIZE), factors.reshape(len(raw), -1, 2)
+        "q4_1", codes.reshape(len(raw), -1, BLOCK_SIZE), factors.reshape(len(raw), -1, 2)
     )

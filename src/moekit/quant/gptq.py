@@ -13,13 +13,13 @@ from numba import njit
 from torch import Tensor
 
 from moekit.quant import BLOCK_SIZE
-from moekit.quant.formats import QuantizedMatrix
-from moekit.quant.rtn import QUANT_RANGES, round_and_clamp
+from moekit.quant.formats import BLOCK_FORMATS, QuantizedMatrix
+from moekit.quant.rtn import round_and_clamp
 
 PEAK_LEVELS = np.linspace(-9.6, -6.6, 16, dtype=np.float32)
 """The levels on which a block's largest value may land."""
 
-LOWEST, HIGHEST = map(np.float32, QUANT_RANGES["q4"])
+LOWEST, HIGHEST = map(np.float32, BLOCK_FORMATS["q4"].levels or ())
 BATCH = 128
 """Rows that are rounded side by side, which is the loop that vectorises."""
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numba import njit
 
-from moekit.quant import BLOCK_SIZE, QUANT_BITS
-from moekit.quant.formats import QuantizedMatrix
+from moekit.quant import BLOCK_SIZE
+from moekit.quant.formats import BLOCK_FORMATS, QuantizedMatrix
 
 PEAK_LEVELS = {
     "q4": np.linspace(-9.2, -6.8, 13, dtype=np.float32),
@@ -12,7 +12,6 @@ PEAK_LEVELS = {
 }
 """The levels on which a block's largest value may land. Past the last one it is clipped."""
 
-QUANT_RANGES = {"q4": (-8, 7), "q8": (-127, 127)}
 BATCH = 128
 """Blocks that are searched side by side, which is the loop that vectorises."""
 
@@ -23,9 +22,9 @@ def quantize(matrix: np.ndarray, quant_type: str) -> QuantizedMatrix:
         matrix = np.pad(matrix, [(0, 0), (0, padding)])
     values = np.ascontiguousarray(matrix).reshape(-1, BLOCK_SIZE)
     scales, codes = np.empty(len(values), np.float32), np.empty(values.shape, np.uint8)
-    lowest, highest, zero = map(
-        np.float32, (*QUANT_RANGES[quant_type], 2 ** (QUANT_BITS[quant_type] - 1))
-    )
+    block_format = BLOCK_FORMATS[quant_type]
+    assert block_format.levels is not None
+    lowest, highest, zero = map(np.float32, (*block_format.levels, block_format.zero_point))
     _search(values, PEAK_LEVELS[quant_type], lowest, highest, scales)
     with np.errstate(over="ignore"):
         halves = scales.astype(np.float16)

@@ -18,6 +18,7 @@ import torch
 
 from moekit.data.columns import ColumnOptions
 from moekit.distributed.group import DistributedContext, destroy_process_group, explain_lost_rank
+from moekit.engine.memory import claim_rank_gpu
 from moekit.errors import MoekitError, require_extra
 from moekit.training.args import ARGS_BY_TASK, TrainingArgs, resolve_options, validate_args
 from moekit.training.dataset import parse_corpora
@@ -95,7 +96,7 @@ def _joined(settings: TrainingArgs) -> DistributedContext:
             f"Start them with: torchrun --nproc-per-node {parallel} -m moekit …"
         )
     if ranks.world_size > 1:
-        ranks.init_process_group(ranks.select_gpu(settings.device), settings.timeout)
+        ranks.init_process_group(claim_rank_gpu(ranks, settings.device), settings.timeout)
         atexit.register(destroy_process_group)
     return ranks
 

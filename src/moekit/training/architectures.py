@@ -7,9 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.checkpoint.reader import RowSlice, WeightReader, parameter_shapes
+from moekit.checkpoint.reader import RowSlice, WeightReader
+from moekit.checkpoint.v1_names import get_v1_parameters
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
+from moekit.model.specs import ParamSpec
+from moekit.model.transformer import parameter_specs
 from moekit.training.args import PretrainArgs
 
 DRAWN_ROWS = 128
@@ -77,25 +80,29 @@ def _experts(s: PretrainArgs, standard: int, sparse_layers: int) -> dict[str, An
 
 def make_random_weight_reader(config: ModelConfig, std: float, seed: int) -> WeightReader:
     """Each run of rows has a seed of its own, so a rank draws only what it holds."""
-    shapes = parameter_shapes(config)
+    specs = parameter_specs(config)
 
-    def drawn(name: str, matrix: int, first: int) -> Tensor:
-        generator = torch.Generator().manual_seed(
-            zlib.crc32(f"{seed} {name} {matrix} {first}".encode())
-        )
-        if name.endswith("hashes"):
-            dealt = torch.randperm(DRAWN_ROWS, generator=generator) + first
-            return F.one_hot(dealt % config.num_experts, config.num_experts).float()
-        return torch.randn(DRAWN_ROWS, shapes[name][-1], generator=generator) * std
+    def draw(spec: ParamSpec, seed_name: str, matrix: int, first_row: int) -> Tensor:
+        key = zlib.crc32(f"{seed} {seed_name} {matrix} {first_row}".encode())
+        generator, num_columns = torch.Generator().manual_seed(key), spec.shape[-1]
+        if spec.init == "one_hot":
+            dealt = torch.randperm(DRAWN_ROWS, generator=generator) + first_row
+            return F.one_hot(dealt % num_columns, num_columns).float()
+        return torch.randn(DRAWN_ROWS, num_columns, generator=generator) * std
 
-    def read(band: RowSlice) -> Tensor:
-        name, matrix, start, stop = band
-        if len(shapes[name]) == 1:
-            return torch.full((stop - start,), float("norm" in name))
-        if config.hash_routing and name.endswith("router.weight"):
-            return torch.eye(config.num_experts)[start:stop]
-        firsts = range(start - start % DRAWN_ROWS, stop, DRAWN_ROWS)
-        rows = torch.cat([drawn(name, matrix, first) for first in firsts])
-        return rows[start - firsts.start : stop - firsts.start]
+    def read(row_slice: RowSlice) -> Tensor:
+        spec, pieces = specs[row_slice.parameter], []
+        if spec.init in ("zeros", "ones"):
+            return torch.full((row_slice.stop - row_slice.start,), float(spec.init == "ones"))
+        if spec.init == "identity":
+            return torch.eye(spec.shape[-1])[row_slice.start : row_slice.stop]
+        for seed_name, rows in get_v1_parameters(spec).items():
+            start = max(row_slice.start - rows.start, 0)
+            stop = min(row_slice.stop - rows.start, len(rows))
+            if start < stop:
+                firsts = range(start - start % DRAWN_ROWS, stop, DRAWN_ROWS)
+                drawn = torch.cat([draw(spec, seed_name, row_slice.matrix, row) for row in firsts])
+                pieces.append(drawn[start - firsts.start : stop - firsts.start])
+        return torch.cat(pieces)
 
     return read

@@ -10,15 +10,15 @@ from functools import cached_property
 from pathlib import Path
 
 from moekit.checkpoint import peft
-from moekit.checkpoint.families import read_config, read_saved_weights
-from moekit.checkpoint.formats import is_kept_in_fp32
 from moekit.checkpoint.hub import HubSource
 from moekit.checkpoint.load import detect_quantization
 from moekit.checkpoint.lora import iter_lora_targets
-from moekit.checkpoint.reader import Checkpoint, parameter_shapes
+from moekit.checkpoint.model_config import read_config, read_saved_weights
+from moekit.checkpoint.reader import Checkpoint
 from moekit.checkpoint.resolve import resolve_source
 from moekit.checkpoint.source import CheckpointSource
 from moekit.errors import MoekitError
+from moekit.model.transformer import parameter_specs
 from moekit.text.mistral import MISTRAL_CHAT_TEMPLATE
 from moekit.text.tokenizer import Tokenizer, load_declared_eos_ids, load_eos_ids
 from moekit.training.architectures import build_model_config
@@ -72,8 +72,10 @@ class BaseModel:
     def num_trainable_parameters(self) -> int:
         """The number of parameters that will be."""
         if self._settings.full:
-            return sum(map(math.prod, parameter_shapes(self.config).values()))
-        ranks = {t: self._settings.rank for t in iter_lora_targets(self.config) if not t.is_router}
+            return sum(spec.numel for spec in parameter_specs(self.config).values())
+        ranks = {
+            t: self._settings.rank for t in iter_lora_targets(self.config) if not t.spec.is_router
+        }
         ranks |= (
             {t: a.shape[-2] for t, (a, _) in self.adapter.lora_weights.items()}
             if self.adapter
@@ -120,9 +122,9 @@ class BaseModel:
 
     def _refuse_saved_matrices(self) -> None:
         """PEFT's files have no way to hold both a matrix and LoRA factors for it."""
-        shapes = parameter_shapes(self.config)
+        specs = parameter_specs(self.config)
         for name in self.saved_parameters:
-            has_lora = name.startswith("layers.") and not is_kept_in_fp32(name, shapes[name])
+            has_lora = specs[name].lora_path and not specs[name].is_router
             if has_lora and not self._settings.full:
                 raise MoekitError(
                     f"The adapter's modules_to_save replaces {name}, so LoRA cannot go on from it. "

@@ -16,21 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moekit.checkpoint.families import get_family
 from moekit.config import ModelConfig
 from moekit.distributed.single_device import SingleDevice
 from moekit.model.moe import MoE, Router
 from moekit.model.transformer import Transformer
 from moekit.ops.interface import Routing
 from moekit.training.packing import PackedBatch
-
-POOLED_DEFAULTS = {
-    "mixtral": 0.001,
-    "granitemoe": 0.001,
-    "olmoe": 0.01,
-    "qwen2_moe": 0.001,
-    "qwen3_moe": 0.001,
-}
-"""transformers' families, and the `router_aux_loss_coef` that each has if its config gives none."""
 
 OWN_FIELDS = ("bias_rate", "capacity_factor", "random_second")
 """What moekit's own config keeps, for when training goes on."""
@@ -50,22 +42,24 @@ class AuxLossConfig:
     @classmethod
     def from_checkpoint(cls, config: ModelConfig, fields: Mapping[str, Any]) -> "AuxLossConfig":
         """transformers' loss is a mean over the layers, and is `K` at balance."""
-        if config.family not in POOLED_DEFAULTS:
+        default = get_family(config.family).router_aux_loss_coef
+        if default is None:
             own = {name: fields[name] for name in OWN_FIELDS if name in fields}
             return cls(
                 fields.get("aux_loss_alpha", 0.001) or 0.0, fields.get("seq_aux", True), **own
             )
-        coefficient = fields.get("router_aux_loss_coef", POOLED_DEFAULTS[config.family]) or 0.0
+        coefficient = fields.get("router_aux_loss_coef", default) or 0.0
         return cls(coefficient * config.top_k / max(config.num_moe_layers, 1), by_sequence=False)
 
     def to_config_fields(self, config: ModelConfig) -> dict[str, Any]:
         if not config.num_moe_layers:
             return {}
-        if config.family in POOLED_DEFAULTS:
+        family = get_family(config.family)
+        if family.router_aux_loss_coef is not None:
             return {
                 "router_aux_loss_coef": self.aux_loss_coef * config.num_moe_layers / config.top_k
             }
-        own = {name: getattr(self, name) for name in OWN_FIELDS if config.family == "moekit"}
+        own = {name: getattr(self, name) for name in OWN_FIELDS if family.is_native}
         return {"aux_loss_alpha": self.aux_loss_coef, "seq_aux": self.by_sequence} | own
 
 

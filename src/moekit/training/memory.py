@@ -1,7 +1,6 @@
 """Where a run computes, in which types, and whether it fits."""
 
 import ctypes
-import math
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +9,19 @@ from functools import cached_property
 
 import torch
 
+from moekit.backends.cpu.packed_file import get_packed_bytes
 from moekit.backends.cpu.train.ops import CpuTrainingOps, has_fast_bf16
 from moekit.backends.cuda.device import Gpu
-from moekit.checkpoint import formats
-from moekit.checkpoint.reader import parameter_shapes
+from moekit.checkpoint import quant_config
 from moekit.config import ModelConfig
 from moekit.distributed.group import SINGLE_PROCESS, DistributedContext
 from moekit.engine.args import EngineArgs
 from moekit.engine.memory import select_gpu
 from moekit.errors import MoekitError
+from moekit.model.specs import ParamSpec
+from moekit.model.transformer import parameter_specs
 from moekit.ops.autograd.base import TrainingOps
-from moekit.quant import QUANT_BITS, Shape
+from moekit.quant.formats import BLOCK_FORMATS
 from moekit.training.args import TrainingArgs
 from moekit.utils import console, hardware
 
@@ -45,7 +46,7 @@ class TrainMemoryPlan:
     available_bytes: int
     weights: str
     recompute: bool
-    quantization: formats.QuantizationInfo | None = None
+    quantization: quant_config.QuantizationInfo | None = None
     world_size: int = 1
 
     def __str__(self) -> str:
@@ -104,40 +105,35 @@ class TrainMemoryPlan:
         )
 
     @cached_property
-    def quant_types(self) -> formats.QuantTypeMap:
-        return formats.get_quant_types(
+    def quant_types(self) -> quant_config.QuantTypeMap:
+        return quant_config.get_quant_types(
             self.config, self.weights, self.quantization and self.quantization.quant_types
         )
 
     @property
     def _frozen_bytes(self) -> int:
-        def held(name: str, shape: Shape) -> int:
-            if not formats.is_expert_weight(self.config, name, shape):
-                return math.prod(shape) * self.dtype.itemsize // self.world_size
-            # FSDP2 cannot shard blocks, so only expert parallelism divides them.
-            parts = (
-                self.args.expert_parallel
-                if self.quant_types[name] in QUANT_BITS
-                else self.world_size
-            )
-            return formats.cpu_weight_bytes(shape, self.quant_types[name]) // parts
+        def held(spec: ParamSpec) -> int:
+            if not quant_config.is_expert_weight(self.config, spec):
+                return spec.numel * self.dtype.itemsize // self.world_size
+            # FSDP2 cannot shard quantised weights, so only expert parallelism divides them.
+            quant_type = self.quant_types[spec.name]
+            parts = self.args.expert_parallel if quant_type in BLOCK_FORMATS else self.world_size
+            return get_packed_bytes(spec, quant_type) // parts
 
-        return sum(held(name, shape) for name, shape in parameter_shapes(self.config).items())
+        return sum(map(held, parameter_specs(self.config).values()))
 
     @property
     def _gathered_bytes(self) -> int:
         """The embedding and the head, and two layers, with their gradients if they are trained."""
-        s, shapes = self.args, parameter_shapes(self.config)
-        gathers_experts = self.world_size > s.expert_parallel and self.weights not in QUANT_BITS
+        s, specs = self.args, parameter_specs(self.config).values()
+        gathers_experts = self.world_size > s.expert_parallel and self.weights not in BLOCK_FORMATS
 
-        def count(name: str) -> float:
-            share = gathers_experts / s.expert_parallel if formats.is_routed_expert(name) else 1
-            return math.prod(shapes[name]) * share
+        def count(spec: ParamSpec) -> float:
+            share = gathers_experts / s.expert_parallel if spec.is_routed_expert else 1
+            return spec.numel * share
 
-        last = sum(
-            count(n) for n in shapes if n.startswith(f"layers.{self.config.num_layers - 1}.")
-        )
-        outer = sum(count(name) for name in shapes if not name.startswith("layers."))
+        last = sum(count(spec) for spec in specs if spec.layer == self.config.num_layers - 1)
+        outer = sum(count(spec) for spec in specs if spec.layer is None)
         return round((outer + 2 * last) * (8 if s.full else self.dtype.itemsize)) * (
             self.world_size > 1
         )
@@ -161,7 +157,7 @@ class TrainMemoryPlan:
         between = (4 + size) * c.hidden_size if self.recompute else kept
         passing = kept + (4 * hidden + 3 * max(c.top_k, 1) * c.hidden_size) * size
         # A layer's experts again: their gradient, or on a GPU, their blocks expanded.
-        is_copied = self.args.full or (self.gpu and self.weights not in formats.FLOAT_DTYPES)
+        is_copied = self.args.full or (self.gpu and self.weights not in quant_config.FLOAT_DTYPES)
         stacks = (
             3 * c.num_experts * c.moe_intermediate_size * c.hidden_size * size if is_copied else 0
         )
@@ -175,7 +171,7 @@ def plan_train_memory(
     settings: TrainingArgs,
     trained: int,
     longest: int,
-    quantised: formats.QuantizationInfo | None = None,
+    quantised: quant_config.QuantizationInfo | None = None,
     ranks: DistributedContext = SINGLE_PROCESS,
 ) -> TrainMemoryPlan:
     """The most exact, and then the fastest, that fits. If none does, the smallest of them."""

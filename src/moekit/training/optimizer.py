@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from moekit.distributed.single_device import SingleDevice
+from moekit.model.specs import Role
 
 MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
@@ -40,7 +41,11 @@ class Optimizer:
         self._trainable_parameters = {
             name: spread.to_local(p) for name, p in every if p.requires_grad
         }
-        self._biases = {name: spread.to_local(p) for name, p in every if "router.bias" in name}
+        self._biases = {
+            name: spread.to_local(p)
+            for name, p in every
+            if spread.specs[name].role is Role.ROUTER_BIAS
+        }
         self._decay, self._second_beta = decay, second_beta
         self._moments = {
             name: (p.new_zeros(()), torch.zeros_like(p), torch.zeros_like(p))

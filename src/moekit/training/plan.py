@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from moekit.checkpoint.formats import count_parameters
 from moekit.distributed.group import DistributedContext
 from moekit.distributed.sharding import Partition, ShardSpec
 from moekit.errors import MoekitError
+from moekit.model.transformer import count_parameters
 from moekit.text.chat import ChatFormat
 from moekit.training.architectures import CAPACITY_FACTORS
 from moekit.training.args import PretrainArgs, SftArgs, TrainingArgs

@@ -3,16 +3,20 @@
 import json
 import shutil
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from moekit.checkpoint.v1_names import get_v1_parameters
 from moekit.distributed.group import SINGLE_PROCESS, DistributedContext
 from moekit.errors import MoekitError
+from moekit.model.specs import ParamSpec
 from moekit.utils.files import (
     atomic_replace,
     open_safetensors,
@@ -24,6 +28,9 @@ from moekit.utils.files import (
 )
 
 VERSION = 1
+STATE_VERSION = 2
+"""Version 1 of the training state held the gate and up projections as two parameters."""
+
 RUN, STATE, METRICS, LOCK = "run.json", "state.safetensors", "metrics.jsonl", ".lock"
 SHARDS = "state-of-step-{}"
 
@@ -83,7 +90,7 @@ class RunFolder:
         """One process writes a file. Several write a folder, which counts once `RUN` lists it."""
         earlier = [*self.path.glob(SHARDS.format("*"))]
         if self._ranks.world_size == 1:
-            write_safetensors(self.path / STATE, state, format=VERSION, step=step)
+            write_safetensors(self.path / STATE, state, format=STATE_VERSION, step=step)
             self.update_run_info(shards=None)
             self._remove(*earlier)
         elif step != (self.run_info.get("shards") or {}).get("step"):
@@ -95,32 +102,34 @@ class RunFolder:
             self.update_run_info(
                 shards={
                     "step": step,
+                    "format": STATE_VERSION,
                     "sizes": self._ranks.broadcast(save_sharded_checkpoint(folder, state)),
                 }
             )
             self._remove(self.path / STATE, *(path for path in earlier if path != folder))
 
-    def load_checkpoint(self, state: Mapping[str, Tensor]) -> int | None:
+    def load_checkpoint(
+        self, state: Mapping[str, Tensor], specs: Mapping[str, ParamSpec]
+    ) -> int | None:
         """Fill these tensors from the checkpoint, if there is one, and return its step."""
-        if shards := self.run_info.get("shards"):
-            from moekit.distributed.checkpoint import load_sharded_checkpoint
-
-            load_sharded_checkpoint(
-                self.path / SHARDS.format(shards["step"]), state, shards["sizes"]
-            )
-            return int(shards["step"])
-        if not self._ranks.broadcast((path := self.path / STATE).exists()):
+        stored: dict[str, Any]
+        if stored := self.run_info.get("shards") or {}:
+            path = self.path / SHARDS.format(stored["step"])
+            load = partial(_load_sharded, path, stored["sizes"])
+        elif self._ranks.broadcast((path := self.path / STATE).exists()):
+            with open_safetensors(path, "Delete it to start again.") as file:
+                stored = {"format": None} | read_moekit_metadata(file)
+            is_alone = self._ranks.world_size == 1
+            load = partial(_load_file, path) if is_alone else partial(_load_sharded, self.path, {})
+        else:
             return None
-        with open_safetensors(path, "Delete it to start again.") as file:
-            require_version(read_moekit_metadata(file).get("format"), VERSION, path)
-            if self._ranks.world_size == 1:
-                for name, tensor in state.items():
-                    tensor.copy_(file.get_tensor(name))
-            else:
-                from moekit.distributed.checkpoint import load_sharded_checkpoint
-
-                load_sharded_checkpoint(self.path, state, {})
-            return int(read_moekit_metadata(file)["step"])
+        version = stored.get("format", 1)
+        require_version(version, STATE_VERSION, path)
+        if int(version) == 1:
+            _load_v1_state(load, state, specs)
+        else:
+            load(state)
+        return int(stored["step"])
 
     def truncate_metrics(self, step: int) -> None:
         """The steps since the last checkpoint will be logged again."""
@@ -128,8 +137,8 @@ class RunFolder:
             return
         path = self.path / METRICS
         lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-        with atomic_replace(path) as partial:
-            partial.write_text("".join(line for line in lines[:step] if line.endswith("\n")))
+        with atomic_replace(path) as staged:
+            staged.write_text("".join(line for line in lines[:step] if line.endswith("\n")))
 
     def log_metrics(self, metrics: Mapping[str, Any]) -> None:
         if self._ranks.is_main:
@@ -154,3 +163,49 @@ class RunFolder:
             if path.is_dir():
                 shutil.rmtree(path)
             path.unlink(missing_ok=True)
+
+
+def _load_file(path: Path, state: Mapping[str, Tensor]) -> None:
+    with open_safetensors(path, "Delete it to start again.") as file:
+        for name, tensor in state.items():
+            tensor.copy_(file.get_tensor(name))
+
+
+def _load_sharded(folder: Path, sizes: Mapping[str, int], state: Mapping[str, Tensor]) -> None:
+    from moekit.distributed.checkpoint import load_sharded_checkpoint  # It is slow to import.
+
+    load_sharded_checkpoint(folder, state, sizes)
+
+
+def _load_v1_state(
+    load: Callable[[Mapping[str, Tensor]], None],
+    state: Mapping[str, Tensor],
+    specs: Mapping[str, ParamSpec],
+) -> None:
+    """Join each gate projection and its moments to the up projection's, one tensor at a time."""
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    unchanged = {}
+    for key, tensor in state.items():
+        name = key.partition("/")[0]
+        if name not in specs or not specs[name].gated:
+            unchanged[key] = tensor
+            continue
+        parts = {
+            key.replace(name, old): rows for old, rows in get_v1_parameters(specs[name]).items()
+        }
+        if tensor.ndim == 0:  # Both parts have taken the same number of steps.
+            unchanged[next(iter(parts))] = tensor
+            continue
+        num_experts, _, hidden_size = tensor.shape
+        stored = {
+            old: torch.empty(num_experts, len(rows), hidden_size) for old, rows in parts.items()
+        }
+        load(stored)
+        whole = torch.cat(list(stored.values()), dim=1)
+        if isinstance(tensor, DTensor):
+            whole = distribute_tensor(
+                whole, tensor.device_mesh, tensor.placements, src_data_rank=None
+            )
+        tensor.copy_(whole)
+    load(unchanged)

@@ -11,15 +11,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from moekit.backends.frozen import build_empty_frozen_model
 from moekit.checkpoint import export, peft
-from moekit.checkpoint.formats import is_routed_expert
 from moekit.checkpoint.load import build_model, read_into
-from moekit.checkpoint.load_frozen import build_empty_frozen_model
 from moekit.checkpoint.lora import LoraAdapter, make_trainable_lora
-from moekit.checkpoint.reader import RowSlice, WeightReader, parameter_shapes
+from moekit.checkpoint.reader import RowSlice, WeightReader
 from moekit.checkpoint.weight_encoder import WeightEncoder
 from moekit.distributed.single_device import SingleDevice
-from moekit.model.transformer import Transformer
+from moekit.model.transformer import Transformer, parameter_specs
 from moekit.ops.autograd.base import TrainingOps
 from moekit.ops.interface import LoraWeights
 from moekit.text.tokenizer_files import CHAT_TEMPLATE_FILE
@@ -53,7 +52,7 @@ class TrainableModel(ABC):
                 spread.to_local(spread.parameters[name]), name, read, *spread.get_shard_offset(name)
             )
 
-        names = spread.parameters.keys() & parameter_shapes(origin.config).keys()
+        names = spread.parameters.keys() & parameter_specs(origin.config).keys()
         # Few, because each one starts its own team of torch's threads.
         with ThreadPoolExecutor(min(torch.get_num_threads(), 4)) as pool:
             deque(pool.map(fill, names), 0)
@@ -92,19 +91,17 @@ class FullTrainableModel(TrainableModel):
     ) -> tuple[Transformer, WeightReader]:
         share, read = self._spread.shard_spec, self._first_weights()
         config = share.shard_config(self._origin.config)
-        shapes = parameter_shapes(config)
+        specs = parameter_specs(config)
         model = build_model(
-            config, {name: torch.empty(s, device=home) for name, s in shapes.items()}
+            config, {name: torch.empty(spec.shape, device=home) for name, spec in specs.items()}
         )
         for name, parameter in model.named_parameters():
-            is_fixed = name.endswith(("hashes", "router.bias"))
-            is_fixed |= config.hash_routing and name.endswith("router.weight")
-            parameter.requires_grad_(not is_fixed)
+            parameter.requires_grad_(specs[name].trainable)
 
         def own(band: RowSlice) -> Tensor:
             first = (
                 share.experts.chunk_range(config.num_experts).start
-                if is_routed_expert(band.parameter)
+                if specs[band.parameter].is_routed_expert
                 else 0
             )
             return read(band._replace(matrix=first + band.matrix))
@@ -117,16 +114,12 @@ class FullTrainableModel(TrainableModel):
         fresh = make_random_weight_reader(origin.config, std, s.seed)
         if origin.is_from_scratch:
             return fresh
-        known, stored = parameter_shapes(origin.checkpoint_config), origin.checkpoint.read_tensor
-        read = (
-            origin.adapter.build_merged_reader(origin.checkpoint_config, stored)
-            if origin.adapter
-            else stored
-        )
+        known, stored = parameter_specs(origin.checkpoint_config), origin.checkpoint.read_tensor
+        read = origin.adapter.build_merged_reader(stored) if origin.adapter else stored
         return lambda band: read(band) if band.parameter in known else fresh(band)
 
     def _written(self) -> Iterable[str]:
-        return parameter_shapes(self._origin.config)
+        return parameter_specs(self._origin.config)
 
     def _write_weights(
         self, gathered: GatheredWeights, balance: AuxLossConfig, folder: Path
@@ -153,22 +146,20 @@ class LoraTrainableModel(TrainableModel):
     ) -> tuple[Transformer, WeightReader]:
         s, config, share = self._settings, self._origin.config, self._spread.shard_spec
         checkpoint = share.shard_checkpoint(self._origin.checkpoint, config)
-        model, read = build_empty_frozen_model(
-            checkpoint, share.shard_config(config), weights, ops, home
-        )
+        model = build_empty_frozen_model(checkpoint, share.shard_config(config), weights, ops, home)
         begun = self._origin.adapter or LoraAdapter({}, (s.alpha or 2 * s.rank) / s.rank)
         whole = begun.with_all_targets(
             config, s.rank, torch.Generator().manual_seed(s.seed)
         ).lora_weights
         own = {
-            t: make_trainable_lora(*share.shard_lora_weights(config, t.target_module, f))
+            t: make_trainable_lora(*share.shard_lora_weights(config, t.spec, f))
             for t, f in whole.items()
         }
         LoraAdapter(own, begun.scale).attach(model, home)
         names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         self._names = {target: (names[a], names[b]) for target, (a, b) in own.items()}
         self._scale = begun.scale
-        return model, read
+        return model, checkpoint.read_tensor
 
     def _written(self) -> Iterable[str]:
         return chain(*self._names.values())
@@ -182,9 +173,9 @@ class LoraTrainableModel(TrainableModel):
             target: LoraWeights(values[a], values[b]) for target, (a, b) in self._names.items()
         }
         adapter, checkpoint = LoraAdapter(factors, self._scale), origin.checkpoint
-        shapes = parameter_shapes(origin.config)
+        specs = parameter_specs(origin.config)
         saved = {
-            name: read_into(torch.empty(shapes[name]), name, checkpoint.read_tensor)
+            name: read_into(torch.empty(specs[name].shape), name, checkpoint.read_tensor)
             for name in origin.saved_parameters
         }
         checksum = checkpoint.base.checksum

@@ -12,6 +12,7 @@ import torch
 
 from moekit.distributed.single_device import SingleDevice
 from moekit.errors import MoekitError
+from moekit.model.transformer import parameter_specs
 from moekit.training.args import DpoArgs
 from moekit.training.loggers import ProgressLogger, TensorBoardLogger, format_metrics
 from moekit.training.loss import DpoInputs, LossComputer, MetricTensors
@@ -61,7 +62,8 @@ class Trainer:
 
     def train(self, callbacks: Sequence[Callback]) -> dict[str, Any]:
         plan, folder = self._plan, self._folder
-        if (saved := folder.load_checkpoint(self._state)) is None:
+        specs = parameter_specs(plan.base_model.config)
+        if (saved := folder.load_checkpoint(self._state, specs)) is None:
             self._begin()
         else:
             self._done = self._saved = saved

@@ -4,24 +4,16 @@ import threading
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from moekit.backends.cpu import jit
-from moekit.backends.cpu.buffers import SymbolicTensor, aligned_zeros, view_live_rows
+from moekit.backends.cpu.buffers import SymbolicTensor, view_live_rows
 from moekit.backends.cpu.inputs import GraphInputs
-from moekit.backends.cpu.layout import kv_head_bytes
 from moekit.backends.cpu.ops import CpuOps
 from moekit.backends.cpu.threadpool import ThreadPool
 from moekit.ops.batch import Batch, RoutingLimits
 from moekit.ops.interface import Ops
-
-
-def allocate_kv_cache(pages: int, layers: int, kv_heads: int, head_size: int) -> Tensor:
-    """A page is contiguous across layers, so memory is taken one page at a time."""
-    return torch.from_numpy(
-        aligned_zeros((pages, layers, kv_heads, kv_head_bytes(head_size)), np.uint8)
-    )
+from moekit.ops.kv_cache import KVCache
 
 
 class CpuGraph:
@@ -30,7 +22,7 @@ class CpuGraph:
     def __init__(
         self,
         step: Callable[[Batch, Ops], tuple[Tensor, ...]],
-        cache: Tensor,
+        cache: KVCache,
         capacity: int,
         threads: int,
         limits: RoutingLimits | None = None,

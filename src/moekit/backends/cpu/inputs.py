@@ -11,16 +11,17 @@ from moekit.backends.cpu.buffers import SymbolicTensor, aligned_zeros
 from moekit.backends.cpu.kernel_args import RowBuffer
 from moekit.ops import PAGE_SIZE
 from moekit.ops.batch import Batch, RoutingLimits, RoutingOverride
+from moekit.ops.kv_cache import KVCache
 
 
 class GraphInputs:
-    def __init__(self, capacity: int, cache: Tensor, limits: RoutingLimits | None) -> None:
-        self.max_num_tokens, self.kv_cache = capacity, cache.numpy()
+    def __init__(self, capacity: int, cache: KVCache | None, limits: RoutingLimits | None) -> None:
+        self.max_num_tokens, self.num_pages = capacity, cache.num_pages if cache else 0
         self.vocab_size = 2**62  # until an embedding is recorded
         self.num_tokens, self.num_sequences, self.num_logits = aligned_zeros((3, 1), np.int64)
         self.input_ids, self.positions, self.logits_indices = aligned_zeros((3, capacity), np.int64)
         self.cu_seqlens, self.page_indptr = aligned_zeros((2, capacity + 1), np.int64)
-        self.page_table = aligned_zeros(capacity * len(cache), np.int64)
+        self.page_table = aligned_zeros(capacity * self.num_pages, np.int64)
         self._counting: dict[int, np.ndarray] = {}
 
         def column(values: np.ndarray, live: np.ndarray) -> SymbolicTensor:
@@ -42,6 +43,7 @@ class GraphInputs:
             kv_cache=cache,
             routing_override=steering,
         )
+        self.loaded_batch: Batch | None = None  # The reference fallback reads this.
 
     def contains_any(self, tensors: Iterable[Tensor]) -> bool:
         fields = *vars(self.batch).values(), *(self.batch.routing_override or ())
@@ -76,7 +78,7 @@ class GraphInputs:
         )
         _check(_within(ids, self.vocab_size), "token ids")
         _check(_within(wanted, len(ids)), "wanted rows")
-        _check(_within(pages, len(self.kv_cache)) and len(pages) <= len(self.page_table), "pages")
+        _check(_within(pages, self.num_pages) and len(pages) <= len(self.page_table), "pages")
         _check(bounds[:1] == [0] and bounds[-1] == len(ids), "bounds")
         _check(len(page_bounds) == len(bounds) and _within(page_bounds, len(pages) + 1), "pages")
         for (start, stop), (first, last) in zip(
@@ -96,6 +98,7 @@ class GraphInputs:
         self.cu_seqlens[: len(bounds)], self.page_indptr[: len(bounds)] = bounds, page_bounds
         self.logits_indices[: len(wanted)], self.page_table[: len(pages)] = wanted, pages
         self.rule_indices[: len(ids)] = -1
+        self.loaded_batch = batch
         if batch.routing_override:
             self._steer(batch.routing_override, len(ids))
 

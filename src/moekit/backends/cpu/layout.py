@@ -1,8 +1,8 @@
 """The sizes that the tiles, the kernels and the recorder agree on."""
 
 from moekit.ops import PAGE_SIZE
-from moekit.quant import BLOCK_SIZE, QUANT_BITS
-from moekit.quant.formats import num_block_params
+from moekit.quant import BLOCK_SIZE
+from moekit.quant.formats import BLOCK_FORMATS
 
 CACHE_LINE = 64
 
@@ -62,11 +62,11 @@ def pad_to_panel(size: int) -> int:
 
 def block_plane_bytes(kind: str) -> int:
     """Bytes that one block of a panel has in each plane."""
-    return PANEL_SIZE * BLOCK_SIZE * QUANT_BITS[kind] // 8 // NUM_PLANES
+    return PANEL_SIZE * BLOCK_SIZE * BLOCK_FORMATS[kind].bits // 8 // NUM_PLANES
 
 
 def block_scale_bytes(kind: str) -> int:
-    return SCALE_BYTES * num_block_params(kind)
+    return SCALE_BYTES * BLOCK_FORMATS[kind].num_params
 
 
 def kv_head_bytes(head_size: int) -> int:

@@ -39,7 +39,11 @@ from moekit.backends.cpu.layout import (
 from moekit.backends.cpu.llvm import JitLibrary
 from moekit.backends.cpu.weights import OffloadHandle, PackedWeight
 from moekit.ops.batch import Batch, RoutingOverride
-from moekit.ops.interface import AttentionSpec, ExpertWeights, LoraWeights, Routing, ScoringFunc
+from moekit.ops.fallback import ReferenceFallback, map_operands, note_fallback
+from moekit.ops.interface import ExpertWeights, LoraWeights, Routing
+from moekit.ops.kv_cache import PageLayout
+from moekit.ops.reference import REFERENCE
+from moekit.ops.specs import SWIGLU, AttentionSpec, CacheSpec, RouterSpec
 from moekit.quant import BLOCK_SIZE
 
 
@@ -51,7 +55,14 @@ class GraphBreak(NamedTuple):
     callback: Callable[[], Iterable[object]]
 
 
-class CpuOps:
+def get_page_layout(spec: CacheSpec) -> PageLayout | None:
+    """Return the layout that the attention kernels read, if they cover this kind of layer."""
+    if spec.kind != "kv":
+        return None
+    return PageLayout((spec.num_kv_heads, kv_head_bytes(spec.key_dim)), torch.uint8)
+
+
+class CpuOps(ReferenceFallback):
     def __init__(self, inputs: GraphInputs, tiles: JitLibrary) -> None:
         self.nodes: list[tuple[Any, ...]] = []
         self.graph_breaks: list[GraphBreak] = []
@@ -157,15 +168,12 @@ class CpuOps:
         self,
         x: Tensor,
         weight: Tensor,
-        top_k: int,
-        scoring: ScoringFunc,
-        renormalise: bool,
-        override: RoutingOverride | None = None,
+        spec: RouterSpec,
         bias: Tensor | None = None,
-        skip_top_k: int = 0,
+        override: RoutingOverride | None = None,
     ) -> Routing:
-        experts, width = weight.shape
-        _require(1 <= top_k <= experts - skip_top_k, f"1 to {experts} chosen experts")
+        (experts, width), top_k = weight.shape, spec.top_k
+        _require(1 <= top_k <= experts - spec.skip_top_k, f"1 to {experts} chosen experts")
         rows = _rows(x, width)
         most, rules = top_k, kernel.RoutingRules(NULL_PTR, 0, NULL_PTR)
         if override:
@@ -179,13 +187,15 @@ class CpuOps:
         _require(bias is None or len(bias) == experts, "a bias for each expert")
         settings = (
             top_k,
-            scoring == "sigmoid",
-            renormalise,
+            spec.scoring == "sigmoid",
+            spec.renormalize,
             NULL_PTR if bias is None else _floats(bias),
         )
         self.nodes += [
             kernel.RouterLogitsArgs(rows, _floats(weight), scores.rows),
-            kernel.TopKArgs(scores.rows, *settings, skip_top_k, rules, ids.rows.values, gates.rows),
+            kernel.TopKArgs(
+                scores.rows, *settings, spec.skip_top_k, rules, ids.rows.values, gates.rows
+            ),
         ]
         return Routing(ids, gates, scores)
 
@@ -196,9 +206,10 @@ class CpuOps:
         routing: Routing | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        gate, up, down, slots, gate_up_factors, down_factors = weights
+        if weights.activation != SWIGLU:
+            return self.run_reference("experts", x, weights, routing, add_to)
+        (gate, up), down, slots = weights.gate_up.split(), weights.down, weights.expert_map
         count, hidden_width, width = gate.shape
-        _require(up.shape == gate.shape and up.quant_type == gate.quant_type, "gate and up alike")
         _require(down.shape == (count, width, hidden_width), "down shaped as gate's transpose")
         rows = _rows(x, width)
         ids = NULL_ROWS if routing is None else _rows(routing.ids, live=rows.live)
@@ -214,13 +225,13 @@ class CpuOps:
         outputs = RowBuffer(values, NULL_PTR, width, row_stride(width))
         out = self._buffers.new_tensor(rows.live, width)
         start = len(self.nodes)
-        for_gate, for_up = self._corrections(gate_up_factors, [gate, up], inputs, groups)
+        for_gate, for_up = self._corrections(weights.gate_up_lora, [gate, up], inputs, groups)
         self.nodes.append(
             kernel.SwiGLUArgs(
                 self._matrices(gate), self._matrices(up), for_gate, for_up, inputs, groups, hidden
             )
         )
-        (for_down,) = self._corrections(down_factors, [down], hidden, in_place)
+        (for_down,) = self._corrections(weights.down_lora, [down], hidden, in_place)
         self.nodes.append(
             kernel.MatmulArgs(
                 self._matrices(down), for_down, hidden, in_place, NULL_PTR, 1.0, outputs
@@ -256,6 +267,41 @@ class CpuOps:
             return ()
 
         self.graph_breaks.append(GraphBreak(len(self.nodes), len(self.nodes), call))
+
+    def run_reference(self, operation: str, *args: Any) -> Tensor:
+        """Break the graph here. The result has a row for each row of the first operand."""
+        note_fallback(operation)
+        function = getattr(REFERENCE, operation)
+
+        def bind(batch: Batch | None, get_values: Callable[[RowBuffer], np.ndarray]) -> Any:
+            def convert(operand: Any) -> Any:
+                if isinstance(operand, RowBuffer):
+                    return torch.from_numpy(get_values(operand))
+                if isinstance(operand, PackedWeight) and len(operand.shape) == 2:
+                    return operand[0]
+                return batch if isinstance(operand, Batch) else operand
+
+            return map_operands(convert, buffered, leaf_type=RowBuffer)
+
+        # The graph keeps the buffers and not their tensors, so that the pool can reuse them.
+        buffered = map_operands(lambda x: x.rows if isinstance(x, SymbolicTensor) else x, args)
+        # A trial on one token of zeros, without the KV cache, gives the result's width.
+        one_token = Batch.from_input_ids(torch.zeros(1, dtype=torch.int64))
+        with torch.no_grad():
+            trial = function(*bind(one_token, lambda x: np.zeros((1, x.width), x.values.dtype)))
+        out = self._buffers.new_tensor(_rows(args[0]).live, trial.shape[1])
+        out_rows, inputs = out.rows, self._inputs
+
+        @torch.no_grad()
+        def call() -> Iterable[object]:
+            if num_rows := out_rows.live[0]:
+                result = function(*bind(inputs.loaded_batch, view_live_rows))
+                out_rows.values[:num_rows, out_rows.width :] = 0
+                view_live_rows(out_rows)[:] = result.numpy()
+            return ()
+
+        self.graph_breaks.append(GraphBreak(len(self.nodes), len(self.nodes), call))
+        return out
 
     def _need_scratch(self, floats: int) -> None:
         self.scratch_floats = max(self.scratch_floats, pad_to_panel(floats))
@@ -319,8 +365,12 @@ class CpuOps:
 
     def _heads(self, spec: AttentionSpec) -> kernel.PagedAttentionState:
         inputs, size = self._inputs, pad_to_panel(spec.head_dim)
-        shape = (spec.num_kv_heads, kv_head_bytes(spec.head_dim))
-        _require(inputs.kv_cache.shape[2:] == shape, "a cache made for these heads")
+        assert inputs.batch.kv_cache is not None
+        cache = inputs.batch.kv_cache.layers[spec.layer]
+        _require(
+            (cache.shape[1:], cache.dtype) == get_page_layout(spec.cache),
+            "a cache made for these heads",
+        )
         _require(spec.num_heads % spec.num_kv_heads == 0, "whole groups of heads")
         queries = inputs.max_num_tokens * spec.num_heads
         return kernel.PagedAttentionState(
@@ -329,9 +379,9 @@ class CpuOps:
             positions=inputs.positions,
             page_bounds=inputs.page_indptr,
             pages=inputs.page_table,
-            cache=inputs.kv_cache[:, spec.layer],
-            page_bytes=inputs.kv_cache.strides[0],
-            head_bytes=inputs.kv_cache.strides[2],
+            cache=cache.numpy(),
+            page_bytes=cache.stride(0),
+            head_bytes=cache.stride(1),
             kv_heads=spec.num_kv_heads,
             group=spec.num_heads // spec.num_kv_heads,
             head_size=spec.head_dim,

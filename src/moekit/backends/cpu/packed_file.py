@@ -1,6 +1,6 @@
 """Weights packed for the CPU kernels: written once to the disk cache, then mapped or paged.
 
-The file is the parameters in the model's order. A routed expert's three matrices lie together in
+The file is the parameters in the model's order. A routed expert's matrices lie together in
 whole sectors, so that one direct read fetches it. The layout follows from the config and is part
 of the file's key, so there is no header.
 """
@@ -20,19 +20,23 @@ import numpy as np
 import torch
 
 from moekit.backends.cpu.layout import CACHE_LINE
-from moekit.backends.cpu.weights import OffloadHandle, PackedWeight, pack_rows
+from moekit.backends.cpu.weights import (
+    OffloadHandle,
+    PackedWeight,
+    get_part_shape,
+    pack_rows,
+    packed_matrix_bytes,
+)
 from moekit.backends.offload.disk import SECTOR_SIZE, DiskExpertCache, LayerExtent, read_range
 from moekit.backends.offload.policy import EvictionPolicy, ExpertPrefetcher
-from moekit.checkpoint.formats import (
-    QuantTypeMap,
-    cpu_weight_bytes,
-    get_quant_types,
-    is_routed_expert,
-)
-from moekit.checkpoint.reader import Checkpoint, RowSlice, iter_row_slices, parameter_shapes
+from moekit.checkpoint.quant_config import QuantTypeMap, get_quant_types, get_stored_bytes
+from moekit.checkpoint.reader import Checkpoint, RowSlice, iter_row_slices
 from moekit.config import ModelConfig
+from moekit.model.specs import ParamSpec, Role
+from moekit.model.transformer import parameter_specs
 from moekit.ops.interface import Weight
-from moekit.quant import QUANT_BITS, Shape
+from moekit.quant import Shape
+from moekit.quant.formats import BLOCK_FORMATS
 from moekit.utils import console, disk_cache, hardware
 
 PACKED_VERSION = 1
@@ -47,6 +51,7 @@ class PackedEntry(NamedTuple):
     stride: int
     shape: Shape
     quant_type: str
+    num_parts: int
 
     @property
     def num_bytes(self) -> int:
@@ -54,31 +59,55 @@ class PackedEntry(NamedTuple):
 
     def to_weight(self, data: np.ndarray) -> Weight:
         """From the bytes that it spans."""
-        if self.quant_type not in QUANT_BITS:
+        if self.quant_type not in BLOCK_FORMATS:
             return torch.from_numpy(data.view(np.float32).reshape(self.shape).copy())
         rows = math.prod(self.shape[:-2]), self.matrix_bytes
-        return PackedWeight(
-            np.ndarray(rows, np.uint8, data, 0, (self.stride, 1)), self.shape, self.quant_type
-        )
+        matrices = np.ndarray(rows, np.uint8, data, 0, (self.stride, 1))
+        return PackedWeight(matrices, self.shape, self.quant_type, num_parts=self.num_parts)
+
+
+def get_num_parts(spec: ParamSpec) -> int:
+    """The SwiGLU kernel reads the gate and up projections as two matrices. QKV is one."""
+    return 2 if spec.gated else 1
+
+
+def get_packed_bytes(spec: ParamSpec, quant_type: str) -> int:
+    if quant_type not in BLOCK_FORMATS:
+        return get_stored_bytes(spec, quant_type)
+    matrix_bytes = packed_matrix_bytes(spec.shape, quant_type, get_num_parts(spec))
+    return math.prod(spec.shape[:-2]) * matrix_bytes
 
 
 class PackedLayout:
-    def __init__(self, config: ModelConfig, kinds: QuantTypeMap) -> None:
+    """Where each of the parameters in `quant_types` lies in the file."""
+
+    def __init__(self, config: ModelConfig, quant_types: QuantTypeMap) -> None:
+        self.specs = [spec for spec in parameter_specs(config).values() if spec.name in quant_types]
         self.entries: dict[str, PackedEntry] = {}
-        self.expert_records: list[LayerExtent] = []  # for each layer with experts
-        self.size, shapes = 0, parameter_shapes(config)
-        for routed, run in groupby((name for name in shapes if name in kinds), is_routed_expert):
-            sizes = {name: cpu_weight_bytes(shapes[name][-2:], kinds[name]) for name in run}
-            if routed:
+        self.expert_records: list[LayerExtent] = []  # There is one for each MoE layer.
+        self.size = 0
+        for is_routed, specs in groupby(self.specs, lambda spec: spec.is_routed_expert):
+            matrix_bytes = {
+                spec: get_packed_bytes(spec, quant_types[spec.name]) // math.prod(spec.shape[:-2])
+                for spec in specs
+            }
+            if is_routed:
                 self.size += -self.size % SECTOR_SIZE
-                record = sum(sizes.values()) + -sum(sizes.values()) % SECTOR_SIZE
-                self.expert_records.append(LayerExtent(self.size, record))
-            for name, size in sizes.items():
-                stride = record if routed else size
-                self.entries[name] = PackedEntry(self.size, size, stride, shapes[name], kinds[name])
+                expert_bytes = sum(matrix_bytes.values())
+                expert_bytes += -expert_bytes % SECTOR_SIZE
+                self.expert_records.append(LayerExtent(self.size, expert_bytes))
+            for spec, size in matrix_bytes.items():
+                self.entries[spec.name] = PackedEntry(
+                    offset=self.size,
+                    matrix_bytes=size,
+                    stride=expert_bytes if is_routed else size,
+                    shape=spec.shape,
+                    quant_type=quant_types[spec.name],
+                    num_parts=get_num_parts(spec),
+                )
                 self.size += size + -size % CACHE_LINE
-            if routed:
-                self.size = self.expert_records[-1].offset + config.num_local_experts * record
+            if is_routed:
+                self.size = self.expert_records[-1].offset + config.num_local_experts * expert_bytes
 
 
 class PackedFile(NamedTuple):
@@ -102,40 +131,49 @@ class PackedFile(NamedTuple):
             if only is None or name in only
         } | (self.overlay.load_mmap(only) if self.overlay else {})
 
-    def load_offloaded(self, residency: EvictionPolicy) -> dict[str, Weight]:
-        """The routed experts are fetched as they are needed. The rest is read, so that it stays."""
-        places, records = self.layout.entries, self.layout.expert_records
-        overlaid = places | (self.overlay.layout.entries if self.overlay else {})
-        weights = {
-            name: place.to_weight(
-                read_range(self.file_for(name).path, place.offset, place.num_bytes)
-            )
-            for name, place in overlaid.items()
-            if not is_routed_expert(name)
-        }
-        store = DiskExpertCache(self.path, records, residency, _foresight(weights, residency))
-        for index, name in enumerate(filter(is_routed_expert, places)):
-            layer, (offset, size, _, shape, kind) = index // 3, places[name]
-            data = store.slot_buffer[:, offset - records[layer].offset :][:, :size]
-            paging = OffloadHandle(residency.slot_table[layer], partial(store.fetch, layer))
-            weights[name] = PackedWeight(data, shape, kind, paging)
+    def load_offloaded(self, policy: EvictionPolicy) -> dict[str, Weight]:
+        """Leave the routed experts on disk. Read the rest, so that the OS cannot evict it."""
+        specs = self.layout.specs + (self.overlay.layout.specs if self.overlay else [])
+        weights = {}
+        for name in {spec.name for spec in specs if not spec.is_routed_expert}:
+            file = self.file_for(name)
+            entry = file.layout.entries[name]
+            weights[name] = entry.to_weight(read_range(file.path, entry.offset, entry.num_bytes))
+
+        extents = self.layout.expert_records
+        prefetcher = _build_prefetcher(self.layout.specs, weights, policy)
+        cache = DiskExpertCache(self.path, extents, policy, prefetcher)
+        routed = (spec for spec in self.layout.specs if spec.is_routed_expert)
+        for index, (_, layer_specs) in enumerate(groupby(routed, lambda spec: spec.layer)):
+            handle = OffloadHandle(policy.slot_table[index], partial(cache.fetch, index))
+            for spec in layer_specs:
+                entry = self.layout.entries[spec.name]
+                start = entry.offset - extents[index].offset
+                data = cache.slot_buffer[:, start : start + entry.matrix_bytes]
+                weights[spec.name] = PackedWeight(
+                    data, entry.shape, entry.quant_type, handle, entry.num_parts
+                )
         return weights
 
 
-def _foresight(weights: dict[str, Weight], residency: EvictionPolicy) -> ExpertPrefetcher | None:
-    """For routers that read the stream, and choose among just these experts."""
-    layers = [name.removesuffix(".router.weight") for name in weights if ".router.w" in name]
-    routers = np.stack([weights[f"{ffn}.router.weight"] for ffn in layers])
-    gains = np.stack([weights[f"{ffn}_norm.weight"] for ffn in layers])
-    is_usual = routers.shape == (*residency.slot_table.shape, gains.shape[1])
-    return ExpertPrefetcher(routers, gains, residency.top_k) if is_usual else None
+def _build_prefetcher(
+    specs: list[ParamSpec], weights: dict[str, Weight], policy: EvictionPolicy
+) -> ExpertPrefetcher | None:
+    """Prefetching needs routers that read the residual stream and choose among just these experts."""
+    routers = {spec.layer: weights[spec.name] for spec in specs if spec.role is Role.ROUTER}
+    norms = {spec.layer: weights[spec.name] for spec in specs if spec.role is Role.FFN_NORM}
+    router_weights = np.stack(list(routers.values()))
+    norm_weights = np.stack([norms[layer] for layer in routers])
+    if router_weights.shape != (*policy.slot_table.shape, norm_weights.shape[1]):
+        return None
+    return ExpertPrefetcher(router_weights, norm_weights, policy.top_k)
 
 
 def get_packed_file(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> PackedFile:
     """An adapter's saved weights get a small file beside the base's, unless they are experts."""
     kinds, base = get_quant_types(config, weights, checkpoint.quant_types), checkpoint.unadapted
     changed = {name: kind for name, kind in kinds.items() if name in checkpoint.changed_parameters}
-    if base is None or any(map(is_routed_expert, changed)):
+    if base is None or any(checkpoint.specs[name].is_routed_expert for name in changed):
         return _file(checkpoint, PackedLayout(config, kinds), weights)
     overlay = _file(checkpoint, PackedLayout(config, changed), weights)
     return get_packed_file(base, base.config, weights)._replace(overlay=overlay)
@@ -163,11 +201,14 @@ def _key(checkpoint: Checkpoint, layout: PackedLayout) -> str:
 def _write(path: Path, checkpoint: Checkpoint, layout: PackedLayout) -> None:
     def write(band: RowSlice) -> int:
         place = layout.entries[band.parameter]
-        if place.quant_type in QUANT_BITS:
+        if place.quant_type in BLOCK_FORMATS:
             blocks = checkpoint.read_blocks(band, place.quant_type).check_finite(
                 checkpoint.name, band.parameter
             )
-            pieces = pack_rows(blocks, band.start, place.shape)
+            part_shape = get_part_shape(place.shape, place.num_parts)
+            part, first_row = divmod(band.start, part_shape[-2])
+            start = part * place.matrix_bytes // place.num_parts
+            pieces = [(start + at, data) for at, data in pack_rows(blocks, first_row, part_shape)]
         else:
             values = checkpoint.read(band)
             pieces = [(band.start * values[0].nbytes, values)]
@@ -181,7 +222,7 @@ def _write(path: Path, checkpoint: Checkpoint, layout: PackedLayout) -> None:
     work = [
         band
         for name, place in layout.entries.items()
-        for band in iter_row_slices(name, place.shape)
+        for band in iter_row_slices(name, place.shape, place.num_parts)
     ]
     description = f"Packing the weights ({console.format_bytes(layout.size)}), once"
     with (

@@ -23,8 +23,8 @@ from moekit.backends.cpu.layout import (
     block_scale_bytes,
     pad_to_panel,
 )
-from moekit.quant import BLOCK_SIZE, QUANT_BITS, Shape
-from moekit.quant.formats import QuantizedMatrix, num_block_params
+from moekit.quant import BLOCK_SIZE, Shape
+from moekit.quant.formats import BLOCK_FORMATS, QuantizedMatrix
 
 
 class OffloadHandle(NamedTuple):
@@ -42,15 +42,38 @@ class PackedWeight:
     shape: Shape
     quant_type: str
     offload: OffloadHandle | None = None
+    num_parts: int = 1  # The gate and up projections are packed one after the other.
 
     def __post_init__(self) -> None:
         count = len(self.data) if self.offload else math.prod(self.shape[:-2])
-        if self.data.shape != (count, packed_matrix_bytes(self.shape, self.quant_type)):
+        matrix_bytes = packed_matrix_bytes(self.shape, self.quant_type, self.num_parts)
+        if self.data.shape != (count, matrix_bytes):
             raise ValueError(f"{self.data.shape} bytes are not {self.shape} in {self.quant_type}")
+
+    def split(self) -> list["PackedWeight"]:
+        """Return a view of each part, which is what the kernels read."""
+        shape = get_part_shape(self.shape, self.num_parts)
+        return [
+            PackedWeight(data, shape, self.quant_type, self.offload)
+            for data in np.split(self.data, self.num_parts, axis=1)
+        ]
+
+    def __getitem__(self, matrix: int) -> Tensor:
+        """Dequantise one matrix of the stack to float32."""
+        block_format, parts = BLOCK_FORMATS[self.quant_type], []
+        for part in self.split():
+            data = torch.tensor(part.data[matrix])
+            levels, scales = unpack_matrix(data, part.shape, self.quant_type)
+            blocks, scales = levels.unflatten(1, (-1, BLOCK_SIZE)).float(), scales.float()
+            if block_format.has_min:
+                parts.append((blocks + block_format.zero_point) * scales[..., :1] + scales[..., 1:])
+            else:
+                parts.append(blocks * scales)
+        return torch.cat(parts).flatten(1)[:, : self.shape[-1]]
 
     @property
     def bits(self) -> int:
-        return QUANT_BITS[self.quant_type]
+        return BLOCK_FORMATS[self.quant_type].bits
 
     def kernel_view(self, multiply: FunctionPtr = 0) -> PackedWeightView:
         outputs, width = map(pad_to_panel, self.shape[-2:])
@@ -72,14 +95,19 @@ class PackedWeight:
             len(self.data),
             pad_to_panel(self.shape[-2]) // PANEL_SIZE,
             -1,
-            num_block_params(self.quant_type),
+            BLOCK_FORMATS[self.quant_type].num_params,
             PANEL_SIZE,
         )
         return factors.view(np.float16).reshape(grid), codes
 
 
-def packed_matrix_bytes(shape: Shape, kind: str) -> int:
-    return _blocks(shape) * (block_scale_bytes(kind) + NUM_PLANES * block_plane_bytes(kind))
+def get_part_shape(shape: Shape, num_parts: int) -> Shape:
+    return (*shape[:-2], shape[-2] // num_parts, shape[-1])
+
+
+def packed_matrix_bytes(shape: Shape, quant_type: str, num_parts: int = 1) -> int:
+    block_bytes = block_scale_bytes(quant_type) + NUM_PLANES * block_plane_bytes(quant_type)
+    return num_parts * _blocks(get_part_shape(shape, num_parts)) * block_bytes
 
 
 def pack_rows(blocks: QuantizedMatrix, first: int, shape: Shape) -> list[tuple[int, np.ndarray]]:
@@ -88,10 +116,10 @@ def pack_rows(blocks: QuantizedMatrix, first: int, shape: Shape) -> list[tuple[i
     if missing := -len(codes) % PANEL_SIZE:
         codes, factors = (np.pad(a, [(0, missing), (0, 0), (0, 0)]) for a in (codes, factors))
     steps, count = codes.view(np.uint32), codes.shape[1]
-    if QUANT_BITS[kind] == 4:
+    if BLOCK_FORMATS[kind].bits == 4:
         steps = steps[..., 0::2] | steps[..., 1::2] << np.uint32(4)
     planes = steps.reshape(
-        -1, PANEL_SIZE, count, QUANT_BITS[kind] // NUM_PLANES, NUM_PLANES
+        -1, PANEL_SIZE, count, BLOCK_FORMATS[kind].bits // NUM_PLANES, NUM_PLANES
     ).transpose(4, 0, 2, 3, 1)
 
     before, start = first // PANEL_SIZE * count, _blocks(shape) * block_scale_bytes(kind)
@@ -106,7 +134,7 @@ def pack_rows(blocks: QuantizedMatrix, first: int, shape: Shape) -> list[tuple[i
 
 def unpack_matrix(data: Tensor, shape: Shape, kind: str) -> tuple[Tensor, Tensor]:
     """One packed matrix's signed codes and their factors, by rows, on the device of its bytes."""
-    rows, panels, bits = shape[-2], pad_to_panel(shape[-2]) // PANEL_SIZE, QUANT_BITS[kind]
+    rows, panels, bits = shape[-2], pad_to_panel(shape[-2]) // PANEL_SIZE, BLOCK_FORMATS[kind].bits
     split = _blocks(shape) * block_scale_bytes(kind)
     factors = data[:split].view(torch.float16).view(panels, -1, PANEL_SIZE).mT.flatten(0, 1)
     steps = data[split:].view(NUM_PLANES, panels, -1, bits // NUM_PLANES, PANEL_SIZE, 1, 4)
@@ -114,7 +142,7 @@ def unpack_matrix(data: Tensor, shape: Shape, kind: str) -> tuple[Tensor, Tensor
         steps = torch.cat([steps & 15, steps >> 4], -2)
     codes = steps.permute(1, 4, 2, 3, 0, 5, 6).reshape(len(factors), -1)
     levels = (codes - 2 ** (bits - 1)).view(torch.int8)
-    return levels[:rows], factors[:rows].unflatten(1, (-1, num_block_params(kind)))
+    return levels[:rows], factors[:rows].unflatten(1, (-1, BLOCK_FORMATS[kind].num_params))
 
 
 def _blocks(shape: Shape) -> int:

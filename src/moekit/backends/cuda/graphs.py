@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from moekit.backends.cuda.device import Gpu
-from moekit.backends.cuda.ops import CudaOps
+from moekit.backends.cuda.ops import CudaOps, NotCapturableError
 from moekit.ops.batch import Batch, Chunk, RoutingLimits, RoutingOverride
 from moekit.ops.interface import Ops
+from moekit.ops.kv_cache import KVCache
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 MAX_GRAPH_QUERY_LEN = 32
@@ -30,16 +31,18 @@ class CudaGraphRunner:
         self,
         step: Callable[[Batch, Ops], Results],
         gpu: Gpu,
-        cache: Tensor,
+        cache: KVCache,
+        dtype: torch.dtype,
         limits: RoutingLimits,
         use_cuda_graphs: bool = True,
     ) -> None:
         self._step, self._gpu, self._cache, self._may_record = step, gpu, cache, use_cuda_graphs
+        self._dtype = dtype
         self._graphs: dict[tuple[int, int], Callable[[], Results]] = {}
-        size = _starts(BUCKETS[-1], BUCKETS[-1])["page_table"] + BUCKETS[-1] * len(cache)
-        self._inputs = cache.new_empty(size, dtype=torch.int64)
-        self._picks = cache.new_full((BUCKETS[-1],), -1, dtype=torch.int64)
-        self._rules = cache.new_zeros(
+        size = _starts(BUCKETS[-1], BUCKETS[-1])["page_table"] + BUCKETS[-1] * cache.num_pages
+        self._inputs = cache.pages.new_empty(size, dtype=torch.int64)
+        self._picks = cache.pages.new_full((BUCKETS[-1],), -1, dtype=torch.int64)
+        self._rules = cache.pages.new_zeros(
             BUCKETS[-1], limits.num_layers, 1 + limits.num_experts, dtype=torch.uint8
         )
 
@@ -65,10 +68,14 @@ class CudaGraphRunner:
         wanted_rows = batch.logits_indices[: max(wanted, 1)]
 
         if replayed:
-            logits, *others = self._replay(rows, packed, steering)
+            try:
+                logits, *others = self._replay(rows, packed, steering)
+            except NotCapturableError:  # The warm-up raises it, before any capture has begun.
+                self._may_record = False
+                return self(chunks, ids)
             logits = logits if wanted == tokens else logits.index_select(0, wanted_rows)
         else:
-            ops = CudaOps(self._gpu, self._cache.dtype, longest)
+            ops = CudaOps(self._gpu, self._dtype, longest)
             logits, *others = self._step(
                 replace(batch, logits_indices=wanted_rows, routing_override=steering), ops
             )
@@ -93,7 +100,7 @@ class CudaGraphRunner:
             routing_override=steering,
         )
         ops, step = (
-            CudaOps(self._gpu, self._cache.dtype, num_actual_tokens=batch.cu_seqlens[-1:]),
+            CudaOps(self._gpu, self._dtype, num_actual_tokens=batch.cu_seqlens[-1:]),
             self._step,
         )
         return self._gpu.capture_graph(lambda: step(batch, ops))
@@ -125,7 +132,7 @@ def _pack(batch: Batch, rows: int, sequences: int) -> Tensor:
     return torch.from_numpy(packed)
 
 
-def _unpack(packed: Tensor, rows: int, sequences: int, cache: Tensor) -> Batch:
+def _unpack(packed: Tensor, rows: int, sequences: int, cache: KVCache) -> Batch:
     starts, lengths = _starts(rows, sequences), _lengths(rows, sequences)
     fields = {name: packed[starts[name] : starts[name] + n] for name, n in lengths.items()}
     return Batch(

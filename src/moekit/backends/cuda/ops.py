@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from moekit.backends.cuda.kernels.configs import (
 )
 from moekit.backends.cuda.kernels.gemm import grouped_gemm
 from moekit.backends.cuda.kernels.gemv import grouped_gemv
+from moekit.backends.cuda.kernels.gradients import dequantize_weight
 from moekit.backends.cuda.kernels.kv_cache import rope_and_write_kv_cache
 from moekit.backends.cuda.kernels.moe_permute import (
     ExpertSelection,
@@ -27,8 +29,10 @@ from moekit.backends.cuda.kernels.moe_permute import (
 from moekit.backends.cuda.kernels.routing import select_experts
 from moekit.backends.cuda.weights import CudaWeight
 from moekit.ops.batch import Batch, RoutingOverride
-from moekit.ops.interface import AttentionSpec, ExpertWeights, LoraWeights, Routing, ScoringFunc
+from moekit.ops.fallback import ReferenceFallback, map_operands, note_fallback
+from moekit.ops.interface import ExpertWeights, LoraWeights, Routing
 from moekit.ops.reference import REFERENCE
+from moekit.ops.specs import SWIGLU, AttentionSpec, RouterSpec
 
 Matmul = Callable[[Tensor, CudaWeight], Tensor]
 
@@ -36,8 +40,12 @@ REREAD_BYTES = 2**25
 """A router is too narrow to fill the chip with tiles. Up to this much, each token reads it anew."""
 
 
+class NotCapturableError(NotImplementedError):
+    """The step needs the host in the middle, so it cannot be a CUDA graph."""
+
+
 @dataclass(frozen=True)
-class CudaOps:
+class CudaOps(ReferenceFallback):
     gpu: Gpu
     dtype: torch.dtype  # of activations
     max_query_len: int = 1  # the tokens in the step's longest chunk, to choose attention's tile
@@ -91,21 +99,16 @@ class CudaOps:
         self,
         x: Tensor,
         weight: Tensor,
-        top_k: int,
-        scoring: ScoringFunc,
-        renormalise: bool,
-        override: RoutingOverride | None = None,
+        spec: RouterSpec,
         bias: Tensor | None = None,
-        skip_top_k: int = 0,
+        override: RoutingOverride | None = None,
     ) -> Routing:
         matrix = CudaWeight("f32", tuple(weight.shape), weight, fp32_output=True)
         if len(x) * weight.nbytes <= REREAD_BYTES:
             logits = grouped_gemv(x, matrix, torch.float32)
         else:
             logits = self.linear(x, matrix)
-        return select_experts(
-            logits, top_k, scoring, renormalise, override, bias, skip_top_k, self.num_actual_tokens
-        )
+        return select_experts(logits, spec, bias, override, self.num_actual_tokens)
 
     def experts(
         self,
@@ -114,9 +117,9 @@ class CudaOps:
         routing: Routing | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        gate_up, up, down, slots = weights[:4]
-        if up is not gate_up or not gate_up.swiglu:
-            raise ValueError("this operation needs gate and up packed as one")
+        down, slots = weights.down, weights.expert_map
+        if not weights.gate_up.swiglu:
+            raise ValueError("this operation needs the gate's and up projection's rows interleaved")
         if routing is None:
             y = _network(self.linear, self.linear, x, weights)
             return y if add_to is None else add_to + y
@@ -150,8 +153,27 @@ class CudaOps:
         self, function: Callable[..., object], *tensors: Tensor, capturable: bool = False
     ) -> None:
         if self.num_actual_tokens is not None and not capturable:
-            raise NotImplementedError("a CUDA graph would not replay a call to the host")
+            raise NotCapturableError("a CUDA graph would not replay a call to the host")
         function(*tensors)
+
+    def run_reference(self, operation: str, *args: Any) -> Tensor:
+        note_fallback(operation)
+        if self.num_actual_tokens is not None:
+            raise NotCapturableError(f"the reference's {operation} may wait for the GPU")
+        operands = map_operands(lambda x: dequantize(x) if isinstance(x, CudaWeight) else x, args)
+        result: Tensor = getattr(REFERENCE, operation)(*operands)
+        return result
+
+
+def dequantize(weight: CudaWeight) -> Tensor:
+    """Return a weight as a plain tensor, with any gate projection's rows before the others."""
+    if weight.bits:
+        values = dequantize_weight(weight)
+    else:
+        values = weight.values if weight.scales is None else weight.values.float() * weight.scales
+        if weight.swiglu:
+            values = values.view(weight.num_matrices, -1, 2, weight.shape[-1]).transpose(1, 2)
+    return values.reshape(*weight.shape[:-2], weight.rows, weight.shape[-1])
 
 
 def _network(
@@ -163,10 +185,12 @@ def _network(
             y += multiply_factor(multiply_factor(rows, factors.a), factors.b)
         return y
 
-    if weights.gate_up_lora:
-        # The factors come before the activation, which then cannot be part of the product.
-        pairs = adapted(x, weights.gate.unfused(), weights.gate_up_lora)
-        hidden = torch.nn.functional.silu(pairs[:, 0::2]).mul_(pairs[:, 1::2])
+    if weights.activation != SWIGLU:
+        note_fallback(weights.activation.function)
+    if weights.activation == SWIGLU and not weights.gate_up_lora:
+        hidden = multiply(x, weights.gate_up)
     else:
-        hidden = multiply(x, weights.gate)
+        # The matmul's epilogue has only SwiGLU, and LoRA must be added before the activation.
+        pairs = adapted(x, weights.gate_up.unfused(), weights.gate_up_lora)
+        hidden = weights.activation(pairs[:, 0::2], pairs[:, 1::2])
     return adapted(hidden, weights.down, weights.down_lora)

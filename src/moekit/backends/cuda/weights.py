@@ -1,7 +1,7 @@
 """Weights as the GPU kernels read them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -11,13 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.backends.cpu.packed_file import PackedFile, get_packed_file
-from moekit.backends.cpu.weights import unpack_matrix
-from moekit.checkpoint import formats
-from moekit.checkpoint.reader import Checkpoint, RowSlice, iter_row_slices, parameter_shapes
+from moekit.backends.cpu.packed_file import PackedFile, get_num_parts, get_packed_file
+from moekit.backends.cpu.weights import get_part_shape, unpack_matrix
+from moekit.checkpoint.reader import Checkpoint, RowSlice, iter_row_slices
 from moekit.config import ModelConfig
+from moekit.model.specs import ParamSpec, Role
+from moekit.model.transformer import parameter_specs
 from moekit.ops.interface import LoraWeights
-from moekit.quant import BLOCK_SIZE, QUANT_BITS, Shape
+from moekit.quant import BLOCK_SIZE, Shape
+from moekit.quant.formats import BLOCK_FORMATS
 from moekit.utils import console, hardware
 
 FLOAT_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
@@ -42,23 +44,29 @@ class CudaWeight:
     scales: Tensor | None = None  # float16 for each block; in fp8, float32 for each row
     swiglu: bool = False
     fp32_output: bool = False  # its products are logits, which stay float32
-    mins: Tensor | None = None  # in `q4m`, like the scales
+    mins: Tensor | None = None  # in `q4_1`, like the scales
 
     @classmethod
     def empty(
         cls, quant_type: str, shape: Shape, device: torch.device, swiglu: bool, fp32_output: bool
     ) -> "CudaWeight":
         rows, width, scales = math.prod(shape[:-1]) * (1 + swiglu), shape[-1], None
-        if quant_type in QUANT_BITS:
+        if quant_type in BLOCK_FORMATS:
             blocks = (width + -width % ROW_ALIGNMENT) // BLOCK_SIZE
             scales = torch.empty(rows, blocks, dtype=torch.float16, device=device)
-            width = blocks * QUANT_BITS[quant_type]
+            width = blocks * BLOCK_FORMATS[quant_type].bits
         elif quant_type == "fp8":
             scales = torch.empty(rows, 1, dtype=torch.float32, device=device)
         values = torch.empty(
             rows, width, dtype=FLOAT_DTYPES.get(quant_type, torch.int32), device=device
         )
-        minima = scales.clone() if scales is not None and quant_type == "q4m" else None
+        minima = (
+            scales.clone()
+            if scales is not None
+            and quant_type in BLOCK_FORMATS
+            and BLOCK_FORMATS[quant_type].has_min
+            else None
+        )
         return cls(quant_type, shape, values, scales, swiglu, fp32_output, minima)
 
     @classmethod
@@ -77,7 +85,7 @@ class CudaWeight:
     @property
     def bits(self) -> int:
         """Of a code, or 0 if the values are floats."""
-        return QUANT_BITS.get(self.quant_type, 0)
+        return BLOCK_FORMATS[self.quant_type].bits if self.quant_type in BLOCK_FORMATS else 0
 
     @property
     def num_matrices(self) -> int:
@@ -111,117 +119,91 @@ class CudaWeight:
             runs = runs[..., 0::2] & 15 | runs[..., 1::2] << 4
         self.values[rows] = runs.reshape(len(levels), -1).view(torch.int32)
 
-    def row_slice(self, matrix: int, start: int, stop: int, is_up: bool = False) -> slice:
+    def row_slice(self, matrix: int, start: int, stop: int, part: int = 0) -> slice:
         """Where these outputs of one matrix lie among all the rows."""
         step, first = 1 + self.swiglu, matrix * self.rows
-        return slice(first + start * step + is_up, first + stop * step, step)
+        return slice(first + start * step + part, first + stop * step, step)
 
 
 # Weights onto a GPU, a piece at a time, so that the host never holds the model.
 
-CudaStateDict = dict[str, CudaWeight | Tensor]
+CudaStateDict = Mapping[str, CudaWeight | Tensor]
 Piece = TypeVar("Piece")
 
 MOST_THREADS = 4
 """Each holds a piece on the host, and its expansion on the GPU."""
 
 
-def allocate_weights(
-    config: ModelConfig, kinds: formats.QuantTypeMap, device: torch.device
-) -> CudaStateDict:
-    """Those that `kinds` has. A network's `gate` and `up` are one object, with rows interleaved."""
-    result: CudaStateDict = {}
-    for name, kind in kinds.items():
-        shape, is_head = parameter_shapes(config)[name], name in ("embedding", "head")
-        if formats.is_kept_in_fp32(name, shape):
-            result[name] = torch.empty(shape, dtype=torch.float32, device=device)
-        elif name.endswith(".up"):
-            result[name] = result[name.removesuffix("up") + "gate"]
-        else:
-            result[name] = CudaWeight.empty(kind, shape, device, name.endswith(".gate"), is_head)
-    return result
-
-
-def get_gpu_parameter_bytes(config: ModelConfig, kinds: formats.QuantTypeMap) -> dict[str, int]:
-    """Each parameter's bytes."""
-    shapes = allocate_weights(config, kinds, torch.device("meta"))
-    return {name: w.nbytes // (1 + name.endswith((".gate", ".up"))) for name, w in shapes.items()}
+def allocate_weight(spec: ParamSpec, quant_type: str, device: torch.device) -> CudaWeight | Tensor:
+    if not spec.quantized:
+        return torch.empty(spec.shape, dtype=torch.float32, device=device)
+    gives_logits = spec.role in (Role.EMBEDDING, Role.LM_HEAD)
+    shape = get_part_shape(spec.shape, get_num_parts(spec))
+    return CudaWeight.empty(quant_type, shape, device, spec.gated, gives_logits)
 
 
 def upload_weights(
     checkpoint: Checkpoint,
     config: ModelConfig,
-    weights: str,
+    weight_format: str,
+    targets: CudaStateDict,
     device: torch.device,
-    include_experts: bool,
-) -> CudaStateDict:
-    """With or without the routed experts."""
-    kinds = formats.get_quant_types(config, weights, checkpoint.quant_types).items()
-    targets = allocate_weights(
-        config,
-        {
-            name: kind
-            for name, kind in kinds
-            if include_experts or not formats.is_routed_expert(name)
-        },
-        device,
-    )
-    in_blocks = [n for n, w in targets.items() if isinstance(w, CudaWeight) and w.bits]
+) -> None:
+    """Fill the `targets` a slice at a time, so that the host never holds the whole model."""
+    specs = parameter_specs(config)
 
-    def upload_band(band: RowSlice) -> None:
-        target, values = targets[band.parameter], checkpoint.read_tensor(band).to(device)
+    def upload_slice(row_slice: RowSlice) -> None:
+        target, values = targets[row_slice.parameter], checkpoint.read_tensor(row_slice).to(device)
         if isinstance(target, Tensor):
-            target[band.start : band.stop] = values
+            target[row_slice.start : row_slice.stop] = values
         else:
-            is_up = band.parameter.endswith(".up")
-            target.write_floats(target.row_slice(band.matrix, band.start, band.stop, is_up), values)
+            part, start = divmod(row_slice.start, target.shape[-2])
+            rows = target.row_slice(row_slice.matrix, start, start + len(values), part)
+            target.write_floats(rows, values)
 
-    floats = [
-        b
-        for n, w in targets.items()
-        if n not in in_blocks
-        for b in iter_row_slices(n, tuple(w.shape))
+    quantized = {name: w for name, w in targets.items() if isinstance(w, CudaWeight) and w.bits}
+    if quantized:
+        upload_quantized_weights(get_packed_file(checkpoint, config, weight_format), quantized)
+    slices = [
+        row_slice
+        for name, spec in specs.items()
+        if name in targets and name not in quantized
+        for row_slice in iter_row_slices(name, spec.shape, get_num_parts(spec))
     ]
-    if in_blocks:
-        upload_quantized_weights(
-            get_packed_file(checkpoint, config, weights), {n: targets[n] for n in in_blocks}
-        )
-    _each(upload_band, floats, f"Loading onto {device}")
-    return targets
+    _each(upload_slice, slices, f"Loading onto {device}")
 
 
-def upload_quantized_weights(file: PackedFile, targets: CudaStateDict) -> None:
-    """From the CPU's packed file, so both have the same values and they are rounded once."""
+def upload_quantized_weights(file: PackedFile, targets: Mapping[str, CudaWeight]) -> None:
+    """Upload from the CPU's packed file, so that both devices have the same rounded values."""
 
     def upload_matrix(piece: tuple[str, int]) -> None:
         name, matrix = piece
-        target, (path, layout, _) = targets[name], file.file_for(name)
-        offset, size, stride, *_ = layout.entries[name]
-        assert isinstance(target, CudaWeight)
-        # Read, rather than map: mapped pages would count against the process's memory.
-        data = np.fromfile(path, np.uint8, size, offset=offset + matrix * stride)
-        upload_packed_matrix(data, target, matrix, name.endswith(".up"))
+        own_file = file.file_for(name)
+        entry = own_file.layout.entries[name]
+        # Mapped pages would count against the process's memory, so the bytes are read.
+        offset = entry.offset + matrix * entry.stride
+        data = np.fromfile(own_file.path, np.uint8, entry.matrix_bytes, offset=offset)
+        upload_packed_matrix(data, targets[name], matrix)
 
-    pieces = [(name, m) for name, w in targets.items() for m in range(math.prod(w.shape[:-2]))]
+    pieces = [(name, m) for name, weight in targets.items() for m in range(weight.num_matrices)]
     _each(upload_matrix, pieces, "Loading the blocks")
 
 
-def upload_packed_matrix(data: np.ndarray, target: CudaWeight, matrix: int, is_up: bool) -> None:
-    """One matrix as the CPU has it, which the GPU rearranges for itself."""
-    panels = torch.tensor(data, device=target.values.device)
-    rows = target.row_slice(matrix, 0, target.shape[-2], is_up)
-    target.write_quantized(rows, *unpack_matrix(panels, target.shape, target.quant_type))
+def upload_packed_matrix(data: np.ndarray, target: CudaWeight, matrix: int) -> None:
+    """Upload one matrix in the CPU's layout, and rearrange it on the GPU."""
+    packed = torch.tensor(data, device=target.values.device)
+    for part, part_bytes in enumerate(packed.chunk(2 if target.swiglu else 1)):
+        rows = target.row_slice(matrix, 0, target.shape[-2], part)
+        target.write_quantized(rows, *unpack_matrix(part_bytes, target.shape, target.quant_type))
 
 
 def upload_lora_weights(
-    target_module: str, factors: LoraWeights, device: torch.device, dtype: torch.dtype
+    lora: LoraWeights, gated: bool, device: torch.device, dtype: torch.dtype
 ) -> LoraWeights:
-    a, b = (factor.to(device) for factor in factors)
-    if "router" in target_module:
-        return LoraWeights(a, b)
-    if "gate_up" in target_module:  # interleaved, like the weights
+    a, b = (matrix.to(device, dtype) for matrix in lora)
+    if gated:  # The gate's and the up projection's rows alternate, as they do in the weight.
         b = b.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-    return LoraWeights(CudaWeight.from_tensor(a.to(dtype)), CudaWeight.from_tensor(b.to(dtype)))
+    return LoraWeights(CudaWeight.from_tensor(a), CudaWeight.from_tensor(b))
 
 
 def _each(upload: Callable[[Piece], None], pieces: list[Piece], description: str) -> None:

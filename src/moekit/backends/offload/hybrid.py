@@ -19,10 +19,9 @@ from moekit.backends.cpu.inputs import GraphInputs
 from moekit.backends.cpu.kernel_args import RowBuffer
 from moekit.backends.cpu.ops import CpuOps
 from moekit.backends.cpu.threadpool import ThreadPool
+from moekit.backends.cpu.weights import PackedWeight, get_part_shape
 from moekit.backends.cuda.weights import CudaWeight, upload_lora_weights, upload_packed_matrix
 from moekit.backends.offload.policy import EvictionPolicy
-from moekit.engine.memory import MemoryPlan
-from moekit.engine.routing import get_routing_limits
 from moekit.model.moe import MoE
 from moekit.model.transformer import Transformer
 from moekit.ops.interface import ExpertWeights, LoraWeights, Ops, Routing
@@ -44,36 +43,36 @@ class OffloadCosts(NamedTuple):
 class GpuExpertSlots:
     """One layer's room on the GPU."""
 
-    def __init__(self, host: ExpertWeights, placement: MemoryPlan) -> None:
-        assert placement.gpu is not None
-        self._host, self._device, self._dtype = host, placement.gpu.device, placement.dtype
-        self.count = placement.num_slots
-        gate_up, down = (
-            CudaWeight.empty(
-                w.quant_type, (self.count, *w.shape[1:]), self._device, w is host.gate, False
-            )
-            for w in (host.gate, host.down)
-        )
+    def __init__(
+        self, host: ExpertWeights, num_slots: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._host, self._device, self._dtype, self.count = host, device, dtype, num_slots
+
+        def allocate(weight: PackedWeight) -> CudaWeight:
+            shape = get_part_shape((num_slots, *weight.shape[1:]), weight.num_parts)
+            return CudaWeight.empty(weight.quant_type, shape, device, weight is host.gate_up, False)
+
+        gate_up_lora, down_lora = self._upload_lora(torch.zeros(num_slots, dtype=torch.int64))
         self.weights = ExpertWeights(
-            gate_up, gate_up, down, None, *self._factors(torch.zeros(self.count, dtype=torch.int64))
+            allocate(host.gate_up), allocate(host.down), None, gate_up_lora, down_lora
         )
 
     def fill(self, slot: int, expert: int) -> None:
-        for role, (panels, target) in enumerate(zip(self._host[:3], self.weights[:3], strict=True)):
-            upload_packed_matrix(panels.data[expert], target, slot, is_up=role == 1)
-        for own, pool in zip(self._factors(torch.tensor([expert])), self.weights[-2:], strict=True):
-            for source, target in zip(own or (), pool or (), strict=True):
+        upload_packed_matrix(self._host.gate_up.data[expert], self.weights.gate_up, slot)
+        upload_packed_matrix(self._host.down.data[expert], self.weights.down, slot)
+        pools = self.weights.gate_up_lora, self.weights.down_lora
+        for lora, pool in zip(self._upload_lora(torch.tensor([expert])), pools, strict=True):
+            for source, target in zip(lora or (), pool or (), strict=True):
                 target.values[target.row_slice(slot, 0, target.rows)] = source.values
 
-    def _factors(self, experts: Tensor) -> list[LoraWeights | None]:
-        sites = {"gate_up": self._host.gate_up_lora, "down": self._host.down_lora}
-        return [
-            f
-            and upload_lora_weights(
-                site, LoraWeights(f.a[experts], f.b[experts]), self._device, self._dtype
-            )
-            for site, f in sites.items()
-        ]
+    def _upload_lora(self, experts: Tensor) -> tuple[LoraWeights | None, LoraWeights | None]:
+        def upload(lora: LoraWeights | None, gated: bool) -> LoraWeights | None:
+            if lora is None:
+                return None
+            selected = LoraWeights(lora.a[experts], lora.b[experts])
+            return upload_lora_weights(selected, gated, self._device, self._dtype)
+
+        return upload(self._host.gate_up_lora, True), upload(self._host.down_lora, False)
 
 
 class OffloadedExperts(nn.Module):
@@ -127,26 +126,25 @@ class OffloadedExperts(nn.Module):
         return experts[: len(admitted)]
 
 
-def offload_experts(model: Transformer, placement: MemoryPlan) -> list[EvictionPolicy]:
-    """Give slots on the GPU to the routed experts, which are packed for the CPU."""
-    config = model.config
-    mixtures = [layer.ffn for layer in model.layers if isinstance(layer.ffn, MoE)]
-    weights = [moe.experts.weights for moe in mixtures]
-    sizes = (
-        max(placement.max_num_batched_tokens, TIMED_ROWS),
-        get_routing_limits(config).max_top_k,
-        placement.num_threads,
-    )
-    on_cpu = CpuExpertExecutor(weights, *sizes)
-    slots = [GpuExpertSlots(each, placement) for each in weights]
-    costs, residencies = _measure(slots[0], on_cpu.get_layer_forward(0), config.hidden_size), []
-    for index, moe in enumerate(mixtures):
-        offloaded = OffloadedExperts(
-            slots[index], placement.build_eviction_policy(), on_cpu.get_layer_forward(index), costs
-        )
-        moe.add_module("experts", offloaded)
-        residencies.append(offloaded.policy)
-    return residencies
+def offload_experts(
+    model: Transformer,
+    policies: Sequence[EvictionPolicy],
+    *,
+    device: torch.device,
+    dtype: torch.dtype,
+    max_num_tokens: int,
+    max_top_k: int,
+    num_threads: int,
+) -> None:
+    """Give each MoE layer, whose routed experts are packed for the CPU, its slots on the GPU."""
+    moe_layers = [layer.ffn for layer in model.layers if isinstance(layer.ffn, MoE)]
+    weights = [moe.experts.weights for moe in moe_layers]
+    on_cpu = CpuExpertExecutor(weights, max(max_num_tokens, TIMED_ROWS), max_top_k, num_threads)
+    slots = [GpuExpertSlots(each, policies[0].num_slots, device, dtype) for each in weights]
+    costs = _measure(slots[0], on_cpu.get_layer_forward(0), model.config.hidden_size)
+    for index, (moe, policy) in enumerate(zip(moe_layers, policies, strict=True)):
+        experts = OffloadedExperts(slots[index], policy, on_cpu.get_layer_forward(index), costs)
+        moe.add_module("experts", experts)
 
 
 def _measure(
@@ -176,12 +174,12 @@ class CpuExpertExecutor:
     def __init__(
         self, layers: Sequence[ExpertWeights], capacity: int, most_chosen: int, threads: int
     ) -> None:
-        self._inputs = inputs = GraphInputs(capacity, torch.empty(0), None)
+        self._inputs = inputs = GraphInputs(capacity, None, None)
         recorder, buffers = (
             CpuOps(inputs, jit.load_microkernels(jit.select_isa())),
             BufferPool(capacity),
         )
-        x = buffers.new_tensor(inputs.num_tokens, layers[0].gate.shape[-1])
+        x = buffers.new_tensor(inputs.num_tokens, layers[0].gate_up.shape[-1])
         ids = buffers.new_tensor(inputs.num_tokens, most_chosen, np.int64)
         gates = buffers.new_tensor(inputs.num_tokens, most_chosen)
         self._operands = x.rows, ids.rows, gates.rows

@@ -10,21 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.checkpoint.families import JsonDict, parse_hf_config
+from moekit.checkpoint.config_reader import JsonDict
+from moekit.checkpoint.families import get_family
+from moekit.checkpoint.families.base import GgufMapping
 from moekit.checkpoint.gguf import hparams, vocab
-from moekit.checkpoint.reader import parameter_shapes
+from moekit.checkpoint.model_config import parse_hf_config
 from moekit.checkpoint.source import CheckpointSource
+from moekit.checkpoint.tensor_layouts import GGUF
 from moekit.checkpoint.weight_encoder import WeightEncoder
-from moekit.checkpoint.weight_map import (
-    GGUF_INTERLEAVED_ROPE_FAMILIES,
-    STACKED_EXPERT_NAMES,
-    TENSOR_NAMES,
-    split_layer_prefix,
-)
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
-from moekit.quant import BLOCK_SIZE, QUANT_BITS, Shape
-from moekit.quant.formats import QUANT_TYPE_TO_GGML
+from moekit.model.specs import Role
+from moekit.model.transformer import parameter_specs
+from moekit.quant import BLOCK_SIZE, Shape
+from moekit.quant.formats import BLOCK_FORMATS
 from moekit.text.mistral import MISTRAL_CHAT_TEMPLATE
 from moekit.text.tokenizer import load_eos_ids
 from moekit.utils import console
@@ -46,12 +45,13 @@ class GgufTensorSpec(NamedTuple):
     name: str
     shape: Shape
     parameter: str
-    rows: slice = slice(None)
+    selection: tuple[slice, ...] = ()  # This selects the rows from the parameter.
     interleaved_head: int = 0
 
 
 def build_gguf_metadata(config: ModelConfig, source: CheckpointSource) -> JsonDict:
     """A file's metadata. A model whose logits would differ is refused, and any loss is noted."""
+    mapping = _get_mapping(config)
     # llama.cpp has no windows for these families, but within a window's length none is needed.
     context = min(
         config.max_position_embeddings,
@@ -61,9 +61,9 @@ def build_gguf_metadata(config: ModelConfig, source: CheckpointSource) -> JsonDi
         config,
         max_position_embeddings=context,
         sliding_windows=(None,),
-        tie_word_embeddings=_is_tied(config),
+        tie_word_embeddings=config.tie_word_embeddings and not mapping.needs_lm_head,
     )
-    metadata = hparams.to_gguf_metadata(meant)
+    metadata = hparams.to_gguf_metadata(meant, mapping)
     shapes = {piece.name: piece.shape for piece in _pieces(config)}
     understood = parse_hf_config(hparams.to_hf_config(metadata, shapes, source.name))
     for name, value in vars(meant).items():
@@ -71,8 +71,10 @@ def build_gguf_metadata(config: ModelConfig, source: CheckpointSource) -> JsonDi
             raise MoekitError(
                 f"GGUF cannot describe a {config.family} model whose {name} is {value}. {TO_FOLDER}"
             )
-    if fault := hparams.find_llama_cpp_incompatibility(config):
-        raise MoekitError(f"llama.cpp runs no {config.family} model with {fault}. {TO_FOLDER}")
+    if features := [feature for feature, has in mapping.unsupported(config).items() if has]:
+        raise MoekitError(
+            f"llama.cpp runs no {config.family} model with {features[0]}. {TO_FOLDER}"
+        )
     if (tokenizer := source.load_tokenizer()) and source.is_mistral_format:
         tokenizer.config.setdefault("chat_template", MISTRAL_CHAT_TEMPLATE)
     eos_ids = load_eos_ids(source.folder, tokenizer)
@@ -101,7 +103,7 @@ def write_gguf(path: Path, metadata: JsonDict, encoder: WeightEncoder) -> None:
     import gguf
 
     pieces, keys = list(_pieces(encoder.config)), dict(metadata)
-    rounded = (piece for piece in pieces if encoder.quant_types[piece.parameter] in QUANT_BITS)
+    rounded = (piece for piece in pieces if encoder.quant_types[piece.parameter] in BLOCK_FORMATS)
     if ragged := {piece.parameter for piece in rounded if piece.shape[-1] % BLOCK_SIZE}:
         encoder.quant_types |= dict.fromkeys(ragged, "f32")  # GGUF has no padding
         console.note(
@@ -117,7 +119,8 @@ def write_gguf(path: Path, metadata: JsonDict, encoder: WeightEncoder) -> None:
             writer.add_key_value(key, value, _value_type(key, value))
         for piece in pieces:
             kind = encoder.quant_types[piece.parameter]
-            ggml_type = gguf.GGMLQuantizationType[QUANT_TYPE_TO_GGML.get(kind, kind.upper())]
+            type_name = BLOCK_FORMATS[kind].ggml_type if kind in BLOCK_FORMATS else kind.upper()
+            ggml_type = gguf.GGMLQuantizationType[type_name]
             values, size = gguf.GGML_QUANT_SIZES[ggml_type]
             size *= math.prod(piece.shape) // values
             writer.add_tensor_info(piece.name, piece.shape, divisors.dtype, size, ggml_type)
@@ -130,7 +133,7 @@ def write_gguf(path: Path, metadata: JsonDict, encoder: WeightEncoder) -> None:
             writer.write_ti_data_to_file()
             whole = lru_cache(1)(make)
             for piece in pieces:
-                rows = _in_order(whole(piece.parameter)[piece.rows], piece.interleaved_head)
+                rows = _in_order(whole(piece.parameter)[piece.selection], piece.interleaved_head)
                 writer.write_tensor_data(rows.contiguous().view(torch.uint8).numpy())
             if len(divisors):
                 writer.write_tensor_data(divisors)
@@ -145,31 +148,27 @@ def _value_type(key: str, value: Any) -> Any:
     return GGUFValueType.UINT32 if is_unsigned else GGUFValueType.get_type(value)
 
 
-def _is_tied(config: ModelConfig) -> bool:
-    """In two families, llama.cpp needs the embedding again as a head."""
-    return config.tie_word_embeddings and config.family not in ("olmoe", "qwen2_moe")
+def _get_mapping(config: ModelConfig) -> GgufMapping:
+    if (mapping := get_family(config.family).gguf) is None:
+        raise MoekitError(f"moekit cannot write a {config.family} model as GGUF. {TO_FOLDER}")
+    return mapping
 
 
 def _pieces(config: ModelConfig) -> Iterator[GgufTensorSpec]:
-    for parameter, shape in parameter_shapes(config).items():
-        layer, key = split_layer_prefix(parameter)
-        name = layer.replace("layers", "blk") + STACKED_EXPERT_NAMES.get(key, TENSOR_NAMES[key])[-1]
-        if "qkv" in key:
-            for which, rows in config.qkv_rows.items():
-                is_interleaved = which != "v" and config.family in GGUF_INTERLEAVED_ROPE_FAMILIES
-                own = slice(rows.start, rows.stop), config.head_dim if is_interleaved else 0
-                yield GgufTensorSpec(
-                    name.format(qkv=which), (len(rows), *shape[1:]), parameter, *own
-                )
-        else:
-            is_one = (
-                len(shape) > 1
-                and shape[0] == 1
-                and key not in (*STACKED_EXPERT_NAMES, "ffn.router.weight")
-            )
-            yield GgufTensorSpec(name, shape[1:] if is_one else shape, parameter)
-        if key == "embedding" and config.tie_word_embeddings != _is_tied(config):
-            yield GgufTensorSpec(TENSOR_NAMES["head"][-1], shape, parameter)
+    mapping = _get_mapping(config)
+    for name, spec in parameter_specs(config).items():
+        # A parameter that GGUF has no name for is refused by `build_gguf_metadata`.
+        pattern = spec.layer_prefix.replace("layers", "blk") + GGUF.names.get(spec.key, spec.key)
+        before, after = spec.shape[: spec.row_axis], spec.shape[spec.row_axis + 1 :]
+        for part in spec.parts:
+            shape = (*before, len(part.rows), *after)
+            if spec.role in (Role.DENSE_FFN, Role.SHARED_EXPERT, Role.SHARED_EXPERT_GATE):
+                shape = shape[1:]  # GGUF leaves out their leading axis of one.
+            index = (*(slice(None) for _ in before), slice(part.rows.start, part.rows.stop))
+            head_dim = part.rope_head_dim if mapping.interleaves_rope else 0
+            yield GgufTensorSpec(pattern.format(part=part.name), shape, name, index, head_dim)
+        if spec.role is Role.EMBEDDING and config.tie_word_embeddings and mapping.needs_lm_head:
+            yield GgufTensorSpec(GGUF.names["head"], spec.shape, name)
 
 
 def _in_order(rows: Tensor, head: int) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from moekit.checkpoint.families import JsonDict
+from moekit.checkpoint.config_reader import JsonDict
 from moekit.checkpoint.gguf import hparams, vocab
 from moekit.checkpoint.tensor_info import STORED_FLOAT_DTYPES
 from moekit.errors import MoekitError

@@ -6,21 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from moekit.checkpoint.config_reader import ConfigReader
-from moekit.checkpoint.families import JsonDict
+from moekit.checkpoint.config_reader import ConfigReader, JsonDict
+from moekit.checkpoint.families import get_families
+from moekit.checkpoint.families.base import GgufMapping
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.quant import Shape
-
-FAMILIES = {
-    "llama": ("mixtral", "Mixtral"),
-    "deepseek": ("deepseek", "Deepseek"),
-    "granitemoe": ("granitemoe", "GraniteMoe"),
-    "olmoe": ("olmoe", "Olmoe"),
-    "qwen2moe": ("qwen2_moe", "Qwen2Moe"),
-    "qwen3moe": ("qwen3_moe", "Qwen3Moe"),
-}
-"""By architecture: the `model_type`, and transformers' class. `llama` may also be dense."""
 
 FIELDS = {
     "context_length": "max_position_embeddings",
@@ -63,10 +54,12 @@ SAMPLING_KEYS |= {name: name for name in ("top_k", "top_p", "min_p")}
 def to_hf_config(metadata: JsonDict, shapes: Mapping[str, Shape], file: str) -> JsonDict:
     """`metadata` holds the values of the tensor `ROPE_DIVISORS` too, if there is one."""
     architecture = metadata.get("general.architecture")
-    if architecture not in FAMILIES:
+    families = [(family, family.gguf) for family in get_families().values() if family.gguf]
+    architectures = sorted({mapping.architecture for _, mapping in families})
+    if architecture not in architectures:
         raise MoekitError(
             f"{file} holds a {architecture!r} model, an architecture that is not supported. "
-            f"Use one of: {', '.join(FAMILIES)}."
+            f"Use one of: {', '.join(architectures)}."
         )
     if metadata.get("general.type", "model") != "model":
         raise MoekitError(f"{file} is a GGUF {metadata['general.type']}. Give a whole model.")
@@ -81,10 +74,15 @@ def to_hf_config(metadata: JsonDict, shapes: Mapping[str, Shape], file: str) -> 
     if f.get_required("block_count") > len(shapes):
         raise MoekitError(f"{file} states more layers than it has. Download or convert it again.")
 
-    experts = f.get("expert_count", int, 0)
-    is_dense = architecture == "llama" and not experts
-    family, name = ("llama", "Llama") if is_dense else FAMILIES[architecture]
-    config: JsonDict = {"architectures": [f"{name}ForCausalLM"], "model_type": family}
+    family, mapping = next(
+        (family, mapping)
+        for family, mapping in families
+        if mapping.architecture == architecture and mapping.matches(f)
+    )
+    config: JsonDict = {
+        "architectures": [family.transformers_class],
+        "model_type": family.model_type,
+    }
     config |= {field: given[key] for key, field in FIELDS.items() if key in given}
     config |= {
         "vocab_size": shapes["token_embd.weight"][0],
@@ -93,26 +91,7 @@ def to_hf_config(metadata: JsonDict, shapes: Mapping[str, Shape], file: str) -> 
         "rope_theta": f.get("rope.freq_base", float, 1e4),
     }
     config["rope_scaling"] = _rope_scaling(f, config["rope_theta"], size)
-    if family == "granitemoe":
-        config["attention_multiplier"] = f.get("attention.scale", float) or size**-0.5
-    return config | ({} if is_dense else _experts(family, experts, shapes))
-
-
-def _experts(family: str, experts: int, shapes: Mapping[str, Shape]) -> JsonDict:
-    """Older files do not state every width, so those come from the tensors."""
-
-    def width(ending: str) -> int | None:
-        return next((shape[-1] for name, shape in shapes.items() if name.endswith(ending)), None)
-
-    routed = width(".ffn_down_exps.weight") or width(".ffn_down.0.weight")
-    if family in ("mixtral", "granitemoe"):
-        return {"num_local_experts": experts}
-    if family == "deepseek":
-        return {"n_routed_experts": experts, "moe_intermediate_size": routed}
-    fields = {"num_experts": experts, "norm_topk_prob": family == "qwen3_moe"}
-    if family == "qwen2_moe":
-        fields["shared_expert_intermediate_size"] = width(".ffn_down_shexp.weight") or 0
-    return fields | ({} if family == "olmoe" else {"moe_intermediate_size": routed})
+    return config | mapping.read(ConfigReader(given | {"attention.key_length": size}, file), shapes)
 
 
 def _rope_scaling(f: ConfigReader, theta: float, size: int) -> JsonDict | None:
@@ -133,22 +112,9 @@ def llama3_divisors(factor: float, theta: float, size: int) -> list[float]:
     return list((1 / ((1 - kept) / factor + kept)).tolist())
 
 
-def find_llama_cpp_incompatibility(c: ModelConfig) -> str | None:
-    """What a file could state, but llama.cpp's code for the family does not expect."""
-    has_square_heads = c.num_heads * c.head_dim == c.hidden_size
-    faults = {
-        "grouped heads": c.family == "olmoe" and c.num_kv_heads != c.num_heads,
-        "no shared experts": c.family == "deepseek" and not c.shared_intermediate_size,
-        "heads of this size": c.family in ("deepseek", "olmoe", "qwen2_moe")
-        and not has_square_heads,
-        "a bias after attention": c.family in ("deepseek", "olmoe", "qwen3_moe") and c.out_bias,
-    }
-    return next(filter(faults.get, faults), None)
-
-
-def to_gguf_metadata(c: ModelConfig) -> JsonDict:
+def to_gguf_metadata(c: ModelConfig, mapping: GgufMapping) -> JsonDict:
     """As far as GGUF can say it. `as_config` of the result shows whether that is all."""
-    architecture = next((a for a, (family, _) in FAMILIES.items() if family == c.family), "llama")
+    architecture = mapping.architecture
     keys: dict[str, Any] = {
         "vocab_size": c.vocab_size,
         "context_length": c.max_position_embeddings,
@@ -166,14 +132,7 @@ def to_gguf_metadata(c: ModelConfig) -> JsonDict:
     if c.num_moe_layers:
         keys |= {"expert_count": c.num_experts, "expert_used_count": c.top_k}
         keys["expert_feed_forward_length"] = c.moe_intermediate_size
-    if architecture == "deepseek":
-        keys["expert_shared_count"] = c.shared_intermediate_size // c.moe_intermediate_size
-        keys["leading_dense_block_count"] = len(c.dense_layers)
-    if architecture == "qwen2moe":
-        keys["expert_shared_feed_forward_length"] = c.shared_intermediate_size
-    if architecture == "granitemoe":
-        keys |= {"embedding_scale": c.embedding_scale, "attention.scale": c.attention_scale}
-        keys |= {"residual_scale": c.residual_scale, "logit_scale": 1 / c.logit_scale}
+    keys |= mapping.write(c)
     metadata: JsonDict = {"general.architecture": architecture}
     if (scaling := c.rope_scaling) and scaling.long_wavelength:
         metadata[ROPE_FREQS_TENSOR] = llama3_divisors(scaling.factor, c.rope_theta, c.head_dim)

@@ -7,7 +7,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from moekit.checkpoint.families import JsonDict
+from moekit.checkpoint.config_reader import JsonDict
 from moekit.checkpoint.gguf.header import REDOWNLOAD_HINT, read_gguf_header
 from moekit.checkpoint.hub import HubSource
 from moekit.checkpoint.source import CheckpointSource
@@ -100,7 +100,9 @@ class GgufSource(CheckpointSource):
             for part, start in zip(self._parts, starts, strict=True):
                 self._home.download_header(part, HEADER_BYTES, start)
             return read_gguf_header(starts, self.name)
-        code = disk_cache.read_package_sources("checkpoint/gguf/*.py", "text/tokenizer_files.py")
+        code = disk_cache.read_package_sources(
+            "checkpoint/gguf/*.py", "checkpoint/families/*.py", "text/tokenizer_files.py"
+        )
         label = disk_cache.build_entry_name(self.short_name, "header", self._paths[0].parent)
         path = disk_cache.get_or_create(
             label,

@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from moekit.checkpoint.families import JsonDict
+from moekit.checkpoint.config_reader import JsonDict
 from moekit.errors import MoekitError
 from moekit.text.tokenizer import (
     KNOWN_EOS_TOKENS,

@@ -17,14 +17,19 @@ from typing import Any, ClassVar, TypeVar
 
 import torch.distributed as dist
 
-from moekit.distributed.group import DistributedContext, destroy_process_group, explain_lost_rank
+from moekit.distributed.group import (
+    DISTRIBUTED_TIMEOUT_SECONDS,
+    DistributedContext,
+    destroy_process_group,
+    explain_lost_rank,
+)
+from moekit.engine.memory import claim_rank_gpu
 from moekit.engine.runners.base import ModelRunner, PageCopies, RunnerInput, StepHandle
 from moekit.errors import MoekitError
 from moekit.utils.hardware import child_environment
 
 T = TypeVar("T")
 
-DISTRIBUTED_TIMEOUT_SECONDS = 600
 IDLE = timedelta(days=10_000)
 """A server may wait for ever for a request. A rank that dies closes its sockets at once."""
 
@@ -61,7 +66,7 @@ class WorkerGroup:
         if cls._current is None:
             is_alone, meeting, followers = ranks.world_size == 1, "env://", list[WorkerProcess]()
             ranks = DistributedContext(0, size, size) if is_alone else ranks
-            on_gpus = ranks.select_gpu(device)
+            on_gpus = claim_rank_gpu(ranks, device)
             if is_alone:
                 meeting, followers = _start_followers(size, device)
             crew = cls(ranks, on_gpus, meeting, lambda: all(f.poll() is None for f in followers))
@@ -78,7 +83,7 @@ class WorkerGroup:
             int(os.environ.get(LEADER, os.getppid())),
         )
         meeting = os.environ.get(MEETING, "env://")
-        return cls(ranks, ranks.select_gpu(device), meeting, lambda: os.getppid() == leader)
+        return cls(ranks, claim_rank_gpu(ranks, device), meeting, lambda: os.getppid() == leader)
 
     def load_runner(self, order: tuple[Any, ...], own: Callable[[], ModelRunner]) -> ModelRunner:
         """Have the others make a runner of `order`, while this rank makes its own."""

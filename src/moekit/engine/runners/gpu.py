@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moekit.backends.base import get_routing_limits
+from moekit.backends.cuda.backend import CudaBackend
 from moekit.backends.cuda.graphs import CudaGraphRunner
-from moekit.backends.cuda.kernels.kv_cache import get_kv_cache_shape
-from moekit.backends.cuda.kernels.sampling import sample_batch
 from moekit.engine.memory import MemoryPlan
-from moekit.engine.routing import forward_with_routing, get_routing_limits
+from moekit.engine.routing import forward_with_routing
 from moekit.engine.runners.base import (
     PageCopies,
     RunnerInput,
@@ -19,6 +19,7 @@ from moekit.engine.runners.base import (
     StepHandle,
     slices_from_lengths,
 )
+from moekit.engine.runners.gpu_sampler import sample_batch
 from moekit.model.transformer import Transformer
 
 
@@ -26,16 +27,16 @@ class GpuRunner:
     samples_on_device, is_lost = True, False
 
     def __init__(self, model: Transformer, placement: MemoryPlan) -> None:
-        assert placement.gpu is not None
-        self.memory_plan, self._gpu, config = placement, placement.gpu, model.config
-        shape = get_kv_cache_shape(
-            placement.num_pages, config.num_layers, config.num_kv_heads, config.head_dim
-        )
-        self._cache = torch.empty(shape, dtype=placement.dtype, device=self._gpu.device)
-        model.inv_freq = model.inv_freq.to(self._gpu.device)
-        step, limits = partial(forward_with_routing, model), get_routing_limits(config)
+        self.memory_plan, backend = placement, placement.backend
+        assert isinstance(backend, CudaBackend)
+        self._gpu, self._cache = backend.gpu, backend.allocate_kv_cache(placement.num_pages)
         self._steps = CudaGraphRunner(
-            step, self._gpu, self._cache, limits, use_cuda_graphs=not placement.offloads_experts
+            partial(forward_with_routing, model),
+            backend.gpu,
+            self._cache,
+            backend.dtype,
+            get_routing_limits(model.config),
+            use_cuda_graphs=backend.captures_graphs,
         )
 
     def launch(
@@ -47,7 +48,7 @@ class GpuRunner:
     ) -> StepHandle:
         with self._gpu.device_guard(), self.memory_plan.explain_oom(), torch.no_grad():
             for source, target in copies:
-                self._cache[target] = self._cache[source]
+                self._cache.pages[target] = self._cache.pages[source]
             ids = None
             if previous and (earlier := previous[0].token_ids) is not None:
                 ids = self._rows(earlier, previous[1])

@@ -8,13 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.ops.autograd.expert_groups import PaddedExpertGroups
-from moekit.ops.autograd.experts import GroupedExpertOps, RoutedExpertsFunction
+from moekit.ops.autograd.experts import (
+    GatedActivation,
+    GroupedExpertOps,
+    ReferenceActivation,
+    RoutedExpertsFunction,
+)
+from moekit.ops.fallback import note_fallback
 from moekit.ops.interface import ExpertWeights, Routing
 from moekit.ops.reference import ReferenceOps
+from moekit.ops.specs import SWIGLU
 
 
-class TrainingOps(ReferenceOps, GroupedExpertOps):
-    """A frozen network has one stack as both `gate` and `up`, with the gate's rows first."""
+class TrainingOps(ReferenceOps, GroupedExpertOps, GatedActivation):
+    """A subclass supplies the grouped matmuls, SwiGLU and the cross-entropy for its device."""
 
     dtype: torch.dtype
     device: torch.device
@@ -49,9 +56,15 @@ class TrainingOps(ReferenceOps, GroupedExpertOps):
             is_trained = isinstance(weight, Tensor) and weight.requires_grad
             return weight.to(self.dtype) if is_trained else weight
 
-        gate, up, down, slots, first, last = weights
-        gate_up = rounded(gate) if gate is up else torch.cat([rounded(gate), rounded(up)], 1)
-        operands = gate_up, *(first or (None, None)), rounded(down), *(last or (None, None))
+        down, slots = weights.down, weights.expert_map
+        operands = (
+            *(rounded(weights.gate_up), *(weights.gate_up_lora or (None, None))),
+            *(rounded(down), *(weights.down_lora or (None, None))),
+        )
+        activation: GatedActivation = self
+        if weights.activation != SWIGLU:
+            note_fallback(weights.activation.function)
+            activation = ReferenceActivation(weights.activation)
         if routing is None:
             ids = torch.zeros(len(x), 1, dtype=torch.int64, device=x.device)
             gates = torch.ones_like(ids, dtype=torch.float32)
@@ -62,7 +75,7 @@ class TrainingOps(ReferenceOps, GroupedExpertOps):
         groups = PaddedExpertGroups.from_expert_ids(
             ids, len(down), self.get_tile_rows(ids.numel() / len(down)), self.is_synchronous
         )
-        y: Tensor = RoutedExpertsFunction.apply(self, groups, x, gates, *operands)
+        y: Tensor = RoutedExpertsFunction.apply(self, activation, groups, x, gates, *operands)
         return y if add_to is None else add_to + y
 
     def linear_cross_entropy(

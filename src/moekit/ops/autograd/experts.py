@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moekit.ops.autograd.expert_groups import PaddedExpertGroups
 from moekit.ops.interface import Weight
+from moekit.ops.specs import ActivationSpec
 
 
 class GroupedExpertOps(Protocol):
@@ -32,13 +33,32 @@ class GroupedExpertOps(Protocol):
     def combine(self, groups: PaddedExpertGroups, rows: Tensor) -> Tensor:
         """The sum of each token's rows, in the order of choice."""
 
+
+class GatedActivation(Protocol):
+    """The experts' activation, on the output `z` of the fused gate and up projection."""
+
     def activate(self, z: Tensor, gates: Tensor) -> Tensor:
-        """`gates * silu(z's first half) * its second half`."""
+        """Return the activation of `z`, with each row multiplied by its routing gate."""
 
     def activate_backward(
         self, z: Tensor, gates: Tensor, d_hidden: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The activation again, and the gradients of `z` and `gates`."""
+        """Return the activation again, and the gradients of `z` and `gates`."""
+
+
+class ReferenceActivation(NamedTuple):
+    """Any activation in plain PyTorch, for when the backend has no kernel for it."""
+
+    spec: ActivationSpec
+
+    def activate(self, z: Tensor, gates: Tensor) -> Tensor:
+        return (self.spec(*z.float().chunk(2, 1)) * gates[:, None]).to(z.dtype)
+
+    def activate_backward(
+        self, z: Tensor, gates: Tensor, d_hidden: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        hidden, (dz, d_gates) = torch.autograd.functional.vjp(self.activate, (z, gates), d_hidden)
+        return hidden, dz, d_gates
 
 
 class ExpertProjection(NamedTuple):
@@ -76,6 +96,7 @@ class RoutedExpertsFunction(torch.autograd.Function):
     def forward(
         ctx: Any,
         ops: GroupedExpertOps,
+        activation: GatedActivation,
         groups: PaddedExpertGroups,
         x: Tensor,
         gates: Tensor,
@@ -85,8 +106,8 @@ class RoutedExpertsFunction(torch.autograd.Function):
         first, last = ExpertProjection(*weights[:3]), ExpertProjection(*weights[3:])
         gates = groups.permute_gates(gates)
         z, first_narrow = first.forward(ops, groups, groups.permute(x))
-        y, last_narrow = last.forward(ops, groups, ops.activate(z, gates))
-        ctx.ops, ctx.groups = ops, groups
+        y, last_narrow = last.forward(ops, groups, activation.activate(z, gates))
+        ctx.ops, ctx.activation, ctx.groups = ops, activation, groups
         ctx.packed = [None if isinstance(weight, Tensor) else weight for weight in weights]
         tensors = (weight if isinstance(weight, Tensor) else None for weight in weights)
         ctx.save_for_backward(x, gates, z, first_narrow, last_narrow, *tensors)
@@ -103,15 +124,16 @@ class RoutedExpertsFunction(torch.autograd.Function):
 
         dy = groups.permute(dy)
         d_hidden, d_last_narrow = last.dgrad(ops, groups, dy)
-        hidden, dz, d_gates = ops.activate_backward(z, gates, d_hidden)
+        hidden, dz, d_gates = ctx.activation.activate_backward(z, gates, d_hidden)
         d_rows, d_first_narrow = first.dgrad(ops, groups, dz)
         dx = ops.combine(groups, d_rows)
         del d_hidden, d_rows
 
-        rows, wanted = groups.permute(x), ctx.needs_input_grad[4:]
+        rows, wanted = groups.permute(x), ctx.needs_input_grad[5:]
         pairs = [(dz, rows), (d_first_narrow, rows), (dz, first_narrow)]
         pairs += [(dy, hidden), (d_last_narrow, hidden), (dy, last_narrow)]
         d_weights = [
-            ops.grouped_wgrad(groups, *pair) if w else None for pair, w in zip(pairs, wanted, strict=True)
+            ops.grouped_wgrad(groups, *pair) if w else None
+            for pair, w in zip(pairs, wanted, strict=True)
         ]
-        return None, None, dx, groups.unpermute_gates(d_gates), *d_weights
+        return None, None, None, dx, groups.unpermute_gates(d_gates), *d_weights

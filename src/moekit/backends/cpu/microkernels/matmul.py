@@ -31,7 +31,7 @@ from moekit.backends.cpu.microkernels.emitter import (
     splat_constant,
 )
 from moekit.backends.cpu.microkernels.isa import InstructionSet
-from moekit.quant import QUANT_BITS
+from moekit.quant.formats import BLOCK_FORMATS
 
 PREFETCH_DISTANCE = 256
 STEPS = 8
@@ -113,7 +113,7 @@ def _block_dots(
     columns: range,
 ) -> dict[tuple[int, int], ir.Value]:
     """The int32 dot products over one block, by row and first column of a vector."""
-    words, bits = Vector(I32, form.lanes), QUANT_BITS[kind]
+    words, bits = Vector(I32, form.lanes), BLOCK_FORMATS[kind].bits
 
     def load(step: int, column: int) -> ir.Value:
         turn, plane = divmod(step * bits // 8, NUM_PLANES)
@@ -129,7 +129,9 @@ def _block_dots(
             e.splat(e.read(I32, row, ZERO_POINT_OFFSET + 4 * run), form.lanes) for row in inputs
         ]
         # Codes that count up from a minimum have no zero point to cancel.
-        totals = {(r, c): words(None) if kind == "q4m" else starts[r] for r, c in dots}
+        totals = {
+            (r, c): words(None) if BLOCK_FORMATS[kind].has_min else starts[r] for r, c in dots
+        }
         for step in range(first, first + form.accum_steps(bits)):
             operands = {c: load(step, c) for c in columns}
             for r, row in enumerate(inputs):

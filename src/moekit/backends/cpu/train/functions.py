@@ -8,7 +8,7 @@ from torch import Tensor
 from moekit.backends.cpu.layout import pad_to_panel
 from moekit.backends.cpu.train import kernel_args as kernel
 from moekit.backends.cpu.train.launch import as_matrix, launch
-from moekit.ops.interface import AttentionSpec
+from moekit.ops.specs import AttentionSpec
 
 
 class AddRmsNormFunction(torch.autograd.Function):

@@ -1,6 +1,5 @@
 """The CPU's training back end."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,8 @@ from moekit.backends.cpu.weights import PackedWeight
 from moekit.ops.autograd.base import TrainingOps
 from moekit.ops.autograd.expert_groups import PaddedExpertGroups
 from moekit.ops.batch import Batch
-from moekit.ops.interface import AttentionSpec, Weight
+from moekit.ops.interface import Weight
+from moekit.ops.specs import AttentionSpec
 
 SHORT = 16
 """With a side up to this long, a product is quicker in one kernel than in oneDNN's many calls."""
@@ -177,9 +177,10 @@ def _short_product(
 
 
 class DequantizingStack:
-    """Packed stacks, one above the other, that give an expert's matrix as floats when asked."""
+    """A packed stack that dequantises an expert's matrix each time that it is indexed."""
 
-    def __init__(self, stacks: Sequence[PackedWeight], dtype: torch.dtype) -> None:
+    def __init__(self, weight: PackedWeight, dtype: torch.dtype) -> None:
+        stacks = weight.split()
         experts, self._outputs, inputs = stacks[0].shape
         self.shape = experts, len(stacks) * self._outputs, inputs
         self._stacks, self._dtype = [stack.kernel_view() for stack in stacks], dtype

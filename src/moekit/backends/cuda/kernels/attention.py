@@ -15,7 +15,7 @@ from moekit.backends.cuda.device import Gpu
 from moekit.backends.cuda.kernels.configs import get_attention_config
 from moekit.backends.cuda.kernels.kv_cache import PAGE_SIZE, find_sequence_index
 from moekit.ops.batch import Batch
-from moekit.ops.interface import AttentionSpec
+from moekit.ops.specs import AttentionSpec
 
 MOST_SPLITS = 32
 PROGRAMS_EACH = 3
@@ -30,6 +30,7 @@ def paged_attention(
 ) -> Tensor:
     """`longest` is the number of tokens in a chunk that the tiles are chosen for."""
     assert batch.kv_cache is not None
+    cache = batch.kv_cache.layers[spec.layer]
     tokens, sequences, group = (
         len(queries),
         len(batch.cu_seqlens) - 1,
@@ -46,9 +47,9 @@ def paged_attention(
         totals = queries.new_empty(tokens, spec.num_heads, splits, dtype=torch.float32)
         partials = totals.new_empty(*totals.shape, spec.head_dim)
     _attend[(tokens // tile_tokens + sequences) * spec.num_kv_heads, splits](
-        queries, batch.kv_cache[:, spec.layer], out if partials is None else partials, totals,
+        queries, cache, out if partials is None else partials, totals,
         batch.positions, batch.cu_seqlens, batch.page_table, batch.page_indptr, sequences,
-        spec.scale * math.log2(math.e), PAGE_STRIDE=batch.kv_cache.stride(0), KV_HEADS=spec.num_kv_heads,
+        spec.scale * math.log2(math.e), PAGE_STRIDE=cache.stride(0), KV_HEADS=spec.num_kv_heads,
         GROUP=group, SIZE=spec.head_dim, WINDOW=spec.sliding_window, QUERIES=tile.block_q, SPAN=span,
         num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from moekit.backends.cuda.device import HOPPER, Gpu
-from moekit.quant import QUANT_BITS
+from moekit.quant.formats import BLOCK_FORMATS
 
 
 class GemmConfig(NamedTuple):
@@ -84,7 +84,7 @@ def _covering(size: int) -> int:
 
 def _tiles(gpu: Gpu, kind: str) -> dict[float, GemmConfig]:
     table = HOPPER_GEMM_CONFIGS if gpu.capability == HOPPER else DEFAULT_GEMM_CONFIGS
-    return table["blocks" if kind in QUANT_BITS else kind]
+    return table["blocks" if kind in BLOCK_FORMATS else kind]
 
 
 def shrink_config_for_occupancy(

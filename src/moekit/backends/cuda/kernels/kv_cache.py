@@ -6,15 +6,10 @@ from torch import Tensor
 
 from moekit import ops
 from moekit.ops.batch import Batch
-from moekit.ops.interface import AttentionSpec
+from moekit.ops.specs import AttentionSpec
 
 PAGE_SIZE = tl.constexpr(ops.PAGE_SIZE)
 SEARCHED = tl.constexpr(256)
-
-
-def get_kv_cache_shape(pages: int, layers: int, kv_heads: int, head_size: int) -> tuple[int, ...]:
-    """In each layer of a page, the keys' heads come first and then the values'."""
-    return pages, layers, 2 * kv_heads, ops.PAGE_SIZE, head_size
 
 
 def rope_and_write_kv_cache(
@@ -26,14 +21,15 @@ def rope_and_write_kv_cache(
 ) -> Tensor:
     """Returns the queries. Rows past the last sequence are padding, and write nothing."""
     assert batch.kv_cache is not None
+    cache = batch.kv_cache.layers[spec.layer]
     queries, (q_norm, k_norm) = (
         qkv.new_empty(len(qkv), spec.num_heads * spec.head_dim),
         norms or (None, None),
     )
     _write[len(qkv), 3](
-        qkv, rotations, q_norm, k_norm, spec.norm_eps, queries, batch.kv_cache[:, spec.layer],
+        qkv, rotations, q_norm, k_norm, spec.norm_eps, queries, cache,
         batch.positions, batch.cu_seqlens, batch.page_table, batch.page_indptr, len(batch.cu_seqlens) - 1,
-        PAGE_STRIDE=batch.kv_cache.stride(0), HEADS=spec.num_heads, KV_HEADS=spec.num_kv_heads,
+        PAGE_STRIDE=cache.stride(0), HEADS=spec.num_heads, KV_HEADS=spec.num_kv_heads,
         HALF=spec.head_dim // 2, CLIP=spec.clip_qkv, ALL_HEADS=triton.next_power_of_2(spec.num_heads),
         NORM_HEADS=bool(norms and len(norms[0]) == spec.head_dim),
         SPAN=triton.next_power_of_2(spec.head_dim // 2),

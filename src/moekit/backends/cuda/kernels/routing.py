@@ -6,26 +6,24 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.ops.batch import RoutingOverride
-from moekit.ops.interface import Routing, ScoringFunc
+from moekit.ops.interface import Routing
+from moekit.ops.specs import RouterSpec
 
 TOKENS = 4
 
 
 def select_experts(
     logits: Tensor,
-    chosen: int,
-    scoring: ScoringFunc,
-    renormalise: bool,
-    steering: RoutingOverride | None,
+    spec: RouterSpec,
     bias: Tensor | None,
-    passed_over: int,
+    steering: RoutingOverride | None,
     live: Tensor | None,
 ) -> Routing:
     """Rows from `live` on are padding, and choose nobody."""
-    (tokens, experts), most, rules, picks = logits.shape, chosen, None, None
+    (tokens, experts), most, rules, picks = logits.shape, spec.top_k, None, None
     if steering:
         most, rules = (
-            max(chosen, steering.max_top_k),
+            max(spec.top_k, steering.max_top_k),
             steering.rules[:, steering.layer].contiguous(),
         )
         picks = steering.rule_indices
@@ -33,9 +31,9 @@ def select_experts(
     scores = torch.empty_like(logits)
     _choose[(triton.cdiv(tokens, TOKENS),)](
         logits, bias, rules, picks, ids, gates, scores, live, tokens, EXPERTS=experts,
-        CHOSEN=chosen, MOST=most, SIGMOID=scoring == "sigmoid", RENORMALISE=renormalise,
+        CHOSEN=spec.top_k, MOST=most, SIGMOID=spec.scoring == "sigmoid", RENORMALISE=spec.renormalize,
         TOKENS=TOKENS, ALL_EXPERTS=triton.next_power_of_2(experts),
-        ALL_CHOSEN=triton.next_power_of_2(most), PASSED_OVER=passed_over,
+        ALL_CHOSEN=triton.next_power_of_2(most), PASSED_OVER=spec.skip_top_k,
     )  # fmt: skip
     return Routing(ids, gates, scores)
 
