@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from moekit.errors import MoekitError
+from moekit.utils.console import configure_logging
 
 if TYPE_CHECKING:
     from moekit.conversion.convert import convert
@@ -30,6 +31,8 @@ __all__ = [
 ]
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+configure_logging()
 
 # Importing torch takes seconds, which `moekit --help` should not pay.
 _HOMES = {

@@ -1,5 +1,6 @@
 """The object that `load` returns."""
 
+import logging
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -39,7 +40,8 @@ from moekit.errors import MoekitError
 from moekit.model.transformer import Transformer
 from moekit.text.messages import Message
 from moekit.text.tokenizer import load_eos_ids
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=WaitableRequest)
 
@@ -255,7 +257,7 @@ class LLMLoader:
             crew = WorkerGroup.init_driver(wishes.world_size, wishes.device)
             runner = crew.load_runner((*self._names, agreed, placement.num_pages), self._runner)
         adapted = f" with {self._source.adapter.name}" if self._source.adapter else ""
-        console.note(f"{self._source.name}{adapted}: {placement}")
+        logger.info(f"{self._source.name}{adapted}: {placement}")
         return LLM(
             Engine(runner),
             self.input_processor,

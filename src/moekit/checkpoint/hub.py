@@ -11,7 +11,8 @@ from pathlib import Path
 from moekit.checkpoint.source import ADAPTER_CONFIG_NAME, ADAPTER_WEIGHTS_NAMES, CheckpointSource
 from moekit.checkpoint.tensor_info import TensorInfo, parse_safetensors_header
 from moekit.errors import MoekitError
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 DESCRIPTIONS = [
     "config.json",
@@ -168,7 +169,7 @@ class HubSource(CheckpointSource):
             return
         if missing := self._missing(files):
             absent = ", ".join(missing)
-            console.note(f"The hub cannot be asked for {absent}, so {self.name} is used as cached.")
+            logger.info(f"The hub cannot be asked for {absent}, so {self.name} is used as cached.")
             self._unavailable.update(missing)
 
     def _download(self, files: list[str], announce: bool = False) -> Path:
@@ -177,7 +178,7 @@ class HubSource(CheckpointSource):
 
         logging.getLogger(snapshot_download.__module__).addFilter(_is_news)
         if announce:
-            console.note(f"Downloading the weights of {self.name}…")
+            logger.info(f"Downloading the weights of {self.name}…")
         with self._explaining_failures(), nullcontext() if announce else disable_progress_bars():
             folder = Path(
                 snapshot_download(self.repo, revision=self.revision, allow_patterns=files)

@@ -1,3 +1,4 @@
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -9,7 +10,8 @@ from moekit.cli import options as o
 from moekit.cli.generate import build_system_messages, open_stdin, print_stream
 from moekit.cli.model_options import ModelOptions
 from moekit.errors import MoekitError
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 HELP = "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."
 
@@ -65,7 +67,7 @@ def chat(
         if text == "/clear":
             history = build_system_messages(system)
         elif re.fullmatch(r"/\w+", text):
-            console.note(HELP)
+            logger.info(HELP)
         elif text:
             stream, messages = None, [*history, {"role": "user", "content": text}]
             try:
@@ -74,7 +76,7 @@ def chat(
             except (KeyboardInterrupt, MoekitError) as error:
                 if not interactive:
                     raise
-                console.note(f"error: {error} {HELP}" if str(error) else "[stopped]")
+                logger.info(f"error: {error} {HELP}" if str(error) else "[stopped]")
             if stream and stream.text:
                 history = [*messages, {"role": "assistant", "content": stream.text}]
 
@@ -84,7 +86,7 @@ def _typed_lines() -> Iterator[str]:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
-    console.note(HELP)
+    logger.info(HELP)
     session: PromptSession[str] = PromptSession(output=create_output(always_prefer_tty=True))
     while True:
         try:

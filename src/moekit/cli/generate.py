@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import logging
 import sys
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -10,10 +11,11 @@ from moekit import DEFAULT_MODEL
 from moekit.cli import options as o
 from moekit.cli.model_options import ModelOptions
 from moekit.errors import MoekitError
-from moekit.utils import console
 
 if TYPE_CHECKING:
     from moekit.engine.request import Stream
+
+logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -85,7 +87,7 @@ def generate(
         sampling,
     )
     if templated and prompts.chat_format and prompts.chat_format.is_fallback:
-        console.note("Using Mistral's instruction format. For a base model, add --raw.")
+        logger.info("Using Mistral's instruction format. For a base model, add --raw.")
     stream = loader.load().stream(messages if templated else text, **sampling)
     if not as_json:
         print_stream(stream, max_tokens)
@@ -111,7 +113,7 @@ def print_stream(stream: "Stream", max_tokens: int | None) -> None:
     result = stream.result()
     if result.finish_reason == "length":
         cause = "--max-tokens" if len(result.token_ids) == max_tokens else "the end of the context"
-        console.note(f"[cut short by {cause}]")
+        logger.info(f"[cut short by {cause}]")
 
 
 def open_stdin() -> TextIO:

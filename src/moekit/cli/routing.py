@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -11,6 +12,8 @@ from moekit.cli.model_options import ModelOptions, open_dataset
 from moekit.errors import MoekitError, require_extra
 from moekit.utils import console
 from moekit.utils.output_paths import find_unused_path, require_output_path, stage_output
+
+logger = logging.getLogger(__name__)
 
 
 def routing(
@@ -83,7 +86,7 @@ def routing(
     finally:  # the numbers are not lost with the page
         (print_json if as_json else _summarise)(report.numbers)
     if out:
-        console.note(f"Wrote {out}")
+        logger.info(f"Wrote {out}")
 
 
 def _summarise(n: dict[str, Any]) -> None:

@@ -49,7 +49,7 @@ def _command(task: str, summary: str) -> Callable[..., None]:
 
         install_sigterm_handler()  # so that a scheduler's signal gets a checkpoint too
         result = run_training(task, dry_run=dry_run, **given)
-        if console.silenced:
+        if console.is_silenced():
             return
         if as_json:
             print(json.dumps(result, indent=2))

@@ -1,6 +1,7 @@
 """CSV and TSV files. The `csv` module parses them; this finds the delimiter and the header."""
 
 import csv
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moekit.errors import MoekitError
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 HeaderScorer = Callable[[set[str]], int]
 """Counts the lower-case cells of a row that are column names which the reader is looking for."""
@@ -37,7 +39,7 @@ def read_delimited(
     if not (header := _find_header(opening, score)):
         return
     if any(line.strip(f"{DELIMITERS} \n") for line in opening[: header.first_line - 1]):
-        console.note(f"{path}: the header is on line {header.first_line}; what is above is unused.")
+        logger.info(f"{path}: the header is on line {header.first_line}; what is above is unused.")
     # Columns without a name are called as pandas calls them.
     names = [*header.names]
     for index in (index for index, name in enumerate(header.names) if not name):
@@ -59,7 +61,7 @@ def read_delimited(
             if is_tsv and _are_rows(row_lines, len(names)):
                 raise csv.Error(f"a quoted cell joins {len(row_lines)} lines that look like rows")
             if [cell.strip() for cell in cells] == header.names:
-                console.note(f"{path}, line {line} repeats the header, and is skipped.")
+                logger.info(f"{path}, line {line} repeats the header, and is skipped.")
             elif any(map(str.strip, cells)):
                 row = zip(names, header.names, cells, strict=False)
                 yield line, {name: cell for name, written, cell in row if written or cell.strip()}

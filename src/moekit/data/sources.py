@@ -1,5 +1,6 @@
 """Where records come from: a file, a folder, the hub, or Python objects."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +19,8 @@ from moekit.data.file_formats import (
 )
 from moekit.data.folders import DatasetFolder
 from moekit.errors import MoekitError
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 WITH_SPLIT = re.compile(r"(?P<source>.+?)(:(?P<split>\w[\w.+%:\[\]-]*)|(?P<rows>\[[\d%:-]+\]))")
 
@@ -41,7 +43,7 @@ class DataSource:
         """Tell the user once, however often the source is read."""
         if text not in self._notes:
             self._notes.add(text)
-            console.note(f"{self.name}: {text}.")
+            logger.info(f"{self.name}: {text}.")
 
     def iter_records(self) -> Iterator[Record]:
         """Read the records as they are stored."""

@@ -62,7 +62,8 @@ class DistributedContext:
         """From here on, only the leader gives notes."""
         if dist.is_initialized():
             return
-        console.silenced = not self.is_main
+        if not self.is_main:
+            console.silence()
         back_end = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
         timeout = timedelta(seconds=seconds)
         with explain_lost_rank():

@@ -1,6 +1,7 @@
 """moekit as a model of lm-evaluation-harness. Importing this registers it as `moekit`."""
 
 import inspect
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from moekit.evaluation.perplexity import get_prefix_token_id, perplexity
 from moekit.evaluation.scoring import compute_log_likelihoods, generate_texts
 from moekit.llm import LLM, load
 from moekit.text.chat import PromptEnding
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 MAX_TOKENS = 256
 """Of an answer whose task sets no limit, as in the harness's other back ends."""
@@ -151,13 +153,13 @@ class MoekitLM(TemplateLM):
             else:
                 prompts.append((fitted, options))
         if unused := {name for request in requests for name in request.args[1]} - KNOWN_OPTIONS:
-            console.note(f"These generation options are not applied: {', '.join(sorted(unused))}.")
+            logger.info(f"These generation options are not applied: {', '.join(sorted(unused))}.")
         return generate_texts(self.llm, prompts)
 
     def _fitted(self, context: list[int], following: int) -> list[int]:
         room = max(self.max_length - following, 1)
         if len(context) > room and not self.num_truncated:
-            console.note(f"Some prompts lose their start, to fit in {self.max_length:,} tokens.")
+            logger.info(f"Some prompts lose their start, to fit in {self.max_length:,} tokens.")
         self.num_truncated += len(context) > room
         return context[-room:] or [self.eot_token_id]
 

@@ -1,6 +1,7 @@
 """MT-Bench (Zheng et al., arXiv 2306.05685): two turns, each rated from 1 to 10 by a judge."""
 
 import json
+import logging
 import os
 import re
 import time
@@ -18,6 +19,8 @@ from moekit.evaluation.scoring import generate_texts
 from moekit.llm import LLM
 from moekit.utils import console
 from moekit.utils.output_paths import stage_output
+
+logger = logging.getLogger(__name__)
 
 TEMPERATURES = {"writing": 0.7, "roleplay": 0.7, "stem": 0.1, "humanities": 0.1}
 """The other categories are greedy."""
@@ -147,7 +150,7 @@ def judge_answers(rubric: JudgePrompts, given: Rows, judge: Judge) -> dict[str, 
         try:
             return judge.rate(*prompts)
         except MoekitError as error:
-            console.note(str(error))
+            logger.info(str(error))
             return None
         finally:
             advance(1)

@@ -19,7 +19,8 @@ from moekit.evaluation.local_data import (
 from moekit.evaluation.suite import CODE_EXECUTION_TASKS, PAPER_MODELS, SUITE, Benchmark
 from moekit.llm import LLM
 from moekit.model.transformer import count_parameters
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 Paths = Mapping[str, str | os.PathLike[str]]
 
@@ -57,7 +58,7 @@ def prepare_tasks(
     wanted = list(dict.fromkeys([*names, *data]))
     if not wanted:
         left_out = ["quac", *(() if run_code else CODE_EXECUTION_TASKS)]
-        console.note(f"Leaving out {', '.join(left_out)}: quac needs --data, and code --run-code.")
+        logger.info(f"Leaving out {', '.join(left_out)}: quac needs --data, and code --run-code.")
         wanted = [name for name in SUITE if name not in left_out]
     if not run_code and (unsafe := [name for name in wanted if name in CODE_EXECUTION_TASKS]):
         raise MoekitError(
@@ -97,7 +98,7 @@ def evaluate_task(model: Any, prepared: PreparedTask, limit: int | None) -> dict
     from lm_eval import evaluate
 
     name, benchmark, parts, runs_code = prepared
-    console.note(f"Running {name}…")
+    logger.info(f"Running {name}…")
     with _quiet():
         raw = evaluate(
             model,
@@ -220,13 +221,13 @@ def _with_data(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    logger = logging.getLogger("lm_eval")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    harness_logger = logging.getLogger("lm_eval")
+    level = harness_logger.level
+    harness_logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        harness_logger.setLevel(level)
 
 
 @contextmanager

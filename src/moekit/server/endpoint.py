@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import logging
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,8 @@ from moekit.server.fields import MAX_UNKNOWN_FIELDS, check_unknown_fields
 from moekit.server.metrics import ServerMetrics
 from moekit.server.protocol import MAX_BODY_BYTES, ChatCompletionRequest, OpenAIRequest
 from moekit.server.responses import ChoiceEncoder, ResponseSender, cancel_on_disconnect
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 STALL_SECONDS, BODY_SECONDS = 10, 60
 """The longest pause in a body, and the longest time for all of it."""
@@ -57,7 +59,7 @@ class ServerState:
         for name in fields:
             if name not in self.noted_fields and len(self.noted_fields) < MAX_UNKNOWN_FIELDS:
                 self.noted_fields.add(name)
-                console.note(f"Ignoring the unknown field {name!r} in requests.")
+                logger.info(f"Ignoring the unknown field {name!r} in requests.")
 
 
 @dataclass

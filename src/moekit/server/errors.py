@@ -1,12 +1,14 @@
 """Failures in OpenAI's shape."""
 
+import logging
 import traceback
 from typing import Any
 
 from starlette.responses import JSONResponse
 
 from moekit.errors import MoekitError, SchemaError
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 HEADERS = {
@@ -44,5 +46,5 @@ def to_api_error(error: BaseException) -> ApiError:
     if isinstance(error, MoekitError):
         return ApiError(400 if isinstance(error, SchemaError) else 500, str(error))
     # Where it failed, but not its message, which could quote a prompt.
-    console.note("".join(traceback.format_tb(error.__traceback__)) + type(error).__name__)
+    logger.info("".join(traceback.format_tb(error.__traceback__)) + type(error).__name__)
     return ApiError(500, f"The server failed with {type(error).__name__}. See its log.")

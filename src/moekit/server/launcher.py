@@ -1,6 +1,7 @@
 """The socket, and uvicorn on it."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -15,7 +16,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from moekit.errors import MoekitError
 from moekit.server.auth import AccessPolicy
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 SWITCH_SECONDS = 0.0005
 """The engine needs the GIL many times a step, and waits this long if another thread has it."""
@@ -59,7 +61,7 @@ class GracefulServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.tasks:
-            console.note(f"Stopping. Running requests get {self._deadline.interval:g} s to finish.")
+            logger.info(f"Stopping. Running requests get {self._deadline.interval:g} s to finish.")
         await super().shutdown(sockets)
 
 
@@ -84,11 +86,11 @@ def run_server(
     host, port = listener.getsockname()[:2]
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if access.has_generated_key:
-        console.note(
+        logger.info(
             "Other machines can reach this address, so requests need a key. Set your own with "
             f"--api-key, or run open with --no-api-key.\nAPI key: {access.api_keys[0]}"
         )
-    console.note(f"Chat at {address}, API at {address}/v1")
+    logger.info(f"Chat at {address}, API at {address}/v1")
     server.run([listener])
 
 

@@ -6,6 +6,7 @@ and returns the last step's. With `dry_run`, it returns what it would do.
 
 import atexit
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -26,7 +27,9 @@ from moekit.training.memory import retain_freed_memory
 from moekit.training.plan import TrainingPlan
 from moekit.training.run_folder import RunFolder
 from moekit.training.trainer import Callback, Trainer
-from moekit.utils import console, hardware
+from moekit.utils import hardware
+
+logger = logging.getLogger(__name__)
 
 Out = str | os.PathLike[str] | None
 
@@ -121,9 +124,9 @@ def _carry_out(
     with folder.lock():
         folder.check_same_run(identity)
         if "result" in folder.run_info:
-            console.note(f"{folder.path} holds this run, which has finished.")
+            logger.info(f"{folder.path} holds this run, which has finished.")
             return dict(folder.run_info["result"])
-        console.note(
+        logger.info(
             f"Training {plan.base_model.num_trainable_parameters:,} parameters for {plan.lr_schedule.num_steps:,} steps: "
             f"{footing}; {len(plan.eval_indices):,} examples held out"
         )

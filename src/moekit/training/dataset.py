@@ -1,5 +1,6 @@
 """A run's data: read and checked before it starts, split, and dealt into steps."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +24,9 @@ from moekit.data.reader import (
 from moekit.errors import MoekitError
 from moekit.training.encoding import Example, ExampleEncoder
 from moekit.training.token_store import TokenStore
-from moekit.utils import console, hardware
+from moekit.utils import hardware
+
+logger = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 200
 RECORDS_AT_ONCE = 128
@@ -85,7 +88,7 @@ class TrainingDataset:
             self.eval_indices = np.concatenate([self._read(corpus) for corpus in for_evaluation])
             groups = np.array(self.store.group_hashes)
             if shared := np.isin(groups[self.eval_indices], groups[everything]).sum():
-                console.note(
+                logger.info(
                     f"{shared:,} of --eval-data's {len(self.eval_indices):,} examples have the same "
                     "prompt or text as one in --data, so the scores may be too good."
                 )
@@ -170,7 +173,7 @@ class TrainingDataset:
             raise MoekitError(f"{name} has nothing to train on{notes}. Check the data.")
         unit = {"train": "window", "sft": "example", "dpo": "pair"}[self._task]
         kept = f"{len(store) - first:,} {unit}{'s' * (len(store) - first > 1)}"
-        console.note(f"{name}: {kept}, {store.num_tokens - before:,} tokens{notes}")
+        logger.info(f"{name}: {kept}, {store.num_tokens - before:,} tokens{notes}")
         return np.arange(first, len(store))
 
     def _write_text(self, documents: Iterator[tuple[str, Document]]) -> None:

@@ -1,5 +1,6 @@
 """How a run is going: lines on stderr, and TensorBoard's events."""
 
+import logging
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from moekit.config import ModelConfig
-from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 BARS = "▁▂▃▄▅▆▇█"
 LINE_SECONDS = 5
@@ -59,7 +61,7 @@ class ProgressLogger:
                 seconds=round((now - self._began) / self._taken * (self._steps - step))
             )
             speed = f"{metrics['tokens_per_second']:,.0f} tokens/s, {left} left"
-            console.note(
+            logger.info(
                 f"step {step:,}/{self._steps:,} | {format_metrics(metrics)} | {speed}{bars}"
             )
             self._shown = now
@@ -67,7 +69,7 @@ class ProgressLogger:
     def _warn(self, spreads: np.ndarray) -> None:
         collapsed = {n for n, each in zip(self._layers, spreads, strict=True) if each < COLLAPSED}
         if new := sorted(collapsed - self._collapsed):
-            console.note(
+            logger.info(
                 f"Routing has collapsed in layer {', '.join(map(str, new))}: nearly all tokens "
                 "take the same experts. If that lasts, raise --balance or lower --lr."
             )

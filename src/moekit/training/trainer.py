@@ -1,5 +1,6 @@
 """The loop: steps, held-out scores and checkpoints, from wherever the folder left off."""
 
+import logging
 import math
 import signal
 import threading
@@ -22,6 +23,8 @@ from moekit.training.plan import TrainingPlan
 from moekit.training.run_folder import RunFolder
 from moekit.training.trainable_model import FullTrainableModel, LoraTrainableModel
 from moekit.utils import console
+
+logger = logging.getLogger(__name__)
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -67,7 +70,7 @@ class Trainer:
             self._begin()
         else:
             self._done = self._saved = saved
-            console.note(f"Resuming after step {saved:,}.")
+            logger.info(f"Resuming after step {saved:,}.")
         folder.truncate_metrics(self._done)
         steps, progress = (
             plan.lr_schedule.num_steps,
@@ -91,7 +94,7 @@ class Trainer:
             except KeyboardInterrupt:
                 if self._optimiser.has_finite_weights():
                     self._save()
-                console.note(f"Stopped. The same command resumes after step {self._saved:,}.")
+                logger.info(f"Stopped. The same command resumes after step {self._saved:,}.")
                 raise
         self._require_finite(self._optimiser.has_finite_weights(), "A weight", steps)
         self._learner.save(plan.aux_loss_config, folder.path)
@@ -108,7 +111,7 @@ class Trainer:
         before = self._held_out()
         self._folder.update_run_info(before=before)
         if before:
-            console.note(f"At the start: {format_metrics(before)}")
+            logger.info(f"At the start: {format_metrics(before)}")
 
     def _score_references(self) -> None:
         """In the first epoch's own batches, so that the first step's margins are exactly zero."""

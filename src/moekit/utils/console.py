@@ -1,16 +1,36 @@
-"""Notes and progress, on stderr."""
+"""Log messages and progress bars, both of which go to stderr."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-silenced = False
-"""In every rank of a job but the first."""
+logger = logging.getLogger("moekit")
 
 
-def note(message: str) -> None:
-    if not silenced:
-        print(message, file=sys.stderr, flush=True)
+class _StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up for each message, since a progress bar or a notebook replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def configure_logging() -> None:
+    """Show messages by default, unless the program has configured the `moekit` logger itself."""
+    if not logger.handlers:
+        logger.addHandler(_StderrHandler())
+        logger.propagate = False
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+
+
+def silence() -> None:
+    """Turn off messages and progress bars, as every rank but the main one does."""
+    logger.setLevel(logging.ERROR)
+
+
+def is_silenced() -> bool:
+    return not logger.isEnabledFor(logging.INFO)
 
 
 def format_bytes(count: float) -> str:
@@ -28,8 +48,8 @@ def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    if silenced or not console.is_terminal:
-        note(f"{description}…")
+    if is_silenced() or not console.is_terminal:
+        logger.info("%s…", description)
         yield lambda _: None
         return
     with Progress(console=console, transient=True, redirect_stdout=False) as bar:
@@ -50,7 +70,7 @@ def progress_counter(description: str, unit: str) -> Iterator[Callable[[int], No
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=silenced or not console.is_terminal,
+        disable=is_silenced() or not console.is_terminal,
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda amount: bar.advance(task, amount)

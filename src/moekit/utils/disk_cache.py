@@ -7,6 +7,7 @@ Its checksum is kept beside it, so one that is damaged later is made again.
 
 import errno
 import hashlib
+import logging
 import os
 import re
 import shutil
@@ -23,6 +24,8 @@ from filelock import FileLock, Timeout
 from moekit.errors import MoekitError
 from moekit.utils import console
 from moekit.utils.files import atomic_replace
+
+logger = logging.getLogger(__name__)
 
 PACKAGE = Path(__file__).parents[1]
 OURS = re.compile(r"(?P<name>.+)\.[0-9a-f]{20}\.moekit(\.partial)?")
@@ -93,7 +96,7 @@ def is_verified(path: Path) -> bool:
             return True
     except OSError:
         return False
-    console.note(f"Checking {parse_entry_name(path)} for damage…")
+    logger.info(f"Checking {parse_entry_name(path)} for damage…")
     if is_intact := has_checksum(path):
         with suppress(OSError):  # a read-only cache is checked each time
             note.write_bytes(state)
@@ -115,7 +118,7 @@ def get_or_create(
             if path.exists() and is_valid(path):
                 return path
             if path.exists():
-                console.note(f"{path} is damaged, and is being made again.")
+                logger.info(f"{path} is damaged, and is being made again.")
             for outdated in list_entries(name):
                 _remove(outdated)
             with atomic_replace(path) as partial:
@@ -181,5 +184,5 @@ def _lock(name: str) -> FileLock:
         with lock.acquire(timeout=0):
             pass
     except Timeout:
-        console.note(f"Waiting for another process that is preparing {name}…")
+        logger.info(f"Waiting for another process that is preparing {name}…")
     return lock

@@ -4,6 +4,7 @@ A first run loads the file that it has just written, so it runs the same code as
 """
 
 import functools
+import logging
 import os
 import platform
 import subprocess
@@ -17,8 +18,10 @@ from moekit.backends.cpu.llvm import HOST_TARGET, CpuTarget, JitLibrary, compile
 from moekit.backends.cpu.microkernels import build_microkernel_module
 from moekit.backends.cpu.microkernels.isa import INSTRUCTION_SETS, InstructionSet
 from moekit.errors import MoekitError
-from moekit.utils import console, disk_cache
+from moekit.utils import disk_cache
 from moekit.utils.hardware import child_environment
+
+logger = logging.getLogger(__name__)
 
 
 def supported_isas(target: CpuTarget = HOST_TARGET) -> list[InstructionSet]:
@@ -63,7 +66,7 @@ def load_training_kernels() -> JitLibrary:
 
 def _compile_kernels(modules: list[str]) -> bytes:
     """In a process of its own, which spares this one Numba's memory and the user's settings."""
-    console.note("Compiling the CPU kernels, once…")
+    logger.info("Compiling the CPU kernels, once…")
     environment = {
         key: value for key, value in child_environment().items() if not key.startswith("NUMBA_")
     }

@@ -1,6 +1,7 @@
 """Writing a model as one GGUF file, a parameter at a time."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Iterator
 from functools import lru_cache
@@ -26,8 +27,9 @@ from moekit.quant import BLOCK_SIZE, Shape
 from moekit.quant.formats import BLOCK_FORMATS
 from moekit.text.mistral import MISTRAL_CHAT_TEMPLATE
 from moekit.text.tokenizer import load_eos_ids
-from moekit.utils import console
 from moekit.utils.files import read_json
+
+logger = logging.getLogger(__name__)
 
 TO_FOLDER = "Give a folder as --out."
 NOT_DEFAULTS = (
@@ -87,15 +89,15 @@ def build_gguf_metadata(config: ModelConfig, source: CheckpointSource) -> JsonDi
     metadata |= vocab.to_gguf_metadata(tokenizer, eos_ids, config.vocab_size)
 
     if context < config.max_position_embeddings:
-        console.note(
+        logger.info(
             f"GGUF has no sliding window for this model, so its context is cut from "
             f"{config.max_position_embeddings:,} tokens to the window's {context:,}. A folder keeps all of it."
         )
     accounted = {*hparams.SAMPLING_KEYS, *NOT_DEFAULTS}
     if unstated := [name for name, value in sampling.items() if value and name not in accounted]:
-        console.note(f"GGUF has no place for these generation defaults: {', '.join(unstated)}.")
+        logger.info(f"GGUF has no place for these generation defaults: {', '.join(unstated)}.")
     for loss in vocab.iter_export_warnings(tokenizer, metadata) if tokenizer else ():
-        console.note(loss)
+        logger.info(loss)
     return metadata
 
 
@@ -106,7 +108,7 @@ def write_gguf(path: Path, metadata: JsonDict, encoder: WeightEncoder) -> None:
     rounded = (piece for piece in pieces if encoder.quant_types[piece.parameter] in BLOCK_FORMATS)
     if ragged := {piece.parameter for piece in rounded if piece.shape[-1] % BLOCK_SIZE}:
         encoder.quant_types |= dict.fromkeys(ragged, "f32")  # GGUF has no padding
-        console.note(
+        logger.info(
             f"{len(ragged)} tensors stay in f32, as their rows are not whole blocks of {BLOCK_SIZE}."
         )
     divisors = torch.tensor(keys.pop(hparams.ROPE_FREQS_TENSOR, [])).numpy()

@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +10,9 @@ from moekit.cli.evaluate.options import Seed
 from moekit.cli.formatting import format_number, print_json, print_table
 from moekit.cli.model_options import ModelOptions
 from moekit.errors import MoekitError
-from moekit.utils import console
 from moekit.utils.output_paths import require_output_path
+
+logger = logging.getLogger(__name__)
 
 
 def mt_bench(
@@ -57,7 +59,7 @@ def mt_bench(
     elif out:
         given = generate_answers(ModelOptions.from_context(command).load(), questions, seed)
         save_answers(given, out, overwrite)
-        console.note(f"Wrote {out}. To judge it another time, give it as --answers.")
+        logger.info(f"Wrote {out}. To judge it another time, give it as --answers.")
     result = {"answers": str(out or answers), "questions": len(questions)}
     if judge_url and rubric:
         result |= judge_answers(rubric, given, Judge(judge_url, judge_model, judge_key))
