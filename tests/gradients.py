@@ -1,4 +1,4 @@
-"""Checks of a training back end against autograd through the reference's plain loops."""
+"""Checks a training backend's outputs and gradients against autograd through the reference."""
 
 import torch
 import torch.nn.functional as F
@@ -8,86 +8,94 @@ from moekit.ops.reference import REFERENCE
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
 ROUTINGS = {
-    "spread": lambda tokens, experts: torch.rand(tokens, experts).argsort()[:, :3],
-    "one takes all": lambda tokens, experts: torch.full((tokens, 1), experts - 2),
-    "some skipped": lambda tokens, experts: torch.randint(-1, 2, (tokens, 2)),
-    "all skipped": lambda tokens, experts: torch.full((tokens, 2), -1),
+    "spread": lambda num_tokens, num_experts: torch.rand(num_tokens, num_experts).argsort()[:, :3],
+    "one takes all": lambda num_tokens, num_experts: torch.full((num_tokens, 1), num_experts - 2),
+    "some skipped": lambda num_tokens, num_experts: torch.randint(-1, 2, (num_tokens, 2)),
+    "all skipped": lambda num_tokens, num_experts: torch.full((num_tokens, 2), -1),
 }
 
 
 def assert_gradients_match(ops, run, tensors, rounded=()):
-    """`run(ops, *tensors)` gives outputs. The `rounded` tensors reach `ops` in its own type."""
-    tensors = [t.to(ops.dtype).float() for t in tensors]
+    """Compare `run(ops, *tensors)` with the reference, and return its outputs and then gradients.
+
+    `rounded` holds the indices of the tensors that are cast to the backend's compute dtype.
+    """
+    tensors = [tensor.to(ops.dtype).float() for tensor in tensors]
     results = []
-    for back_end in (REFERENCE, ops):
-        device = getattr(back_end, "device", "cpu")
-        leaves = [t.to(device, copy=True).requires_grad_() for t in tensors]
-        dtype = getattr(back_end, "dtype", torch.float32)
-        outputs = run(back_end, *(t.to(dtype) if i in rounded else t for i, t in enumerate(leaves)))
+    for backend in (REFERENCE, ops):
+        device = getattr(backend, "device", "cpu")
+        dtype = getattr(backend, "dtype", torch.float32)
+        leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in tensors]
+        inputs = [leaf.to(dtype) if i in rounded else leaf for i, leaf in enumerate(leaves)]
+        outputs = run(backend, *inputs)
         torch.manual_seed(1)
-        total = sum((y.float() * torch.randn(y.shape).to(device)).sum() for y in outputs)
-        if total.requires_grad:
-            total.backward()
-        gradients = [torch.zeros_like(t) if t.grad is None else t.grad for t in leaves]
+        loss = sum((y.float() * torch.randn(y.shape).to(device)).sum() for y in outputs)
+        if loss.requires_grad:
+            loss.backward()
+        gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
         results.append([each.detach().float().cpu() for each in (*outputs, *gradients)])
-    for index, (expected, ours) in enumerate(zip(*results, strict=True)):
-        assert (ours - expected).abs().max() <= TOLERANCE[ops.dtype] * expected.abs().max(), index
+    for index, (expected, actual) in enumerate(zip(*results, strict=True)):
+        assert (actual - expected).abs().max() <= TOLERANCE[ops.dtype] * expected.abs().max(), index
     return results[1]
 
 
-def check_experts(ops, routing, rank, tokens=45, width=72, hidden=40, experts=5):
+def check_experts(ops, routing, lora_rank, tokens=45, width=72, hidden=40, experts=5):
+    """Check the experts, with LoRA weights unless the rank is 0. Idle ones get no gradient."""
     torch.manual_seed(0)
     ids = ROUTINGS[routing](tokens, experts)
-    shapes = [(hidden, width), (hidden, width), (width, hidden)]
-    shapes += [(rank, width), (2 * hidden, rank), (rank, hidden), (width, rank)] * bool(rank)
+    shapes = [(2 * hidden, width), (width, hidden)]
+    if lora_rank:
+        shapes += [(lora_rank, width), (2 * hidden, lora_rank)]
+        shapes += [(lora_rank, hidden), (width, lora_rank)]
     tensors = [torch.randn(tokens, width), torch.rand(ids.shape)]
     tensors += [torch.randn(experts, *shape) / shape[1] ** 0.5 for shape in shapes]
 
-    def run(back_end, x, gates, *stacks):
-        factors = (LoraWeights(*stacks[3:5]), LoraWeights(*stacks[5:])) if rank else ()
-        weights = ExpertWeights(*stacks[:3], None, *factors)
-        return [back_end.experts(x, weights, Routing(ids.to(x.device), gates, None))]
+    def run(backend, x, gates, gate_up, down, *lora):
+        loras = (LoraWeights(*lora[:2]), LoraWeights(*lora[2:])) if lora else ()
+        weights = ExpertWeights(gate_up, down, None, *loras)
+        return [backend.experts(x, weights, Routing(ids.to(x.device), gates, None))]
 
-    _, _, _, *of_weights = assert_gradients_match(ops, run, tensors, rounded=[0])
+    _, _, _, *weight_gradients = assert_gradients_match(ops, run, tensors, rounded=[0])
     idle = [expert for expert in range(experts) if expert not in ids]
-    assert all((gradient[idle] == 0).all() for gradient in of_weights)
+    assert all((gradient[idle] == 0).all() for gradient in weight_gradients)
 
 
-def check_rows(ops, tokens=70, width=50):
+def check_rows(ops, num_tokens=70, hidden_size=50):
+    """Check the row-wise operations: RMSNorm, with and without a residual addition, and RoPE."""
     torch.manual_seed(0)
-    stream, branch, gain = (
-        torch.randn(tokens, width),
-        torch.randn(tokens, width),
-        torch.randn(width),
-    )
-    assert_gradients_match(
-        ops,
-        lambda o, x, y, w: o.add_rms_norm(x, y, 0.4, w, 1e-5),
-        [stream, branch, gain],
-        rounded=[1],
-    )
-    assert_gradients_match(ops, lambda o, x, w: o.add_rms_norm(x, None, 1, w, 1e-5), [stream, gain])
-    rotations = REFERENCE.rope_cos_sin(torch.arange(tokens), torch.rand(20))
-    assert_gradients_match(
-        ops,
-        lambda o, heads: [o.apply_rope(heads, rotations.to(heads.device), 3)],
-        [torch.randn(tokens, 5, 40)],
-        rounded=[0],
-    )
+    residual = torch.randn(num_tokens, hidden_size)
+    hidden = torch.randn(num_tokens, hidden_size)
+    weight = torch.randn(hidden_size)
+    cos_sin = REFERENCE.rope_cos_sin(torch.arange(num_tokens), torch.rand(20))
+
+    def add_and_norm(backend, residual, hidden, weight):
+        return backend.add_rms_norm(residual, hidden, 0.4, weight, 1e-5)
+
+    def norm(backend, residual, weight):
+        return backend.add_rms_norm(residual, None, 1, weight, 1e-5)
+
+    def rope(backend, heads):
+        return [backend.apply_rope(heads, cos_sin.to(heads.device), 3)]
+
+    assert_gradients_match(ops, add_and_norm, [residual, hidden, weight], rounded=[1])
+    assert_gradients_match(ops, norm, [residual, weight])
+    assert_gradients_match(ops, rope, [torch.randn(num_tokens, 5, 40)], rounded=[0])
 
 
-def check_loss(ops, tokens=150, width=24, vocabulary=211):
+def check_loss(ops, num_tokens=150, hidden_size=24, vocab_size=211):
+    """Check the fused LM head and cross-entropy, over several chunks of tokens."""
     torch.manual_seed(0)
-    targets, weights = torch.randint(vocabulary, (tokens,)), torch.rand(tokens)
-    ops.max_logits_per_chunk = 64 * vocabulary
+    targets = torch.randint(vocab_size, (num_tokens,))
+    weights = torch.rand(num_tokens)
+    ops.max_logits_per_chunk = 64 * vocab_size
 
-    def run(back_end, x, head):
-        if back_end is ops:
+    def run(backend, x, head):
+        if backend is ops:
             return ops.linear_cross_entropy(
                 x, head, targets.to(x.device), weights.to(x.device), 0.5
             )
         losses = F.cross_entropy(x @ head.T * 0.5, targets, reduction="none")
         return losses @ weights, losses.detach()
 
-    tensors = [torch.randn(tokens, width), torch.randn(vocabulary, width) / 2]
+    tensors = [torch.randn(num_tokens, hidden_size), torch.randn(vocab_size, hidden_size) / 2]
     assert_gradients_match(ops, run, tensors, rounded=[0])

@@ -1,4 +1,4 @@
-"""Whole matrices into panels, and back."""
+"""Packs whole matrices for the CPU kernels, and unpacks them independently of moekit's own code."""
 
 import numpy as np
 
@@ -9,34 +9,40 @@ from moekit.quant.formats import QuantizedMatrix
 from moekit.quant.rtn import quantize
 
 
-def rounded(rows, kind):
-    """Only files have `q4m`, so its blocks are those of `q4`, shifted by up to a step."""
-    if kind != "q4m":
-        return quantize(rows, kind)
-    _, codes, scales = quantize(rows, "q4")
-    minima = scales * np.random.default_rng(0).uniform(-9, -7, scales.shape).astype(np.float16)
-    return QuantizedMatrix(kind, codes, np.concatenate([scales, minima], -1))
+def _quantize(matrix, quant_type):
+    """moekit cannot write `q4_1`, so its blocks are those of `q4`, shifted by up to one level."""
+    if quant_type != "q4_1":
+        return quantize(matrix, quant_type)
+    _, codes, scales = quantize(matrix, "q4")
+    mins = scales * np.random.default_rng(0).uniform(-9, -7, scales.shape).astype(np.float16)
+    return QuantizedMatrix(quant_type, codes, np.concatenate([scales, mins], -1))
 
 
-def pack(values, kind):
-    matrices = values.reshape(-1, *values.shape[-2:])
-    data = aligned_zeros((len(matrices), packed_matrix_bytes(values.shape, kind)), np.uint8)
-    for target, rows in zip(data, matrices, strict=True):
-        for offset, piece in pack_rows(rounded(rows, kind), 0, values.shape):
+def pack(values, quant_type, num_parts=1):
+    """Quantise and pack a matrix or a stack. A fused `gate_up` weight has two parts."""
+    parts = values.reshape(-1, values.shape[-2] // num_parts, values.shape[-1])
+    data = aligned_zeros((len(parts), packed_matrix_bytes(parts.shape, quant_type)), np.uint8)
+    for target, matrix in zip(data, parts, strict=True):
+        for offset, piece in pack_rows(_quantize(matrix, quant_type), 0, parts.shape):
             target[offset : offset + piece.nbytes] = piece.reshape(-1).view(np.uint8)
-    return PackedWeight(data, values.shape, kind)
+    data = data.reshape(len(parts) // num_parts, -1)
+    return PackedWeight(data, values.shape, quant_type, num_parts=num_parts)
 
 
-def unpack(panels):
-    """The float32 values that the codes stand for."""
-    (*stack, rows, width), (factors, codes) = panels.shape, panels.scales_and_codes()
-    scales, *minima = np.moveaxis(factors.astype(np.float32), -2, 0)
-    steps = codes.reshape(len(codes), NUM_PLANES, *scales.shape[1:3], -1, PANEL_SIZE, 1, 4)
-    if panels.bits == 4:
-        steps = np.concatenate([steps & 15, steps >> 4], -2)
-    levels = (
-        steps.transpose(0, 2, 5, 3, 4, 1, 6, 7).reshape(*scales.mT.shape, -1).astype(np.float32)
-    )
-    starts = minima[0] if minima else -(2 ** (panels.bits - 1)) * scales
-    values = levels * scales.mT[..., None] + starts.mT[..., None]
-    return values.reshape(*stack, pad_to_panel(rows), -1)[..., :rows, :width]
+def unpack(weight):
+    """Dequantise a `PackedWeight` to float32."""
+    return np.concatenate([_unpack_part(part) for part in weight.split()], -2)
+
+
+def _unpack_part(weight):
+    *stack_shape, out_features, in_features = weight.shape
+    block_params, codes = weight.scales_and_codes()
+    scales, *mins = np.moveaxis(block_params.astype(np.float32), -2, 0)
+    k_steps = codes.reshape(len(codes), NUM_PLANES, *scales.shape[1:3], -1, PANEL_SIZE, 1, 4)
+    if weight.bits == 4:
+        k_steps = np.concatenate([k_steps & 15, k_steps >> 4], -2)
+    levels = k_steps.transpose(0, 2, 5, 3, 4, 1, 6, 7).reshape(*scales.mT.shape, -1)
+    offsets = mins[0] if mins else -(2 ** (weight.bits - 1)) * scales
+    values = levels.astype(np.float32) * scales.mT[..., None] + offsets.mT[..., None]
+    padded = values.reshape(*stack_shape, pad_to_panel(out_features), -1)
+    return padded[..., :out_features, :in_features]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from checkpoints import FAMILIES, tokens
-from isas import RUNNABLE, tiles_of
+from isas import RUNNABLE, get_microkernels
 
 import moekit
 
@@ -37,7 +37,7 @@ def test_window_across_spans(small, weights):
 
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_instruction_sets(small, weights, name, monkeypatch):
-    folder, ids, tiles = small("qwen2_moe").folder, tokens(300), tiles_of(name)
+    folder, ids, tiles = small("qwen2_moe").folder, tokens(300), get_microkernels(name)
     expected = moekit.load(folder, weights).logits(ids)
     monkeypatch.setattr("moekit.backends.cpu.jit.load_microkernels", lambda _: tiles)
     for step_tokens in (3, 512):

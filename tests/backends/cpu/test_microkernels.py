@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from isas import RUNNABLE, tiles_of
+from isas import RUNNABLE, get_microkernels
 from llvmlite import binding
 from packing import pack, unpack
 
@@ -123,7 +123,7 @@ class Script:
 
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_tiles(name):
-    script, tiles = Script(), tiles_of(name)
+    script, tiles = Script(), get_microkernels(name)
     base = script.memory.ctypes.data
     for symbol, *arguments in script.calls:
         function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(tiles[symbol])
