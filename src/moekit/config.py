@@ -1,6 +1,6 @@
-"""One description of a model's shape, which covers every family."""
+"""`ModelConfig`, which describes the architecture of a model of any family."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -32,7 +32,11 @@ OPTIONAL_FIELDS = ("activation", "local_experts")
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Slow rotations are divided by `factor`: all of them, or Llama 3's blend by wavelength."""
+    """Linear RoPE scaling, which divides every frequency by `factor`, or Llama 3's variant.
+
+    Llama 3 leaves wavelengths below `short_wavelength` alone, scales those above `long_wavelength`,
+    and blends between the two.
+    """
 
     factor: float
     short_wavelength: float = 0.0
@@ -41,6 +45,8 @@ class RopeScaling:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """A family's file in `checkpoint/families/` fills this in from `config.json`."""
+
     family: str
     vocab_size: int
     hidden_size: int
@@ -54,7 +60,7 @@ class ModelConfig:
     head_dim: int
     rope_theta: float = 1e6
     rope_scaling: RopeScaling | None = None
-    sliding_windows: tuple[int | None, ...] = (None,)  # repeated over the layers
+    sliding_windows: tuple[int | None, ...] = (None,)  # The pattern repeats over the layers.
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: Literal["head", "projection"] | None = None
@@ -64,15 +70,15 @@ class ModelConfig:
     top_k: int = 0
     moe_intermediate_size: int = 0
     norm_topk_prob: bool = True
-    shared_intermediate_size: int = 0
+    shared_intermediate_size: int = 0  # This is the total over all shared experts.
     shared_expert_gate: bool = False
     router_bias: bool = False
-    hash_routing: bool = False  # a token's id alone decides its expert
+    hash_routing: bool = False  # A token's id alone decides its expert.
     dense_layers: tuple[int, ...] = ()
-    intermediate_size: int = 0
+    intermediate_size: int = 0  # This is the size of the FFN in the dense layers.
 
     embedding_scale: float = 1.0
-    attention_scale: float | None = None  # by default, one over the root of the head size
+    attention_scale: float | None = None  # The default is `head_dim ** -0.5`.
     residual_scale: float = 1.0
     logit_scale: float = 1.0
 
@@ -80,35 +86,29 @@ class ModelConfig:
     local_experts: int | None = None  # Under expert parallelism, this rank holds only so many.
 
     def __post_init__(self) -> None:
-        sizes = [
-            "vocab_size",
-            "hidden_size",
-            "num_layers",
-            "max_position_embeddings",
-            "num_heads",
-            "num_kv_heads",
-            "head_dim",
-        ]
-        sizes += ["norm_eps", "rope_theta"]
-        sizes += ["intermediate_size"] if self.dense_layers else []
-        sizes += ["num_experts", "top_k", "moe_intermediate_size"] if self.num_moe_layers else []
-        faults = [
-            f"{name} is {getattr(self, name)}" for name in sizes if not getattr(self, name) > 0
-        ]
-        if self.num_kv_heads > 0 and self.num_heads % self.num_kv_heads:
-            faults.append(
-                f"{self.num_heads} heads cannot share {self.num_kv_heads} key-value heads"
-            )
+        if fault := next(self._iter_faults(), None):
+            raise MoekitError(f"The model's shape is impossible: {fault}. Correct its config.")
+
+    def _iter_faults(self) -> Iterator[str]:
+        positive = ["vocab_size", "hidden_size", "num_layers", "max_position_embeddings"]
+        positive += ["num_heads", "num_kv_heads", "head_dim", "norm_eps", "rope_theta"]
+        if self.dense_layers:
+            positive += ["intermediate_size"]
+        if self.num_moe_layers:
+            positive += ["num_experts", "top_k", "moe_intermediate_size"]
+        for name in positive:
+            if not getattr(self, name) > 0:
+                yield f"{name} is {getattr(self, name)}"
+        if self.num_heads % self.num_kv_heads:
+            yield f"{self.num_heads} heads cannot share {self.num_kv_heads} key-value heads"
         if self.head_dim % 2:
-            faults.append(f"RoPE cannot pair up a head of size {self.head_dim}")
+            yield f"RoPE cannot pair up a head of size {self.head_dim}"
         if self.top_k > self.num_experts:
-            faults.append(f"{self.top_k} experts cannot be chosen from {self.num_experts}")
+            yield f"{self.top_k} experts cannot be chosen from {self.num_experts}"
         if any(window is not None and window < 1 for window in self.sliding_windows):
-            faults.append("the sliding window is not positive")
+            yield "the sliding window is not positive"
         if self.activation not in ("silu", "gelu_tanh"):
-            faults.append(f"the activation {self.activation!r} is not silu or gelu_tanh")
-        if faults:
-            raise MoekitError(f"The model's shape is impossible: {faults[0]}. Correct its config.")
+            yield f"the activation {self.activation!r} is not silu or gelu_tanh"
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "ModelConfig":
@@ -135,7 +135,7 @@ class ModelConfig:
 
     @property
     def num_local_experts(self) -> int:
-        """Those of a layer whose weights this process has."""
+        """The number of each layer's experts whose weights this process holds."""
         return self.num_experts if self.local_experts is None else self.local_experts
 
     def sliding_window(self, layer: int) -> int | None:

@@ -1,1 +1,1 @@
-"""The mathematics, once, for every family and back end."""
+"""The model definition, which every family and every backend shares."""

@@ -1,4 +1,4 @@
-"""Low-rank adaptation: `W + scale * B @ A`, where only `A` and `B` are trained."""
+"""Low-rank adaptation (LoRA): `W + scale * B @ A`, where only `A` and `B` are trained."""
 
 from collections.abc import Mapping
 
@@ -10,22 +10,23 @@ from moekit.ops.interface import LoraWeights
 
 
 class LoraLayer(nn.Module):
-    """Runs of a matrix's rows may have factors of their own, as queries, keys and values do.
+    """The trainable LoRA weights of one parameter.
 
-    `parts` gives them by their first row. They act as one pair, whose `B` has blocks of zeros.
+    Each part of a fused parameter, such as Q, K and V, may have its own pair, and `parts` lists
+    them by their first row. They act as one pair whose `B` is block-diagonal.
     """
 
-    def __init__(self, parts: Mapping[int, LoraWeights], rows: int, scale: float) -> None:
+    def __init__(self, parts: Mapping[int, LoraWeights], num_rows: int, scale: float) -> None:
         super().__init__()
         self.a = nn.ParameterList(part.a for part in parts.values())
         self.b = nn.ParameterList(part.b for part in parts.values())
-        self.firsts, self.rows, self.scale = list(parts), rows, scale
+        self.first_rows, self.num_rows, self.scale = list(parts), num_rows, scale
 
     def forward(self) -> LoraWeights:
-        if len(self.a) == 1 and self.b[0].shape[-2] == self.rows:
+        if len(self.a) == 1 and self.b[0].shape[-2] == self.num_rows:
             return LoraWeights(self.a[0], self.b[0] * self.scale)
-        placed = [
-            F.pad(b, (0, 0, first, self.rows - first - b.shape[-2]))
-            for first, b in zip(self.firsts, self.b, strict=True)
+        padded = [
+            F.pad(b, (0, 0, first_row, self.num_rows - first_row - b.shape[-2]))
+            for first_row, b in zip(self.first_rows, self.b, strict=True)
         ]
-        return LoraWeights(torch.cat([*self.a], -2), torch.cat(placed, -1) * self.scale)
+        return LoraWeights(torch.cat(list(self.a), -2), torch.cat(padded, -1) * self.scale)

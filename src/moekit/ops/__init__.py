@@ -1,4 +1,4 @@
-"""The few operations that the model calls, and the back ends that provide them."""
+"""The operations that the model calls, their arguments, and their reference implementation."""
 
 PAGE_SIZE = 64
-"""Tokens in a page of the key-value cache."""
+"""The number of tokens in a page of the KV cache."""

@@ -1,6 +1,6 @@
-"""What one forward pass is given."""
+"""The input of one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -13,40 +13,40 @@ from moekit.ops.kv_cache import KVCache
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """The consecutive tokens of one sequence that a step computes, in prefill or in decode."""
 
     token_ids: Sequence[int]
-    start: int = 0  # the first token's position
-    pages: Sequence[int] = ()  # the sequence's cache pages, from position 0
-    num_logits: int = 1  # how many of the last tokens want logits
-    routing_rule: np.ndarray | None = None  # for `Steering`; by default, the model's own routing
+    start: int = 0  # This is the position of the first token.
+    pages: Sequence[int] = ()  # These are the sequence's KV cache pages, from position 0.
+    num_logits: int = 1  # This many of the last tokens need logits.
+    routing_rule: np.ndarray | None = None  # This is one of `RoutingOverride.rules`.
 
 
 class RoutingOverride(NamedTuple):
-    """Rules that change some rows' routing. For each layer, a rule holds the number of experts to
-    choose, and then a 1 for each expert that may not be."""
+    """Changes the routing of some tokens in a batch.
 
-    rules: Tensor  # uint8 [rules, layers, 1 + experts]
-    rule_indices: Tensor  # each token's rule, or -1
-    max_top_k: int  # chosen under any rule
+    For each layer, a rule holds the top-k to use, followed by a 1 for each disabled expert.
+    """
+
+    rules: Tensor  # uint8 [num_rules, num_layers, 1 + num_experts]
+    rule_indices: Tensor  # Each token has the index of its rule, or -1 for the model's own routing.
+    max_top_k: int  # This is the largest top-k in any rule.
     layer: int = 0
 
     @classmethod
     def from_chunks(cls, chunks: Sequence[Chunk]) -> "RoutingOverride | None":
-        steered = [index for index, chunk in enumerate(chunks) if chunk.routing_rule is not None]
-        if not steered:
+        overridden = [i for i, chunk in enumerate(chunks) if chunk.routing_rule is not None]
+        if not overridden:
             return None
-        rules, picks = (
-            np.array([chunks[index].routing_rule for index in steered]),
-            np.full(len(chunks), -1),
-        )
-        picks[steered] = range(len(steered))
-        picks = picks.repeat([len(chunk.token_ids) for chunk in chunks])
-        return cls(torch.from_numpy(rules), torch.from_numpy(picks), int(rules[..., 0].max()))
+        rules = np.array([chunks[i].routing_rule for i in overridden])
+        by_chunk = np.full(len(chunks), -1)
+        by_chunk[overridden] = range(len(overridden))
+        by_token = by_chunk.repeat([len(chunk.token_ids) for chunk in chunks])
+        return cls(torch.from_numpy(rules), torch.from_numpy(by_token), int(rules[..., 0].max()))
 
 
 class RoutingLimits(NamedTuple):
-    """What a back end sizes its buffers for."""
+    """The largest `RoutingOverride` for which a backend allocates buffers."""
 
     num_layers: int
     num_experts: int
@@ -55,16 +55,17 @@ class RoutingLimits(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """All tokens of a step on one axis. Sequence `s` is rows `bounds[s]` up to `bounds[s + 1]`.
+    """All of a step's tokens on one axis, with no padding.
 
-    With a cache, its pages are `pages[page_bounds[s] : page_bounds[s + 1]]`, and they hold its
-    earlier positions. Without one, every sequence is whole.
+    Sequence `s` has the rows from `cu_seqlens[s]` up to `cu_seqlens[s + 1]`. With a KV cache, its
+    pages are `page_table[page_indptr[s] : page_indptr[s + 1]]`, and they hold its earlier
+    positions. Without one, every sequence must be whole.
     """
 
     input_ids: Tensor
     positions: Tensor
     cu_seqlens: Tensor
-    logits_indices: Tensor | None = None  # the rows that want logits; by default, all
+    logits_indices: Tensor | None = None  # These rows need logits. The default is all of them.
     page_table: Tensor | None = None
     page_indptr: Tensor | None = None
     kv_cache: KVCache | None = None
@@ -72,33 +73,27 @@ class Batch:
 
     @classmethod
     def from_input_ids(cls, ids: Tensor) -> "Batch":
-        """Whole sequences of equal length, as `[..., tokens]`."""
-        length, rows = ids.shape[-1], torch.arange(ids.numel() + 1, device=ids.device)
-        return cls(ids.flatten(), rows[:-1] % length, rows[::length])
+        """Build a batch of whole sequences of equal length, from `[..., seq_len]` token ids."""
+        seq_len = ids.shape[-1]
+        rows = torch.arange(ids.numel() + 1, device=ids.device)
+        return cls(ids.flatten(), positions=rows[:-1] % seq_len, cu_seqlens=rows[::seq_len])
 
     @classmethod
     def from_chunks(cls, chunks: Sequence[Chunk], cache: KVCache | None = None) -> "Batch":
-        bounds = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
-        fields = (
-            chain(*(chunk.token_ids for chunk in chunks)),
-            chain(*(range(chunk.start, chunk.start + len(chunk.token_ids)) for chunk in chunks)),
-            bounds,
-            chain(
-                *(range(end - c.num_logits, end) for c, end in zip(chunks, bounds[1:], strict=True))
-            ),
-            chain(*(chunk.pages for chunk in chunks)),
-            [0, *accumulate(len(chunk.pages) for chunk in chunks)],
-        )
-        ids, positions, ends, wanted, pages, page_bounds = (
-            torch.from_numpy(np.fromiter(field, np.int64)) for field in fields
-        )
+        ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
         return cls(
-            ids,
-            positions,
-            ends,
-            wanted,
-            pages,
-            page_bounds,
-            cache,
-            RoutingOverride.from_chunks(chunks),
+            input_ids=_concatenate(chunk.token_ids for chunk in chunks),
+            positions=_concatenate(range(c.start, c.start + len(c.token_ids)) for c in chunks),
+            cu_seqlens=_concatenate([[0], ends]),
+            logits_indices=_concatenate(
+                range(end - chunk.num_logits, end) for chunk, end in zip(chunks, ends, strict=True)
+            ),
+            page_table=_concatenate(chunk.pages for chunk in chunks),
+            page_indptr=_concatenate([[0], accumulate(len(chunk.pages) for chunk in chunks)]),
+            kv_cache=cache,
+            routing_override=RoutingOverride.from_chunks(chunks),
         )
+
+
+def _concatenate(runs: Iterable[Iterable[int]]) -> Tensor:
+    return torch.from_numpy(np.fromiter(chain.from_iterable(runs), np.int64))

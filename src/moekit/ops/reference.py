@@ -1,4 +1,8 @@
-"""The operations in plain PyTorch: any device, differentiable, and the specification."""
+"""The reference implementation of every operation, in plain PyTorch.
+
+It is differentiable, runs on any device, and is the specification that each kernel is tested
+against. `interface.py` documents the operations.
+"""
 
 from collections.abc import Callable
 from itertools import groupby
@@ -61,35 +65,38 @@ class ReferenceOps:
         qk_norms: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         if qk_norms:
-            q, k, v = qkv.split(
-                [n * spec.head_dim for n in (spec.num_heads, *[spec.num_kv_heads] * 2)], 1
-            )
-            q, k = (_rms_norm(x, w, spec.norm_eps) for x, w in zip((q, k), qk_norms, strict=True))
+            q_norm, k_norm = qk_norms
+            kv_size = spec.num_kv_heads * spec.head_dim
+            q, k, v = qkv.split([spec.num_heads * spec.head_dim, kv_size, kv_size], 1)
+            q, k = _rms_norm(q, q_norm, spec.norm_eps), _rms_norm(k, k_norm, spec.norm_eps)
             qkv = torch.cat([q, k, v], 1)
         if spec.clip_qkv is not None:
             qkv = qkv.clamp(-spec.clip_qkv, spec.clip_qkv)
-        heads = self.apply_rope(
-            qkv.unflatten(1, (-1, spec.head_dim)), cos_sin, spec.num_heads + spec.num_kv_heads
-        )
+        heads = qkv.unflatten(1, (-1, spec.head_dim))
+        heads = self.apply_rope(heads, cos_sin, spec.num_heads + spec.num_kv_heads)
         return self.attend(heads, batch, spec)
 
-    def attend(self, heads: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
-        """Whole sequences of one length attend side by side."""
-        lengths, outputs = batch.cu_seqlens.diff().tolist(), []
-        runs = (
-            [[*run] for _, run in groupby(lengths)] if batch.kv_cache is None else [*zip(lengths)]
-        )
-        for index, rows in enumerate(heads.split([sum(run) for run in runs])):
-            q, kv = rows.unflatten(0, (len(runs[index]), -1)).tensor_split([spec.num_heads], 2)
-            k, v = _with_history(kv, batch, index, spec.layer).chunk(2, 2)
-            outputs.append(_attend(q, k, v, spec).reshape(len(rows), -1))
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    def apply_rope(self, heads: Tensor, cos_sin: Tensor, num_rotated: int) -> Tensor:
+        """Rotate each token's first `num_rotated` heads, in pairs `(i, i + head_dim / 2)`."""
+        x1, x2 = heads[:, :num_rotated].chunk(2, -1)
+        cos, sin = cos_sin[:, None].chunk(2, -1)
+        rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], -1)
+        return torch.cat([rotated.to(heads.dtype), heads[:, num_rotated:]], 1)
 
-    def apply_rope(self, heads: Tensor, rotations: Tensor, count: int) -> Tensor:
-        """RoPE on the first `count` of each token's heads."""
-        (first, second), (cos, sin) = heads[:, :count].chunk(2, -1), rotations[:, None].chunk(2, -1)
-        turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-        return torch.cat([turned.to(heads.dtype), heads[:, count:]], 1)
+    def attend(self, heads: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
+        """Attend over `[num_tokens, heads, head_dim]`, which holds Q's heads, then K's and V's."""
+        seq_lens = batch.cu_seqlens.diff().tolist()
+        if batch.kv_cache is None:  # Whole sequences of one length can attend in one call.
+            groups = [list(group) for _, group in groupby(seq_lens)]
+        else:
+            groups = [[seq_len] for seq_len in seq_lens]
+        outputs = []
+        for index, rows in enumerate(heads.split([sum(group) for group in groups])):
+            q, kv = rows.unflatten(0, (len(groups[index]), -1)).tensor_split([spec.num_heads], 2)
+            k, v = _update_kv_cache(kv, batch, index, spec.layer).chunk(2, 2)
+            output = _causal_attention(q, k, v, spec.scale, spec.sliding_window)
+            outputs.append(output.reshape(len(rows), -1))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def route(
         self,
@@ -103,10 +110,10 @@ class ReferenceOps:
         scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
         ranking = (logits if bias is None else scores + bias).detach()
         if override is None:
-            ids = _ranked(ranking)[:, spec.skip_top_k : spec.skip_top_k + spec.top_k]
+            ids = _argsort_descending(ranking)[:, spec.skip_top_k : spec.skip_top_k + spec.top_k]
             gates = scores.gather(-1, ids)
         else:
-            ids = _steered(ranking, spec.top_k, override, spec.skip_top_k)
+            ids = _overridden_top_k(ranking, spec, override)
             gates = scores.gather(-1, ids.clamp(min=0)) * (ids >= 0)
         if spec.renormalize:
             gates = gates / gates.sum(-1, keepdim=True)
@@ -139,8 +146,8 @@ class ReferenceOps:
             tokens, choices = torch.where(slots == slot)
             gates = routing.gates[tokens, choices, None]
             outputs[tokens, choices] = network(slot, x[tokens]) * gates
-        first = torch.zeros_like(x) if add_to is None else add_to
-        return sum(outputs.unbind(1), first).to(x.dtype)
+        start = torch.zeros_like(x) if add_to is None else add_to
+        return sum(outputs.unbind(1), start).to(x.dtype)
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
@@ -159,26 +166,28 @@ def _unbind(stack: Weight) -> Weight:
     return stack.unbind() if isinstance(stack, Tensor) else stack
 
 
-def _ranked(merits: Tensor) -> Tensor:
-    return merits.argsort(dim=-1, descending=True, stable=True)
+def _argsort_descending(ranking: Tensor) -> Tensor:
+    return ranking.argsort(dim=-1, descending=True, stable=True)
 
 
-def _steered(merits: Tensor, chosen: int, steering: RoutingOverride, passed_over: int) -> Tensor:
-    picks = steering.rule_indices
-    rules, is_steered = steering.rules[picks, steering.layer], picks[:, None] >= 0
-    allowed = merits.masked_fill(is_steered & rules[:, 1:].bool(), -torch.inf)
-    ids = _ranked(allowed)[:, passed_over : passed_over + max(chosen, steering.max_top_k)]
-    counts = torch.where(is_steered, rules[:, :1], chosen)
-    return ids.masked_fill(torch.arange(ids.shape[1], device=ids.device) >= counts, -1)
+def _overridden_top_k(ranking: Tensor, spec: RouterSpec, override: RoutingOverride) -> Tensor:
+    """Return each token's expert ids, padded with -1 to the largest top-k in the batch."""
+    rules = override.rules[override.rule_indices, override.layer]
+    has_rule = override.rule_indices[:, None] >= 0
+    allowed = ranking.masked_fill(has_rule & rules[:, 1:].bool(), -torch.inf)
+    max_top_k = max(spec.top_k, override.max_top_k)
+    ids = _argsort_descending(allowed)[:, spec.skip_top_k : spec.skip_top_k + max_top_k]
+    top_k = torch.where(has_rule, rules[:, :1], spec.top_k)
+    return ids.masked_fill(torch.arange(ids.shape[1], device=ids.device) >= top_k, -1)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    spans = x.float().unflatten(-1, (-1, len(weight)))
-    return F.rms_norm(spans, weight.shape, weight.float(), eps).flatten(-2).to(x.dtype)
+    groups = x.float().unflatten(-1, (-1, len(weight)))
+    return F.rms_norm(groups, weight.shape, weight.float(), eps).flatten(-2).to(x.dtype)
 
 
-def _with_history(kv: Tensor, batch: Batch, sequence: int, layer: int) -> Tensor:
-    """Store a sequence's new keys and values, `[1, tokens, ...]`, and return all that it has."""
+def _update_kv_cache(kv: Tensor, batch: Batch, sequence: int, layer: int) -> Tensor:
+    """Write a sequence's new keys and values, `[1, tokens, ...]`, and return all that it has."""
     if batch.kv_cache is None or batch.page_table is None or batch.page_indptr is None:
         return kv
     cache, num_new = batch.kv_cache.layers[layer], kv.shape[1]
@@ -190,15 +199,18 @@ def _with_history(kv: Tensor, batch: Batch, sequence: int, layer: int) -> Tensor
     return cache[pages, offsets].view(1, length, *kv.shape[2:])
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-    """Causal attention over `[sequences, tokens, heads, size]`. The queries are the last tokens."""
-    mask, new, length = None, q.shape[1], k.shape[1]
-    if new < length or (spec.sliding_window or length) < length:
-        keys = torch.arange(length, device=k.device)
-        queries = keys[-new:, None]
-        mask = (keys <= queries) & (keys > queries - (spec.sliding_window or length))
+def _causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, sliding_window: int | None = None
+) -> Tensor:
+    """Attend over `[sequences, tokens, heads, head_dim]`. The queries are the last tokens."""
+    num_queries, num_keys = q.shape[1], k.shape[1]
+    window, mask = sliding_window or num_keys, None
+    if num_queries < num_keys or window < num_keys:
+        key_positions = torch.arange(num_keys, device=k.device)
+        query_positions = key_positions[-num_queries:, None]
+        mask = (key_positions <= query_positions) & (key_positions > query_positions - window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=True
+        q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
     )
     return out.transpose(1, 2)
