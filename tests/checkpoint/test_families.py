@@ -68,11 +68,13 @@ def test_stored_values_arrive_exactly(small):
         moekit.load_model(model.folder).layers[1],
         load_file(model.folder / "model.safetensors"),
     )
+    gate, up = layer.ffn.experts.gate_up.chunk(2, 1)
+    loaded = {"gate": gate, "up": up, "down": layer.ffn.experts.down}
     for role, name in (("gate", "w1"), ("down", "w2"), ("up", "w3")):
         experts = [
             stored[f"model.layers.1.block_sparse_moe.experts.{e}.{name}.weight"] for e in range(8)
         ]
-        assert torch.equal(getattr(layer.ffn.experts, role), torch.stack(experts))
+        assert torch.equal(loaded[role], torch.stack(experts))
     qkv = [stored[f"model.layers.1.self_attn.{name}_proj.weight"] for name in "qkv"]
     assert torch.equal(layer.attention.qkv.weight, torch.cat(qkv))
 
@@ -222,10 +224,11 @@ def test_plain_module_has_the_oracles_gradients(small):
 def test_layer_alone_follows_the_formula():
     torch.manual_seed(0)
     layer, x = moekit.MoE(16, 24, experts=5, chosen=2), torch.randn(2, 3, 16)
-    e = layer.experts
+    gate, up = layer.experts.gate_up.chunk(2, 1)
+    down = layer.experts.down
     for row, y in zip(x.flatten(0, 1), layer(x).flatten(0, 1), strict=True):
         logits, ids = (layer.router.weight @ row).topk(2)
         outputs = [
-            e.down[i] @ (torch.nn.functional.silu(e.gate[i] @ row) * (e.up[i] @ row)) for i in ids
+            down[i] @ (torch.nn.functional.silu(gate[i] @ row) * (up[i] @ row)) for i in ids
         ]
         assert error_of(y, logits.softmax(0) @ torch.stack(outputs)) < 1e-5

@@ -63,8 +63,8 @@ def test_the_legacy_layout_in_parts(small, tmp_path):
     [
         ("Q8_0", "q8", 0),
         ("Q4_0", "q4", 0),
-        ("Q4_1", "q4m", 0),
-        ("Q4_K", "q4m", 1e-3),
+        ("Q4_1", "q4_1", 0),
+        ("Q4_K", "q4_1", 1e-3),
         ("Q5_0", "q8", 5e-3),
         ("Q6_K", "q8", 5e-3),
         ("BF16", "q8", 5e-3),
@@ -75,12 +75,13 @@ def test_blocks_keep_their_values(small, tmp_path, stored, kind, tolerance):
     values = gguf_files.write(small(**WIDE), path, {"": stored})
     llm = moekit.load(path)
     layer = llm.model.layers[1]
-    for panels, name in (
-        (layer.ffn.experts.up, "blk.1.ffn_up_exps.weight"),
-        (layer.attention.out.weight, "blk.1.attn_output.weight"),
+    gate_up = [values[f"blk.1.ffn_{part}_exps.weight"] for part in ("gate", "up")]
+    for panels, expected in (
+        (layer.ffn.experts.gate_up, np.concatenate(gate_up, 1)),
+        (layer.attention.out.weight, values["blk.1.attn_output.weight"]),
     ):
         assert panels.quant_type == kind
-        assert np.abs(unpack(panels) - values[name]).max() <= tolerance * np.abs(values[name]).max()
+        assert np.abs(unpack(panels) - expected).max() <= tolerance * np.abs(expected).max()
     reference, decoded = reference_of(llm, path), moekit.load_model(path, "f32").state_dict()
     for name, held in reference.state_dict().items():  # the embedding is always rounded to 8 bits
         bound = 5e-3 if name == "embedding" else tolerance

@@ -19,8 +19,7 @@ from safetensors.torch import load_file, save_file
 import moekit
 from moekit import MoekitError
 from moekit.backends.offload.disk import SECTOR_SIZE
-from moekit.checkpoint.families import read_config
-from moekit.checkpoint.load import load_transformer
+from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.reader import Checkpoint
 from moekit.checkpoint.resolve import resolve_source
 from moekit.cli.model_info import describe_model
@@ -259,7 +258,7 @@ def test_rounding_beats_ggufs(bits):
 def test_what_is_quantised(small, own_cache, experts, weights, bits):
     source = resolve_source(small(num_local_experts=experts).folder)
     config, stored = read_config(source), load_file(source.folder / "model.safetensors")
-    layer = load_transformer(Checkpoint(source, config), config, weights).layers[1]
+    layer = moekit.load(source.folder, weights).model.layers[1]
     assert torch.equal(
         layer.ffn.router.weight, stored["model.layers.1.block_sparse_moe.gate.weight"]
     )

@@ -103,6 +103,6 @@ def test_an_expert_that_no_token_reaches_is_rounded_plainly(talker, tmp_path):
     same = [
         np.array_equal(a, b)
         for layers in zip(ours.layers, plain.layers, strict=True)
-        for a, b in zip(*(layer.ffn.experts.gate.data for layer in layers), strict=True)
+        for a, b in zip(*(layer.ffn.experts.gate_up.data for layer in layers), strict=True)
     ]
     assert 8 <= result["unreached_experts"] == sum(same) < 16

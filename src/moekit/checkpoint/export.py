@@ -1,20 +1,21 @@
-"""Writing a checkpoint as transformers does, with a shard in memory at a time."""
+"""Writes a safetensors checkpoint in transformers' layout, with one shard in memory at a time."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from moekit.checkpoint import quant_config
 from moekit.checkpoint.config_reader import JsonDict
 from moekit.checkpoint.families import get_family, native
 from moekit.checkpoint.families.base import rename
 from moekit.checkpoint.model_config import QUANTIZED_FORMAT_VERSION, parse_hf_config
+from moekit.checkpoint.quant_config import FLOAT_DTYPES, get_stored_bytes
 from moekit.checkpoint.source import CheckpointSource
 from moekit.checkpoint.tensor_layouts import get_transformers_name
+from moekit.checkpoint.v1_names import get_v1_parameters
 from moekit.checkpoint.weight_encoder import WeightEncoder
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
@@ -25,114 +26,137 @@ from moekit.text.tokenizer import load_declared_eos_ids, load_eos_ids
 from moekit.text.tokenizer_files import CHAT_TEMPLATE_FILE
 from moekit.utils.files import atomic_replace, read_json, write_json, write_safetensors
 
-GENERATION = "generation_config.json"
+GENERATION_CONFIG_NAME = "generation_config.json"
 SHARD_BYTES = 2 * 10**9
-TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-CARRIED = (*TOKEN_IDS, "rope_scaling", "rope_parameters")
+TOKEN_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+ROPE_KEYS = ("rope_scaling", "rope_parameters")
 
 
 def build_hf_config(config: ModelConfig, inherited: JsonDict) -> JsonDict:
-    """The inherited config, else the family's own, else moekit's: the first that says it all."""
-    carried = {name: inherited[name] for name in CARRIED if name in inherited}
+    """Return the first `config.json` that describes the model exactly.
+
+    The candidates are the `inherited` one, that one with the model's vocabulary size and tying,
+    one that the family writes, and moekit's own format, which can describe any model.
+    """
+    token_ids = {key: inherited[key] for key in TOKEN_ID_KEYS if key in inherited}
+    rope = {key: inherited[key] for key in ROPE_KEYS if key in inherited}
     resized = {"vocab_size": config.vocab_size, "tie_word_embeddings": config.tie_word_embeddings}
-    for fields in (inherited, inherited | resized, _family_fields(config) | carried):
+    from_family = _export_family_config(config) | token_ids | rope
+    for hf_config in (inherited, inherited | resized, from_family):
         with suppress(MoekitError):
-            if parse_hf_config(fields) == config:
-                return fields
-    tokens = {name: value for name, value in carried.items() if name in TOKEN_IDS}
-    return native.export_config(config) | tokens
+            if parse_hf_config(hf_config) == config:
+                return hf_config
+    return native.export_config(config) | token_ids
 
 
-def _family_fields(config: ModelConfig) -> JsonDict:
+def _export_family_config(config: ModelConfig) -> JsonDict:
     family = get_family(config.family)
     if family.export_config is None:
         return {}
-    identity = {"architectures": [family.transformers_class], "model_type": family.model_type}
-    return identity | family.export_config(config)
+    return family.identity | family.export_config(config)
 
 
-def write_checkpoint(folder: Path, fields: JsonDict, encoder: WeightEncoder) -> None:
-    """The config is written last, so a folder that has one is whole."""
-    config, index, size = encoder.config, dict[str, str](), 0
-    shards = _shards(encoder)
-    with encoder.open_session() as whole:
+def write_checkpoint(folder: Path, hf_config: JsonDict, encoder: WeightEncoder) -> None:
+    """Write the weights and then `config.json`, so that a folder with a config is complete."""
+    shards = _plan_shards(encoder)
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    with encoder.open_session() as encode:
         for number, specs in enumerate(shards, 1):
-            file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-            file = file if len(shards) > 1 else "model.safetensors"
-            stored = [
-                (spec, name, tensor)
-                for spec in specs
-                for name, tensor in _split_into_tensors(config, spec, whole(spec.name))
-            ]
-            widths = {
-                theirs: spec.shape[-1]
-                for spec, theirs, tensor in stored
-                if tensor.dtype == torch.uint8
-            }
-            own = {"widths": widths} if widths else {}
-            write_safetensors(
-                folder / file, {theirs: tensor for _, theirs, tensor in stored}, **own
-            )
-            index |= {theirs: file for _, theirs, _ in stored}
-            size += sum(tensor.nbytes for *_, tensor in stored)
-            del stored
+            if len(shards) == 1:
+                file = "model.safetensors"
+            else:
+                file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+            sizes = _write_shard(folder / file, encoder.config, specs, encode)
+            weight_map |= dict.fromkeys(sizes, file)
+            total_size += sum(sizes.values())
     if len(shards) > 1:
-        listing = {"metadata": {"total_size": size}, "weight_map": index}
-        write_json(folder / "model.safetensors.index.json", listing)
-    kept = {k: v for k, v in fields.items() if k not in ("torch_dtype", "quantization_config")}
-    if encoder.weights in quant_config.FLOAT_DTYPES:
-        kept["dtype"] = str(quant_config.FLOAT_DTYPES[encoder.weights]).removeprefix("torch.")
-    else:
-        version = {"quant_method": "moekit", "format_version": QUANTIZED_FORMAT_VERSION}
-        kept["quantization_config"] = version | {"weights": encoder.weights}
-    write_json(folder / "config.json", kept)
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
+    write_json(folder / "config.json", _with_weight_format(hf_config, encoder.weight_format))
 
 
-def copy_tokenizer_files(source: CheckpointSource, folder: Path) -> None:
-    """The tokenizer, the chat template and the defaults for sampling."""
-    files = {name: path.read_bytes() for name, path in source.get_tokenizer_files().items()}
-    files |= {path.name: path.read_bytes() for path in source.folder.glob(GENERATION)}
-    tokenizer = source.load_tokenizer()
-    # transformers stops only at the tokens that this file lists.
-    ends = load_eos_ids(source.folder, tokenizer)
-    if ends != load_declared_eos_ids(source.folder, None if source.adapter else tokenizer):
-        config = read_json(source.folder / "config.json")
-        implied = {name: config[name] for name in TOKEN_IDS if name in config}
-        generation = read_json(source.folder / GENERATION) or implied
-        generation["eos_token_id"] = sorted(ends)
-        files[GENERATION] = json.dumps(generation, indent=2).encode()
-    if source.is_mistral_format and tokenizer:
-        files[CHAT_TEMPLATE_FILE] = (
-            tokenizer.config.get("chat_template") or MISTRAL_CHAT_TEMPLATE
-        ).encode()
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        with atomic_replace(folder / name) as partial:
-            partial.write_bytes(content)
-
-
-def _shards(encoder: WeightEncoder) -> list[list[ParamSpec]]:
+def _plan_shards(encoder: WeightEncoder) -> list[list[ParamSpec]]:
     shards: list[list[ParamSpec]] = [[]]
     used = 0
     for name, spec in parameter_specs(encoder.config).items():
-        size = quant_config.get_stored_bytes(spec, encoder.quant_types[name])
-        if used and used + size > SHARD_BYTES:
-            shards, used = [*shards, []], 0
+        size = get_stored_bytes(spec, encoder.quant_types[name])
+        # An up projection follows its gate projection, even if that overfills the shard.
+        size_to_fit = size // len(get_v1_parameters(spec))
+        if used and used + size_to_fit > SHARD_BYTES:
+            shards.append([])
+            used = 0
         shards[-1].append(spec)
         used += size
     return shards
 
 
-def _split_into_tensors(
+def _write_shard(
+    path: Path, config: ModelConfig, specs: list[ParamSpec], encode: Callable[[str], Tensor]
+) -> dict[str, int]:
+    """Write one safetensors file, and return the bytes of each tensor in it."""
+    tensors = {}
+    num_columns = {}  # A quantised row is padded to whole blocks, so its true length is recorded.
+    for spec in specs:
+        for name, tensor in split_into_tensors(config, spec, encode(spec.name)):
+            tensors[name] = tensor
+            if tensor.dtype == torch.uint8:
+                num_columns[name] = spec.shape[-1]
+    metadata = {"widths": num_columns} if num_columns else {}
+    write_safetensors(path, tensors, **metadata)
+    return {name: tensor.nbytes for name, tensor in tensors.items()}
+
+
+def split_into_tensors(
     config: ModelConfig, spec: ParamSpec, values: Tensor
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the named tensors in which the family's checkpoints hold a parameter."""
     family = get_family(config.family)
-    standard = get_transformers_name(config.family, spec, stacked=family.stacks_experts)
+    pattern = get_transformers_name(config.family, spec, stacked=family.stacks_experts)
     if spec.is_routed_expert and family.stacks_experts:
-        yield rename(standard, family.renames), values
+        yield rename(pattern, family.renames), values
         return
-    for expert, matrix in enumerate(values if len(spec.shape) == 3 else [values]):
-        for part in spec.parts:
-            name = rename(standard.format(part=part.name, expert=expert), family.renames)
+    for part in spec.parts:
+        for expert, matrix in enumerate(values if len(spec.shape) == 3 else [values]):
+            name = rename(pattern.format(part=part.name, expert=expert), family.renames)
             yield name, matrix[part.rows.start : part.rows.stop]
+
+
+def _with_weight_format(hf_config: JsonDict, weight_format: str) -> JsonDict:
+    stale_keys = ("torch_dtype", "quantization_config")
+    updated = {key: value for key, value in hf_config.items() if key not in stale_keys}
+    if weight_format in FLOAT_DTYPES:
+        updated["dtype"] = str(FLOAT_DTYPES[weight_format]).removeprefix("torch.")
+    else:
+        updated["quantization_config"] = {
+            "quant_method": "moekit",
+            "format_version": QUANTIZED_FORMAT_VERSION,
+            "weights": weight_format,
+        }
+    return updated
+
+
+def copy_tokenizer_files(source: CheckpointSource, folder: Path) -> None:
+    """Copy the tokenizer, the chat template and the generation config into `folder`."""
+    files = {name: path.read_bytes() for name, path in source.get_tokenizer_files().items()}
+    generation_path = source.folder / GENERATION_CONFIG_NAME
+    if generation_path.exists():
+        files[GENERATION_CONFIG_NAME] = generation_path.read_bytes()
+
+    # transformers stops only at the EOS tokens that the generation config lists.
+    tokenizer = source.load_tokenizer()
+    eos_ids = load_eos_ids(source.folder, tokenizer)
+    if eos_ids != load_declared_eos_ids(source.folder, None if source.adapter else tokenizer):
+        hf_config = read_json(source.folder / "config.json")
+        token_ids = {key: hf_config[key] for key in TOKEN_ID_KEYS if key in hf_config}
+        generation_config = read_json(generation_path) or token_ids
+        generation_config["eos_token_id"] = sorted(eos_ids)
+        files[GENERATION_CONFIG_NAME] = json.dumps(generation_config, indent=2).encode()
+
+    if source.is_mistral_format and tokenizer:
+        template = tokenizer.config.get("chat_template") or MISTRAL_CHAT_TEMPLATE
+        files[CHAT_TEMPLATE_FILE] = template.encode()
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        with atomic_replace(folder / name) as staged:
+            staged.write_bytes(content)

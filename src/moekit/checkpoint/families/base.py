@@ -67,8 +67,17 @@ class Family:
     get_warnings: Callable[[ModelConfig], list[str]] = lambda config: []
     """Gives the known mistakes in a config, which `moekit info` shows."""
 
+    upcycled_fields: Mapping[str, object] = field(default_factory=dict)
+    """Further fields of `config.json` for a dense model that is upcycled into this family."""
+
+    @property
+    def identity(self) -> JsonDict:
+        """The fields by which `config.json` names this family."""
+        return {"architectures": [self.transformers_class], "model_type": self.model_type}
+
 
 def rename(name: str, renames: Mapping[str, str]) -> str:
+    """Replace each key of `renames` in a tensor's name by its value, in order."""
     for old, new in renames.items():
         name = name.replace(old, new)
     return name

@@ -51,4 +51,5 @@ FAMILY = Family(
     ),
     router_aux_loss_coef=0.001,
     get_warnings=get_warnings,
+    upcycled_fields={"router_aux_loss_coef": 0.02},  # This is Mixtral 8x7B's value.
 )

@@ -24,6 +24,7 @@ FAMILY = Family(
     transformers_class="",
     parse_config=parse_config,
     is_native=True,
+    peft_renames={".shared_experts.": ".shared_expert."},  # These are spelled as in Qwen2-MoE.
     # A model that happens to be a Llama or a Mixtral is written to GGUF, and read back, as one.
     gguf=GgufMapping(architecture="llama", interleaves_rope=True, matches=lambda metadata: False),
 )

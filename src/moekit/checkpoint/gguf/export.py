@@ -115,7 +115,7 @@ def write_gguf(path: Path, metadata: JsonDict, encoder: WeightEncoder) -> None:
     with encoder.open_session() as make:
         writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
         writer.add_name(path.stem)
-        writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[encoder.weights]])
+        writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[encoder.weight_format]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in keys.items():
             writer.add_key_value(key, value, _value_type(key, value))
