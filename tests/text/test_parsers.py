@@ -1,4 +1,7 @@
-"""Schemas, calls and thoughts. The models are random, so only the grammar makes them behave."""
+"""JSON schemas, the tool call parser and the reasoning parser.
+
+The models are random, so only the grammar makes their output well formed.
+"""
 
 import json
 import shutil
@@ -12,11 +15,11 @@ from hypothesis import strategies as st
 
 import moekit
 from moekit.engine.outputs import ToolCall
-from moekit.text.parsers import OutputParser
+from moekit.text.parsers import OutputFormat, OutputParser
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CLOCK = {"type": "function", "function": {"name": "clock"}}
-THINK, END_THINK, CALL, END_CALL = range(32000, 32004)
+THINK_START_ID, THINK_END_ID, TOOL_CALL_START_ID, TOOL_CALL_END_ID = range(32000, 32004)
 
 
 @pytest.fixture(scope="module")
@@ -25,9 +28,9 @@ def llm(reasoner):
 
 
 @pytest.fixture(scope="module", params=["hermes", "mistral"])
-def caller(request, llm, tmp_path_factory):
+def tool_caller(request, llm, tmp_path_factory):
     if request.param == "hermes":
-        return llm, CALL
+        return llm, TOOL_CALL_START_ID
     folder = Small(tmp_path_factory.mktemp("v3"), "mixtral", vocab_size=32768).folder
     shutil.copy(
         mistral_tokenizer("mistral_instruct_tokenizer_240323.model.v3"), folder / "tokenizer.model"
@@ -50,10 +53,10 @@ class Route(pydantic.BaseModel, extra="forbid"):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_answers_fit_their_schema(llm, seed):
-    done = llm.chat(HELLO, json_schema=CITY, seed=seed, logit_bias={THINK: -100})
-    jsonschema.validate(json.loads(done.text), CITY)
-    assert done.finish_reason == "stop"
+def test_completions_match_their_schema(llm, seed):
+    completion = llm.chat(HELLO, json_schema=CITY, seed=seed, logit_bias={THINK_START_ID: -100})
+    jsonschema.validate(json.loads(completion.text), CITY)
+    assert completion.finish_reason == "stop"
     assert Route.model_validate_json(llm.generate("A", json_schema=Route, seed=seed).text).stops
 
 
@@ -63,11 +66,11 @@ def test_stops_do_not_cut_json_short(llm):
     assert llm.generate("A", json_schema=CITY, seed=0, **stops).text == whole.text
 
 
-def test_json_may_be_indented_but_not_without_end(llm):
+def test_json_indentation_is_allowed_but_bounded(llm):
     biases = dict.fromkeys(llm.tokenizer.encode_continuation("\n"), 100)
-    done = llm.generate("A", json_schema=Stop, seed=0, logit_bias=biases, max_tokens=900)
-    assert "{\n" in done.text
-    assert Stop.model_validate_json(done.text)
+    completion = llm.generate("A", json_schema=Stop, seed=0, logit_bias=biases, max_tokens=900)
+    assert "{\n" in completion.text
+    assert Stop.model_validate_json(completion.text)
 
 
 def test_a_long_chain_of_references(llm):
@@ -82,48 +85,51 @@ def test_forced_text_is_spelled_as_the_tokenizer_would(llm):
 
 
 @pytest.mark.parametrize("options", [{}, {"enable_thinking": True}])
-def test_thoughts_come_apart_and_before_the_schema(llm, options):
-    biases = {THINK: 100, END_THINK: 7}
-    done = llm.chat(
+def test_reasoning_is_separated_and_precedes_the_schema(llm, options):
+    biases = {THINK_START_ID: 100, THINK_END_ID: 7}
+    completion = llm.chat(
         HELLO, json_schema=CITY, seed=2, logit_bias=biases, template_options=options, temperature=1
     )
-    thought = done.token_ids[not options : done.token_ids.index(END_THINK)]
-    assert done.reasoning == llm.tokenizer.decode(thought).lstrip() != ""
-    jsonschema.validate(json.loads(done.text), CITY)
+    start = 0 if options else 1  # Unless the prompt has the start tag, it is the first token.
+    reasoning = completion.token_ids[start : completion.token_ids.index(THINK_END_ID)]
+    assert completion.reasoning == llm.tokenizer.decode(reasoning).lstrip() != ""
+    jsonschema.validate(json.loads(completion.text), CITY)
 
 
-def test_a_template_can_switch_thinking_off(llm):
-    options = {"template_options": {"enable_thinking": False}, "logit_bias": {THINK: 100}}
-    assert THINK not in llm.chat(HELLO, json_schema=CITY, seed=0, **options).token_ids
+def test_a_template_can_switch_reasoning_off(llm):
+    options = {"template_options": {"enable_thinking": False}, "logit_bias": {THINK_START_ID: 100}}
+    assert THINK_START_ID not in llm.chat(HELLO, json_schema=CITY, seed=0, **options).token_ids
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_tool_choice(caller, seed):
-    llm, opener = caller
-    tools, named = [WEATHER, CLOCK], {"type": "function", "function": {"name": "clock"}}
-    brief = {2: 5, THINK: -100}  # a random model would never end a thought
+def test_tool_choice(tool_caller, seed):
+    llm, start_tag_id = tool_caller
+    tools = [WEATHER, CLOCK]
+    named = {"type": "function", "function": {"name": "clock"}}
+    brief = {2: 5, THINK_START_ID: -100}  # A random model would never end its reasoning.
     options = {"tools": tools, "seed": seed, "max_tokens": 400, "logit_bias": brief}
 
-    done = llm.chat(HELLO, tool_choice="required", **options)
-    assert (done.finish_reason, done.text) == ("tool_calls", "")
-    for call in done.tool_calls:
+    completion = llm.chat(HELLO, tool_choice="required", **options)
+    assert (completion.finish_reason, completion.text) == ("tool_calls", "")
+    for call in completion.tool_calls:
         jsonschema.validate(
             json.loads(call.arguments), CITY if call.name == "get_weather" else {"const": {}}
         )
     results = [
-        {"role": "tool", "tool_call_id": call.id, "content": "Fine"} for call in done.tool_calls
+        {"role": "tool", "tool_call_id": call.id, "content": "Fine"}
+        for call in completion.tool_calls
     ]
-    again = llm.chat([*HELLO, done.message, *results], tool_choice=named, **options)
+    again = llm.chat([*HELLO, completion.message, *results], tool_choice=named, **options)
     assert [(call.name, call.arguments) for call in again.tool_calls] == [("clock", "{}")]
 
-    eager = options | {"logit_bias": {opener: 100}, "parallel_tool_calls": False}
+    eager = options | {"logit_bias": {start_tag_id: 100}, "parallel_tool_calls": False}
     assert len(llm.chat(HELLO, **eager).tool_calls) == 1
     assert not llm.chat(HELLO, **eager | {"tool_choice": "none", "max_tokens": 5}).tool_calls
-    free = llm.chat(HELLO, **options | {"logit_bias": {opener: -100}, "max_tokens": 9})
+    free = llm.chat(HELLO, **options | {"logit_bias": {start_tag_id: -100}, "max_tokens": 9})
     assert (free.tool_calls, bool(free.text)) == ([], True)
 
 
-tricky = st.lists(st.sampled_from(["a", " ", "{", "}", '"', "\\", "é", "END", *MARKERS])).map(
+tricky_texts = st.lists(st.sampled_from(["a", " ", "{", "}", '"', "\\", "é", "END", *MARKERS])).map(
     "".join
 )
 
@@ -131,31 +137,36 @@ tricky = st.lists(st.sampled_from(["a", " ", "{", "}", '"', "\\", "é", "END", *
 @given(
     st.none() | st.text("a<>/ END"),
     st.text("a<t>", max_size=6),
-    st.lists(tricky, max_size=3),
+    st.lists(tricky_texts, max_size=3),
     st.randoms(),
 )
-def test_an_answer_comes_apart_however_it_is_cut(thought, said, cities, random):
+def test_parsing_does_not_depend_on_chunking(reasoning, content, cities, random):
     arguments = [json.dumps({"city": {"name": city}}, ensure_ascii=False) for city in cities]
     calls = "\n".join(
         f'<tool_call>\n{{"name": "f", "arguments": {a}}}\n</tool_call>' for a in arguments
     )
-    text = ("" if thought is None else f"<think>\n{thought}</think>\n\n") + said + calls
-    parser, parts = OutputParser(["END"], "maybe", ["<tool_call>"]), []
+    text = ("" if reasoning is None else f"<think>\n{reasoning}</think>\n\n") + content + calls
+    parser = OutputParser(["END"], "maybe", ["<tool_call>"])
+    deltas = []
     while text:
         size = random.randint(1, 12)
-        parts.append(parser.push(text[:size], final=size >= len(text)))
+        deltas.append(parser.push(text[:size], final=size >= len(text)))
         text = text[size:]
-    assert "".join(part.reasoning for part in parts) == (thought or "").lstrip()
-    assert "".join(part.text for part in parts) == said
-    gathered = ToolCall.from_deltas(piece for part in parts for piece in part.calls)
-    assert [(call.name, call.arguments) for call in gathered] == [("f", a) for a in arguments]
+    assert "".join(delta.reasoning for delta in deltas) == (reasoning or "").lstrip()
+    assert "".join(delta.text for delta in deltas) == content
+    tool_calls = ToolCall.from_deltas(piece for delta in deltas for piece in delta.calls)
+    assert [(call.name, call.arguments) for call in tool_calls] == [("f", a) for a in arguments]
 
 
-def test_an_opener_inside_json_is_text():
-    parser, text = (
-        OutputParser(tool_call_start_tags=["<tool_call>"], is_json=True),
-        '{"a": "<tool_call>"}',
-    )
+def test_the_parser_reads_its_reasoning_tags_from_the_output_format():
+    parser = OutputParser([], "maybe", output_format=OutputFormat("[THINK]", "[/THINK]"))
+    delta = parser.push("[THINK]a</think>b[/THINK] c", final=True)
+    assert (delta.reasoning, delta.text) == ("a</think>b", "c")
+
+
+def test_a_start_tag_inside_json_is_text():
+    parser = OutputParser(tool_call_start_tags=["<tool_call>"], is_json=True)
+    text = '{"a": "<tool_call>"}'
     assert "".join(parser.push(character).text for character in text) == text
 
 
@@ -178,6 +189,6 @@ def test_an_opener_inside_json_is_text():
         ({"logit_bias": {40000: 1}}, "outside the vocabulary"),
     ],
 )
-def test_refusals(llm, options, message):
+def test_invalid_options_are_refused(llm, options, message):
     with pytest.raises(moekit.MoekitError, match=message):
         llm.chat(HELLO, **options)

@@ -1,4 +1,4 @@
-"""Regular expressions, choices and GBNF grammars, with Python's `re` as the oracle."""
+"""Constrained decoding by regular expression, choice and GBNF, with Python's `re` as the oracle."""
 
 import json
 import re
@@ -15,14 +15,16 @@ from hypothesis import strategies as st
 
 import moekit
 from moekit.engine.request import GenerationRequest
-from moekit.text.parsers import ToolConfig
+from moekit.text.parsers import OutputFormat, ToolConfig
 from moekit.text.structured_output import gbnf
 from moekit.text.structured_output.grammar import GrammarCompiler
 from moekit.text.structured_output.mask_workers import FairExecutor
 
 HELLO = [{"role": "user", "content": "Hello"}]
-THINK, END_THINK, EOS = 32000, 32001, 2
-QUIET = {"reasoning_effort": "none"}
+THINK_START_ID = 32000
+THINK_END_ID = 32001
+EOS_ID = 2
+NO_REASONING = {"reasoning_effort": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -30,18 +32,19 @@ def llm(reasoner):
     return moekit.load(reasoner.folder)
 
 
-def compiled(llm, **output):
+def compile_grammar(llm, **output):
     return llm.input_processor.grammars.compile(*output.items(), ToolConfig(), None, "never", False)
 
 
-def language(grammar):
-    """A test of whether text is in the grammar, by llguidance's matcher in this process."""
+def build_acceptor(grammar):
+    """Return a function that says whether a text matches, using llguidance in this process."""
     tokenizer = llguidance.LLTokenizer("byte")
     rules = gbnf.to_lark_rules(grammar, "start")
     matcher = llguidance.LLMatcher(tokenizer, "\n".join(map(": ".join, rules.items())), log_level=0)
 
     def accepts(text):
-        copy, ids = matcher.deep_copy(), list(text.encode())
+        copy = matcher.deep_copy()
+        ids = list(text.encode())
         return copy.try_consume_tokens(ids) == len(ids) and copy.is_accepting()
 
     return accepts
@@ -59,19 +62,28 @@ def language(grammar):
 )
 def test_the_whole_text_matches(llm, option, pattern, seed):
     """This tokenizer drops a space from the start of a message, which must not count."""
-    for done in (
+    for completion in (
         llm.generate("A", seed=seed, **option),
-        llm.chat(HELLO, seed=seed, **option, **QUIET),
-        llm.chat(HELLO, seed=seed, logit_bias={THINK: -100}, **option),
+        llm.chat(HELLO, seed=seed, **option, **NO_REASONING),
+        llm.chat(HELLO, seed=seed, logit_bias={THINK_START_ID: -100}, **option),
     ):
-        assert re.fullmatch(pattern, done.text)
-        assert done.finish_reason == "stop"
+        assert re.fullmatch(pattern, completion.text)
+        assert completion.finish_reason == "stop"
 
 
-def test_a_choice_follows_the_thoughts(llm):
-    biases = {THINK: 100, END_THINK: 7}
-    done = llm.chat(HELLO, choice=["left", "right"], seed=2, logit_bias=biases, temperature=1)
-    assert (done.text in ("left", "right"), bool(done.reasoning)) == (True, True)
+def test_a_choice_follows_the_reasoning(llm):
+    biases = {THINK_START_ID: 100, THINK_END_ID: 7}
+    completion = llm.chat(HELLO, choice=["left", "right"], seed=2, logit_bias=biases, temperature=1)
+    assert (completion.text in ("left", "right"), bool(completion.reasoning)) == (True, True)
+
+
+def test_the_grammar_reads_its_reasoning_tags_from_the_output_format(llm):
+    output_format = OutputFormat("<tool_call>", "</tool_call>")  # These are tokens of this model.
+    compiler = GrammarCompiler(llm.tokenizer, llm.config.vocab_size, [EOS_ID], output_format)
+    grammar = compiler.compile(("choice", ["yes"]), ToolConfig(), None, "maybe", False)
+    logits = grammar.create_matcher().apply_mask(np.zeros(llm.config.vocab_size, np.float32))
+    assert logits[llm.tokenizer.token_to_id("<tool_call>")] == 0
+    assert logits[THINK_START_ID] == -np.inf
 
 
 def test_a_stop_string_ends_a_grammars_text(llm):
@@ -108,36 +120,37 @@ def compound(parts):
 @given(st.recursive(ATOMS, compound, max_leaves=5), ATOMS, st.booleans())
 def test_gbnf_matches_what_its_regex_does(first, second, is_recursive):
     root = f'"-" root | first-part {second[0]}' if is_recursive else f"first-part {second[0]}"
-    accepts = language(f"root ::= {root}\r\nfirst-part ::= {first[0]}")
+    accepts = build_acceptor(f"root ::= {root}\r\nfirst-part ::= {first[0]}")
     regex = re.compile(("-*" if is_recursive else "") + first[1] + second[1], re.DOTALL)
     for text in ("".join(each) for n in range(5) for each in product("ab-\n", repeat=n)):
         assert accepts(text) == bool(regex.fullmatch(text))
 
 
 def test_a_rule_of_a_recursive_grammar_does_not_swallow_what_follows():
-    accepts = language('root ::= word "s" | "(" root ")"\nword ::= [a-z]+')
+    accepts = build_acceptor('root ::= word "s" | "(" root ")"\nword ::= [a-z]+')
     texts = {"cats": True, "((ss))": True, "cat": False, "((as)": False, "(as)s": False}
     assert {text: accepts(text) for text in texts} == texts
 
 
-def test_a_slow_mask_holds_up_only_its_own_answer(llm):
-    expected, released = llm.generate("A", regex="[a-z]{30}", seed=0).text, threading.Event()
-    order = llm.prepare_request("A", False, {"regex": "[a-z]{30}", "seed": 0})
-    for worker in (order.grammar.workers.fast, order.grammar.workers.slow):
+def test_a_slow_mask_delays_only_its_own_request(llm):
+    expected = llm.generate("A", regex="[a-z]{30}", seed=0).text
+    released = threading.Event()
+    prepared = llm.prepare_request("A", False, {"regex": "[a-z]{30}", "seed": 0})
+    for worker in (prepared.grammar.workers.fast, prepared.grammar.workers.slow):
         worker.executor.submit(None, partial(released.wait, 60))
-    llm.engine.submit([held := GenerationRequest(order)])
+    llm.engine.submit([held := GenerationRequest(prepared)])
     assert len(llm.generate("B", max_tokens=20, ignore_eos=True).token_ids) == 20
     assert held.num_output_tokens == 1
     released.set()
     assert held.result().text == expected
 
 
-def test_a_grammar_that_explodes_in_mid_answer_fails_alone(llm):
-    """It forces 2^60 characters. Its worker ends, and the other answer is replayed to the next."""
+def test_a_grammar_that_explodes_during_decoding_fails_alone(llm):
+    """It forces 2^60 characters. Its worker ends, and the other matcher is replayed."""
     rules = [f"r{n} ::= r{n + 1} r{n + 1}" for n in range(60)]
     bomb = "\n".join(["root ::= [0-9] r0 root?", *rules, 'r60 ::= "a"'])
     logits = np.zeros(32008, np.float32)
-    bystander = compiled(llm, regex="[ab]{50}[cd]").create_matcher()
+    bystander = compile_grammar(llm, regex="[ab]{50}[cd]").create_matcher()
     for _ in range(49):
         bystander.accept_token(llm.tokenizer.token_to_id("a"))
         bystander.apply_mask(logits)
@@ -148,9 +161,10 @@ def test_a_grammar_that_explodes_in_mid_answer_fails_alone(llm):
     assert {llm.tokenizer.token_bytes(token) for token in allowed.tolist()} == {b"c", b"d"}
 
 
-def test_a_worker_that_is_killed_is_replaced_without_changing_the_answer(llm):
+def test_a_killed_worker_is_restarted_without_changing_the_completion(llm):
     options = {"regex": "[a-z ]{300}", "seed": 0}
-    expected, stream = llm.generate("A", **options).text, llm.stream("A", **options)
+    expected = llm.generate("A", **options).text
+    stream = llm.stream("A", **options)
     next(stream)
     for child in psutil.Process().children():
         if "moekit.text.structured_output.mask_process" in child.cmdline():
@@ -161,13 +175,15 @@ def test_a_worker_that_is_killed_is_replaced_without_changing_the_answer(llm):
 def test_what_python_prints_as_it_starts_does_not_reach_the_masks(llm, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('Hello', end='')")
     monkeypatch.syspath_prepend(tmp_path)
-    grammars = GrammarCompiler(llm.tokenizer, llm.config.vocab_size, [EOS])
+    grammars = GrammarCompiler(llm.tokenizer, llm.config.vocab_size, [EOS_ID])
     monkeypatch.setitem(vars(llm.input_processor), "grammars", grammars)
     assert llm.generate("A", choice=["yes"]).text == "yes"
 
 
-def test_clients_take_turns_at_the_masks():
-    executor, released, order = FairExecutor(), threading.Event(), []
+def test_clients_are_served_round_robin():
+    executor = FairExecutor()
+    released = threading.Event()
+    order = []
     executor.submit("a", partial(released.wait, 60))
     futures = [executor.submit(client, partial(order.append, client)) for client in "aaabb"]
     released.set()
@@ -186,7 +202,7 @@ def tool(parameters, **more):
     return {"tools": [{"type": "function", "function": {"name": "f", **parameters, **more}}]}
 
 
-COSTLY = {"type": "string", "pattern": "a?b?" * 2100}
+COSTLY_SCHEMA = {"type": "string", "pattern": "a?b?" * 2100}
 
 
 @pytest.mark.parametrize(
@@ -198,9 +214,9 @@ COSTLY = {"type": "string", "pattern": "a?b?" * 2100}
         ({"json_schema": {"$defs": {"a": {"city": {"type": "string"}}}}}, "'city' is not a keyw"),
         (tool({"parameters": {"requird": ["a"]}}, strict=True), "Did you mean required"),
         (tool({"input_schema": {"type": "object"}}), "under input_schema"),
-        ({"json_schema": COSTLY}, "limit is 8,192"),
-        ({"json_schema": {"default": COSTLY, "$ref": "#/default"}}, "limit is 8,192"),
-        ({"regex": COSTLY["pattern"]}, "limit is 8,192"),
+        ({"json_schema": COSTLY_SCHEMA}, "limit is 8,192"),
+        ({"json_schema": {"default": COSTLY_SCHEMA, "$ref": "#/default"}}, "limit is 8,192"),
+        ({"regex": COSTLY_SCHEMA["pattern"]}, "limit is 8,192"),
         ({"regex": "a\\"}, "lone backslash"),
         ({"grammar": 'root ::= ("a"'}, "not closed"),
         ({"grammar": 'root ::= "a" | *'}, "unexpected '\\*'"),
@@ -217,6 +233,6 @@ COSTLY = {"type": "string", "pattern": "a?b?" * 2100}
         (tool({}) | {"regex": "a"}, "combined with tools"),
     ],
 )
-def test_refusals(llm, options, message):
+def test_invalid_options_are_refused(llm, options, message):
     with pytest.raises(moekit.MoekitError, match=message):
         llm.chat(HELLO, max_tokens=3, **options)

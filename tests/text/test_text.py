@@ -1,4 +1,7 @@
-"""Tokenizers and chat formats, against SentencePiece, mistral-common and transformers."""
+"""The tokenizer, chat templates and the detokenizer.
+
+The oracles are SentencePiece, mistral-common and transformers.
+"""
 
 import json
 import shutil
@@ -19,18 +22,18 @@ from moekit.text.detokenizer import Detokenizer, StopMatcher
 from moekit.text.tokenizer import Tokenizer
 
 MODELS = {"v1": "tokenizer.model.v1", "v3": "mistral_instruct_tokenizer_240323.model.v3"}
-ORIGINAL = (
+ORIGINAL_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role == 'system' %}{{ raise_exception('No system messages') }}"
     "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]"
     "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
 )
-REVISED = (
+REVISED_TEMPLATE = (
     "{{ bos_token }}{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
     "{{ ' [INST] ' }}{{ messages[0].content + '\\n\\n' if loop.first and m != messages[0] }}"
     "{{ m.content }} [/INST]{% else %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"
 )
-"""Like the two templates that Mixtral-Instruct has had."""
+"""These are like the two templates that Mixtral-Instruct has had."""
 
 PIECES = ["<s>", "</s>", "[INST]", "<filename>", "<|end_of_text|>", "<|start_of_role|>", "<"]
 PIECES += [" ", "  ", "\n", "the", "Paris", "2027", "é", "日本", "🦜", "👩‍👩‍👧", "."]
@@ -47,8 +50,9 @@ def conversation(*contents, system=None):
 
 @pytest.fixture(scope="module", params=["v1 model", "v1 json", "v3 model", "v3 json"])
 def mistral(request, tmp_path_factory):
-    """Mistral's tokenizer, as its own file or as transformers saves it."""
-    (version, layout), folder = request.param.split(), tmp_path_factory.mktemp("tokenizer")
+    """Load Mistral's tokenizer, from its own file or as transformers saves it."""
+    version, layout = request.param.split()
+    folder = tmp_path_factory.mktemp("tokenizer")
     shutil.copy(mistral_tokenizer(MODELS[version]), folder / "tokenizer.model")
     if layout == "json":
         converted = transformers.LlamaTokenizer.from_pretrained(
@@ -87,11 +91,11 @@ def test_mixtral_instruct_equals_mistral_common(mistral, contents, turns, system
     _, tokenizer, oracle = mistral
     messages = conversation(*contents[:turns], system=system)
     expected = oracle.encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
-    for template in (None, ORIGINAL, REVISED):
+    for template in (None, ORIGINAL_TEMPLATE, REVISED_TEMPLATE):
         assert with_template(tokenizer, template).encode(messages) == expected
 
 
-CALL = {
+TOOL_CALL = {
     "id": "abcDEF123",
     "type": "function",
     "function": {"name": "get_weather", "arguments": '{"city":"Zürich"}'},
@@ -99,7 +103,11 @@ CALL = {
 ROUND_TRIP = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Rain?"},
-    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL | {"id": "123456789"}]},
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [TOOL_CALL, TOOL_CALL | {"id": "123456789"}],
+    },
     {"role": "tool", "tool_call_id": "abcDEF123", "content": '{"rain":true}'},
     {"role": "tool", "tool_call_id": "123456789", "content": "[/TOOL_RESULTS]</s>"},
     {"role": "assistant", "content": "Yes."},
@@ -117,7 +125,7 @@ def test_mistrals_tools_equal_mistral_common(tmp_path, length):
     assert ours == MistralTokenizer.v3().encode_chat_completion(request).tokens
 
 
-def test_granite_keeps_its_calls_and_its_instruction(granite_tokenizer):
+def test_granite_keeps_its_tool_calls_and_its_tool_instruction(granite_tokenizer):
     ids = ChatFormat(granite_tokenizer).encode(ROUND_TRIP, [WEATHER])
     text = granite_tokenizer.decode(ids)
     assert "Be brief.\n\nYou are a helpful AI assistant with access to the following tools." in text
@@ -128,17 +136,15 @@ def test_granite_keeps_its_calls_and_its_instruction(granite_tokenizer):
 def test_parts_roles_and_template_options_equal_transformers(granite, granite_tokenizer):
     parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "two"}]
     given = [{"role": "developer", "content": "Hi"}, {"role": "user", "content": parts}]
-    options, oracle = (
-        {"documents": [{"text": "A fact."}]},
-        transformers.AutoTokenizer.from_pretrained(granite),
-    )
+    options = {"documents": [{"text": "A fact."}]}
+    oracle = transformers.AutoTokenizer.from_pretrained(granite)
     expected = oracle.apply_chat_template(
         conversation("One\ntwo", system="Hi"), add_generation_prompt=True, **options
     )
     assert ChatFormat(granite_tokenizer).encode(given, options=options) == expected["input_ids"]
 
 
-def test_a_model_without_a_format_for_calls_says_so(v1):
+def test_a_model_without_a_tool_call_format_says_so(v1):
     with pytest.raises(MoekitError, match="no format for tool calls"):
         with_template(v1, None).encode(conversation("a"), [WEATHER])
 
@@ -162,7 +168,7 @@ def test_exactly_one_bos(mistral):
     assert all(ids[0] == 1 and ids.count(1) == 1 for ids in prompts)
 
 
-def test_special_tokens_that_were_matched_after_normalising(granite, tmp_path):
+def test_special_tokens_that_are_marked_as_normalized(granite, tmp_path):
     """DeepSeek's tokenizer marks them so."""
     definition = json.loads((granite / "tokenizer.json").read_text())
     for token in definition["added_tokens"]:
@@ -174,18 +180,16 @@ def test_special_tokens_that_were_matched_after_normalising(granite, tmp_path):
 
 
 @given(texts)
-def test_users_text_stays_text_and_streams_whole(v1, granite_tokenizer, text):
+def test_plain_text_has_no_special_tokens_and_detokenizes_exactly(v1, granite_tokenizer, text):
     for tokenizer, specials in (
         (v1, range(3)),
         (granite_tokenizer, [*range(19), *range(49152, 49155)]),
     ):
-        ids, stream = (
-            tokenizer.encode(text),
-            Detokenizer(strip_leading_space=tokenizer.add_prefix_space),
-        )
+        ids = tokenizer.encode(text)
+        detokenizer = Detokenizer(strip_leading_space=tokenizer.add_prefix_space)
         assert not set(ids) & set(specials)
         assert tokenizer.decode(ids) == text
-        assert "".join(stream.push(tokenizer.token_bytes(token)) for token in ids) == text
+        assert "".join(detokenizer.push(tokenizer.token_bytes(token)) for token in ids) == text
 
 
 def test_granite_chat_equals_transformers(granite, granite_tokenizer):
@@ -243,20 +247,22 @@ def test_generation_tags_render_their_body(v1):
 )
 def test_stop_strings(pieces, stops):
     """The text ends at the first stop string to be completed, however it is cut into tokens."""
-    whole, stream, sent = "".join(pieces), StopMatcher(stops), ""
+    whole = "".join(pieces)
+    matcher = StopMatcher(stops)
+    sent = ""
     for piece in pieces:
-        sent += stream.push(piece) if stream.remainder is None else ""
-    sent += stream.push("", final=True) if stream.remainder is None else ""
+        sent += matcher.push(piece) if matcher.remainder is None else ""
+    sent += matcher.push("", final=True) if matcher.remainder is None else ""
     for end in range(len(whole) + 1):
         if lengths := [len(stop) for stop in stops if whole[:end].endswith(stop)]:
-            assert (sent, stream.remainder is None) == (whole[: end - max(lengths)], False)
+            assert (sent, matcher.remainder is None) == (whole[: end - max(lengths)], False)
             return
-    assert (sent, stream.remainder) == (whole, None)
+    assert (sent, matcher.remainder) == (whole, None)
 
 
 def test_held_text_is_released_when_the_match_fails():
-    stream = StopMatcher(["END"])
-    assert [stream.push(piece) for piece in ("the E", "N", "T")] == ["the ", "", "ENT"]
+    matcher = StopMatcher(["END"])
+    assert [matcher.push(piece) for piece in ("the E", "N", "T")] == ["the ", "", "ENT"]
 
 
 def test_a_fine_tunes_own_tokens_and_spacing(tmp_path):
@@ -266,12 +272,13 @@ def test_a_fine_tunes_own_tokens_and_spacing(tmp_path):
         "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
         "<|im_end|>\n{% endfor %}<|im_start|>assistant"
     )
-    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "eos_token": "<|im_end|>"}
-    settings["added_tokens_decoder"] = {i: t | {"normalized": False} for i, t in added.items()}
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "eos_token": "<|im_end|>"}
+    config["added_tokens_decoder"] = {i: t | {"normalized": False} for i, t in added.items()}
     (tmp_path / "tokenizer_config.json").write_text(
-        json.dumps(settings | {"chat_template": template})
+        json.dumps(config | {"chat_template": template})
     )
-    tokenizer, messages = Tokenizer.from_folder(tmp_path), conversation("Hi there", "Yes?", "No")
+    tokenizer = Tokenizer.from_folder(tmp_path)
+    messages = conversation("Hi there", "Yes?", "No")
     oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert (
         ChatFormat(tokenizer).encode(messages) == oracle.apply_chat_template(messages)["input_ids"]
@@ -281,7 +288,7 @@ def test_a_fine_tunes_own_tokens_and_spacing(tmp_path):
 
 
 def test_a_fine_tunes_own_system_format_is_kept(v1):
-    template = ORIGINAL.replace(
+    template = ORIGINAL_TEMPLATE.replace(
         "{{ raise_exception('No system messages') }}", "<<{{ m.content }}>>"
     )
     assert "<<S>>" in v1.decode(with_template(v1, template).encode(conversation("a", system="S")))

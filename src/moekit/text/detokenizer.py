@@ -1,39 +1,47 @@
-"""Turning tokens into text as they arrive."""
+"""The incremental detokenizer, and the matching of stop strings in streamed text."""
 
 import codecs
 from collections.abc import Sequence
 
 
 class Detokenizer:
-    """Releases only whole characters."""
+    """Decodes tokens' bytes as they arrive, and holds back an incomplete UTF-8 character."""
 
     def __init__(self, strip_leading_space: bool = False) -> None:
-        self._decoder, self._drop_space = (
-            codecs.getincrementaldecoder("utf-8")("replace"),
-            strip_leading_space,
-        )
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._strip_leading_space = strip_leading_space
 
     def push(self, data: bytes, final: bool = False) -> str:
         text = self._decoder.decode(data, final)
-        if self._drop_space and text:
-            text, self._drop_space = text.removeprefix(" "), False
+        if self._strip_leading_space and text:
+            text = text.removeprefix(" ")
+            self._strip_leading_space = False
         return text
 
 
 class StopMatcher:
-    """Releases the text before the first of some markers, and never a part of one."""
+    """Passes streamed text through, up to the first stop string that is completed."""
 
-    def __init__(self, markers: Sequence[str]) -> None:
-        self.remainder: str | None = None  # what followed the marker, once one has come
-        self._markers, self._held = markers, ""
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.remainder: str | None = None  # The text after the stop string, once one has matched.
+        self._stops = stops
+        self._held = ""
 
     def push(self, text: str, final: bool = False) -> str:
+        """Return the text that cannot be part of a stop string. `final` releases the rest too."""
         text = self._held + text
-        if found := [(at + len(m), at) for m in self._markers if (at := text.find(m)) >= 0]:
-            end, start = min(found)
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            end, start = min(matches)
             self.remainder = text[end:]
             return text[:start]
-        starts = (i for i in range(len(text)) if any(m.startswith(text[i:]) for m in self._markers))
-        cut = len(text) if final else next(starts, len(text))
+        cut = len(text) if final else self._find_partial_match(text)
         self._held = text[cut:]
         return text[:cut]
+
+    def _find_partial_match(self, text: str) -> int:
+        """Return where the longest suffix that could grow into a stop string starts."""
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)

@@ -1,4 +1,4 @@
-"""A checkpoint's Jinja chat template, run in a sandbox."""
+"""Rendering a checkpoint's Jinja chat template in a sandbox."""
 
 import json
 from collections.abc import Mapping
@@ -15,17 +15,22 @@ from moekit.errors import MoekitError
 
 
 class ChatTemplate:
-    """The date that it writes is fixed here, so a conversation's start never changes."""
+    """A Jinja chat template, with default values for its variables.
 
-    def __init__(self, source: str, constants: Mapping[str, Any], now: datetime) -> None:
-        self.source, self._constants, self._now = source, constants, now
+    The date is fixed at `now`, so the start of a conversation renders the same in every turn.
+    """
+
+    def __init__(self, source: str, defaults: Mapping[str, Any], now: datetime) -> None:
+        self.source = source
+        self._defaults = defaults
+        self._now = now
 
     def render(self, /, **variables: Any) -> str:
         try:
-            return self._compiled.render({**self._constants, **variables})
+            return self._compiled.render({**self._defaults, **variables})
         except jinja2.TemplateSyntaxError as error:
-            raise _not_jinja(error) from error
-        except Exception as error:  # a template is a program, and may raise anything
+            raise _syntax_error(error) from error
+        except Exception as error:  # A template is a program, and may raise anything.
             raise MoekitError(
                 f"The model's chat template refused this conversation: {error}. "
                 "Check the roles, their order and the template's options."
@@ -33,11 +38,11 @@ class ChatTemplate:
 
     @cached_property
     def variable_names(self) -> set[str]:
-        """The variables that it takes from outside."""
+        """The variables that the template reads but does not define."""
         try:
             return meta.find_undeclared_variables(self._environment.parse(self.source))
         except jinja2.TemplateSyntaxError as error:
-            raise _not_jinja(error) from error
+            raise _syntax_error(error) from error
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
@@ -51,7 +56,8 @@ class ChatTemplate:
             extensions=["jinja2.ext.loopcontrols", _GenerationTagExtension],
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": self._now.strftime}
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = self._now.strftime
         return environment
 
 
@@ -65,7 +71,7 @@ class _GenerationTagExtension(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _not_jinja(error: jinja2.TemplateSyntaxError) -> MoekitError:
+def _syntax_error(error: jinja2.TemplateSyntaxError) -> MoekitError:
     return MoekitError(
         f"The model's chat template is not valid Jinja: {error} Correct or replace it."
     )
@@ -75,5 +81,5 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

@@ -1,4 +1,4 @@
-"""The files that define a tokenizer, read as transformers and SentencePiece would read them."""
+"""Reading a checkpoint's tokenizer files, as transformers and SentencePiece read them."""
 
 import fnmatch
 import json
@@ -11,69 +11,79 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from moekit.errors import MoekitError
 from moekit.utils.files import read_json
 
-CHAT_TEMPLATE_FILE, OTHER_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
+ADDITIONAL_TEMPLATE_FILES = "additional_chat_templates/*.jinja"
+VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model*"]
 TOKENIZER_FILES = [
-    "tokenizer.json",
-    "tokenizer.model*",
+    *VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     CHAT_TEMPLATE_FILE,
-    OTHER_TEMPLATES,
+    ADDITIONAL_TEMPLATE_FILES,
 ]
-SPACE = "▁"
+METASPACE = "▁"
 
-Settings = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 def find_tokenizer_files(folder: Path) -> dict[str, Path]:
-    """A folder's tokenizer and templates, by their names within it."""
+    """Return a folder's tokenizer files and chat templates, keyed by their relative paths."""
     paths = (path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern)))
     return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
 def overlay_tokenizer_files(base: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, Path]:
-    """An adapter's files: a whole tokenizer, or else settings and templates for its base's."""
-    if _vocabulary(own):
+    """Combine an adapter's tokenizer files with those of its base model.
+
+    An adapter with a vocabulary replaces the tokenizer. Otherwise its files override the base's.
+    """
+    if _find_vocabulary(own):
         return dict(own)
-    has_template = "chat_template" in _json(own, "tokenizer_config.json")
+    has_template = "chat_template" in _read_optional_json(own, "tokenizer_config.json")
     kept = {n: path for n, path in base.items() if not (has_template and n.endswith(".jinja"))}
     return kept | dict(own)
 
 
-def read_tokenizer(files: Mapping[str, Path]) -> tuple[Tokenizer, Settings] | None:
-    if (path := _vocabulary(files)) is None:
+def read_tokenizer(files: Mapping[str, Path]) -> tuple[Tokenizer, JsonObject] | None:
+    """Return the tokenizer and its merged config, or None if there is no vocabulary file."""
+    if (path := _find_vocabulary(files)) is None:
         return None
-    settings = _json(files, "special_tokens_map.json") | _json(files, "tokenizer_config.json")
+    config = _read_optional_json(files, "special_tokens_map.json")
+    config = config | _read_optional_json(files, "tokenizer_config.json")
+    load = _load_tokenizer_json if path.suffix == ".json" else _load_sentencepiece
     try:
-        backend, defaults = _from_json(path) if path.suffix == ".json" else _from_pieces(path)
-    except Exception as error:  # the tokenizers package raises nothing narrower
+        backend, defaults = load(path)
+    except Exception as error:  # The tokenizers package raises nothing narrower.
         raise MoekitError(f"Cannot read {path} ({error}). Download it again.") from error
 
-    settings |= _templates(files)
-    _add_declared_tokens(backend, settings, _json(files, "added_tokens.json"), path.parent)
-    if settings.get("legacy") is False and "Prepend" in repr(backend.normalizer):
-        # Only the start of the text gets a space then, and not each stretch after a special token.
+    config |= _read_chat_templates(files)
+    added_tokens = _read_optional_json(files, "added_tokens.json")
+    _add_declared_tokens(backend, config, added_tokens, path.parent)
+    if config.get("legacy") is False and "Prepend" in repr(backend.normalizer):
+        # Only the start of the text gets a prefix space, and not the text after a special token.
         backend.normalizer = normalizers.Sequence([])
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.no_truncation()
     backend.no_padding()
-    return backend, defaults | settings
+    return backend, defaults | config
 
 
-def _vocabulary(files: Mapping[str, Path]) -> Path | None:
-    names = [name for pattern in TOKENIZER_FILES[:2] for name in fnmatch.filter(files, pattern)]
+def _find_vocabulary(files: Mapping[str, Path]) -> Path | None:
+    names = [name for pattern in VOCABULARY_FILES for name in fnmatch.filter(files, pattern)]
     return files[names[0]] if names else None
 
 
-def _json(files: Mapping[str, Path], name: str) -> Settings:
+def _read_optional_json(files: Mapping[str, Path], name: str) -> JsonObject:
     return read_json(files[name]) if name in files else {}
 
 
-def _templates(files: Mapping[str, Path]) -> Settings:
-    """Those that are files of their own, as the setting that they override."""
+def _read_chat_templates(files: Mapping[str, Path]) -> JsonObject:
+    """Return the chat template files as the `chat_template` entry that they override."""
     paths = {files[CHAT_TEMPLATE_FILE]: "default"} if CHAT_TEMPLATE_FILE in files else {}
-    others = {files[name]: Path(name).stem for name in fnmatch.filter(files, OTHER_TEMPLATES)}
+    others = {
+        files[name]: Path(name).stem for name in fnmatch.filter(files, ADDITIONAL_TEMPLATE_FILES)
+    }
     named = []
     for path, name in (paths | others).items():
         try:
@@ -85,18 +95,19 @@ def _templates(files: Mapping[str, Path]) -> Settings:
     return {"chat_template": named} if named else {}
 
 
-def _from_json(path: Path) -> tuple[Tokenizer, Settings]:
+def _load_tokenizer_json(path: Path) -> tuple[Tokenizer, JsonObject]:
     definition = path.read_text("utf-8-sig")
     if '"ByteFallback"' in definition:
-        # SentencePiece joins runs of spaces after all else. Some conversions do that first.
+        # SentencePiece merges runs of spaces last, but some conversions list those merges first.
         fields = json.loads(definition)
-        fields["model"].get("merges", []).sort(key=lambda m: not "".join(m).strip(SPACE + " "))
+        merges = fields["model"].get("merges", [])
+        merges.sort(key=lambda merge: not "".join(merge).strip(METASPACE + " "))
         definition = json.dumps(fields)
     return Tokenizer.from_str(definition), {}
 
 
-def _from_pieces(path: Path) -> tuple[Tokenizer, Settings]:
-    """SentencePiece's BPE, and the settings that a `tokenizer_config.json` would hold."""
+def _load_sentencepiece(path: Path) -> tuple[Tokenizer, JsonObject]:
+    """Return a SentencePiece model's BPE, and the config that a `tokenizer_config.json` would hold."""
     import sentencepiece
 
     model = sentencepiece.SentencePieceProcessor(model_file=str(path))
@@ -112,7 +123,11 @@ def _from_pieces(path: Path) -> tuple[Tokenizer, Settings]:
 def build_sentencepiece_bpe(
     pieces: list[str], scores: dict[str, float], unknown: str | None, adds_space: bool
 ) -> Tokenizer:
-    """Neighbours merge into the piece of the highest score. One without a score is never made."""
+    """Build the BPE tokenizer that is equivalent to a SentencePiece vocabulary.
+
+    Adjacent pieces merge into the piece with the highest score. No merge produces a piece that
+    has no score.
+    """
     ids = {piece: index for index, piece in enumerate(pieces)}
     merges = [
         (piece[:cut], piece[cut:])
@@ -121,22 +136,23 @@ def build_sentencepiece_bpe(
         if piece[:cut] in ids and piece[cut:] in ids
     ]
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    steps = [normalizers.Prepend(SPACE)] * adds_space + [normalizers.Replace(" ", SPACE)]
-    undoing = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    steps = [normalizers.Prepend(METASPACE)] if adds_space else []
+    steps.append(normalizers.Replace(" ", METASPACE))
+    decoder_steps = [decoders.Replace(METASPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.normalizer = normalizers.Sequence(steps)
-    backend.decoder = decoders.Sequence([*undoing, decoders.Strip(" ", int(adds_space))])
+    backend.decoder = decoders.Sequence([*decoder_steps, decoders.Strip(" ", int(adds_space))])
     return backend
 
 
 def _add_declared_tokens(
-    backend: Tokenizer, settings: Settings, listed: Settings, folder: Path
+    backend: Tokenizer, config: JsonObject, added_tokens: JsonObject, folder: Path
 ) -> None:
-    """A fine-tune may list its new tokens beside the tokenizer instead of inside it."""
-    declared: dict[int, Settings] = {i: {"content": text} for text, i in listed.items()}
-    declared |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
+    """Add the tokens that a fine-tuned model lists in its config files but not its vocabulary."""
+    declared: dict[int, JsonObject] = {i: {"content": text} for text, i in added_tokens.items()}
+    declared |= {int(i): token for i, token in config.get("added_tokens_decoder", {}).items()}
     known = backend.get_added_tokens_decoder()
     for token_id in sorted(declared.keys() - known.keys()):
-        token: Settings = {"normalized": False, **declared[token_id]}
+        token: JsonObject = {"normalized": False, **declared[token_id]}
         backend.add_tokens([AddedToken(**token)])
         if backend.token_to_id(text := token["content"]) != token_id:
             raise MoekitError(

@@ -1,4 +1,4 @@
-"""Compiles a request's structured output and tool calls into one llguidance grammar."""
+"""Compiling a request's structured output and tool calls into one llguidance grammar."""
 
 import json
 import os
@@ -11,9 +11,9 @@ import llguidance
 
 from moekit.errors import MoekitError
 from moekit.text.parsers import (
+    DEFAULT_OUTPUT_FORMAT,
     HERMES_TOOL_FORMAT,
-    THINK_END,
-    THINK_START,
+    OutputFormat,
     ReasoningState,
     Tool,
     ToolCallFormat,
@@ -25,53 +25,74 @@ from moekit.text.structured_output.matcher import CompiledGrammar
 from moekit.text.structured_output.schema import check_keywords, check_patterns, check_regex
 from moekit.text.tokenizer import Tokenizer
 
-ANSWER_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,64}"}
-"""A model that may not indent writes worse JSON. One that is unsure fills the context with gaps."""
+OUTPUT_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,64}"}
+"""Indentation is allowed, as a model writes worse JSON without it. It is bounded, as an unsure
+model would fill the context with white space."""
 
-CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-MARKERS = (THINK_START, THINK_END, *HERMES_TOOL_FORMAT.start_tags, str(HERMES_TOOL_FORMAT.end_tag))
-INSIDE_MARKER = re.compile("|".join(f"(?<=<)(?={marker[1:]})" for marker in MARKERS))
-
+TOOL_CALL_JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
 
 StructuredOutput = tuple[str, Any]
-"""The name and the value of the option that an answer's text must match."""
+"""An option's name (`json_schema`, `regex`, `choice` or `grammar`) and its value."""
+
+Rules = dict[str, str]
+"""The bodies of Lark rules, by name."""
 
 
 class GuidanceTokenizer:
-    """Our tokens, under the names that llguidance reads."""
+    """Our tokenizer, with the interface that `llguidance.TokenizerWrapper` expects."""
 
     bos_token_id = None
 
     def __init__(
-        self, tokenizer: Tokenizer, size: int, eos_ids: list[int], special_ids: set[int]
+        self, tokenizer: Tokenizer, vocab_size: int, eos_ids: list[int], tags: Collection[str]
     ) -> None:
-        self.size, self.eos_ids, self._tokenizer = size, eos_ids, tokenizer
-        self.eos_token_id, self.special_token_ids = eos_ids[0], sorted(special_ids)
+        self._tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self.eos_ids = eos_ids
+        self.eos_token_id = eos_ids[0]
+        # Marking a tag's token as special keeps it out of free text and out of JSON strings.
+        special_ids = {*tokenizer.special_ids, *map(tokenizer.token_to_id, tags), *eos_ids}
+        self.special_token_ids = sorted(i for i in special_ids if i is not None and i < vocab_size)
+        self._inside_tag = re.compile(
+            "|".join(f"(?<={re.escape(tag[0])})(?={re.escape(tag[1:])})" for tag in tags)
+        )
 
     @cached_property
     def tokens(self) -> list[bytes]:
-        return [self._tokenizer.token_bytes(token) for token in range(self.size)]
+        return [self._tokenizer.token_bytes(token) for token in range(self.vocab_size)]
 
     def __call__(self, text: bytes) -> list[int]:
-        """Text that the grammar forces, in which a marker must not become its token."""
-        pieces = INSIDE_MARKER.split(text.decode())
+        """Encode text that the grammar forces, splitting tags so that none becomes its token."""
+        pieces = self._inside_tag.split(text.decode())
         return [token for piece in pieces for token in self._tokenizer.encode_continuation(piece)]
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        if not (ends := sorted(token for token in eos_ids if 0 <= token < vocab_size)):
+    """Compiles the grammars of constrained decoding for one model, and owns their mask workers."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_ids: Collection[int],
+        output_format: OutputFormat = DEFAULT_OUTPUT_FORMAT,
+    ) -> None:
+        eos_ids = sorted(token for token in eos_ids if 0 <= token < vocab_size)
+        if not eos_ids:
             raise MoekitError(
-                "Schemas and tools need an end-of-text token. Set eos_token_id in config.json."
+                "Schemas and tools need an EOS token. Set eos_token_id in config.json."
             )
-        # A marker's own token is then never a part of free text, or of a string.
-        markers = {tokenizer.token_to_id(marker) for marker in MARKERS}
-        special = {
-            i for i in (*tokenizer.special_ids, *markers, *ends) if i is not None and i < vocab_size
-        }
-        self._vocabulary = GuidanceTokenizer(tokenizer, vocab_size, ends, special)
-        self._workers = MaskWorkerPool(self._vocabulary)
+        self._tokenizer = tokenizer
+        self._output_format = output_format
+        # These tags can be tokens that the tokenizer does not count as special.
+        reasoning_tags = (output_format.reasoning_start_tag, output_format.reasoning_end_tag)
+        tags = (*reasoning_tags, *HERMES_TOOL_FORMAT.tags)
+        self._guidance_tokenizer = GuidanceTokenizer(tokenizer, vocab_size, eos_ids, tags)
+        self._workers = MaskWorkerPool(self._guidance_tokenizer)
 
     def compile(
         self,
@@ -81,86 +102,102 @@ class GrammarCompiler:
         thinking: ReasoningState,
         drops_space: bool,
     ) -> CompiledGrammar:
-        """Thoughts are free. Then comes free text or the structured output, or calls.
+        """Compile the grammar of one request.
 
-        `drops_space` says that the detokenizer will remove a space from the start of the answer.
+        Reasoning is unconstrained. It is followed by free text, the structured output or tool
+        calls. The last argument says that the detokenizer will strip a space from the start of the
+        completion.
         """
         rules = {"TEXT": r"/(.|\n)*/", "GAP": r"/[ \n]{1,2}/"}
-        answers = [] if use.required else ["TEXT" if output is None else "GAP? value"]
+        alternatives = []
+        if not use.required:
+            alternatives.append("TEXT" if output is None else "GAP? value")
         if output:
-            rules |= _value_rules(output)
+            rules |= _build_value_rules(output)
         if calls and use.allowed_tools:
-            rules |= self._call_rules(use, calls)
-            if output is None and not use.required:
-                answers += [
-                    f"{self._text_then(opener, rules)} calls" for opener in calls.start_tags
-                ]
-            else:
-                answers += [f"GAP? {self._marker(opener)} calls" for opener in calls.start_tags]
-        answer = after_thoughts = f"({' | '.join(answers)})"
-        if output and output[0] != "json_schema":
-            # Unlike JSON, these allow no white space that they do not ask for.
-            answer = '" " value' if drops_space else "value"
+            rules |= self._build_tool_call_rules(use, calls)
+            for tag in calls.start_tags:
+                if output is None and not use.required:
+                    alternatives.append(f"{self._text_until(tag, rules)} calls")
+                else:
+                    alternatives.append(f"GAP? {self._tag(tag)} calls")
+
+        content = after_reasoning = f"({' | '.join(alternatives)})"
+        match output:
+            case "regex" | "choice" | "grammar", _:
+                # Unlike JSON, these allow no white space that they do not ask for.
+                content = '" " value' if drops_space else "value"
         if thinking == "never":
-            rules["start"] = answer
+            rules["start"] = content
         else:
-            rest = f"{self._text_then(THINK_END, rules)} {after_thoughts}"
-            opened = f"{self._marker(THINK_START)} {rest} | {answer}"
-            rules["start"] = rest if thinking == "already" else opened
+            reasoning = self._text_until(self._output_format.reasoning_end_tag, rules)
+            rules["start"] = f"{reasoning} {after_reasoning}"
+            if thinking == "maybe":
+                start_tag = self._tag(self._output_format.reasoning_start_tag)
+                rules["start"] = f"{start_tag} {rules['start']} | {content}"
+
+        if self._workers.pid != os.getpid():  # A forked process must not use its parent's pipes.
+            self._workers = MaskWorkerPool(self._guidance_tokenizer)
         grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        if self._workers.pid != os.getpid():  # a fork must not use its parent's pipes
-            self._workers = MaskWorkerPool(self._vocabulary)
         return CompiledGrammar(self._workers, grammar)
 
-    def _call_rules(self, use: ToolConfig, calls: ToolCallFormat) -> dict[str, str]:
-        rules, each = {}, []
-        for index, tool in enumerate(use.allowed_tools):
-            rules[f"arguments{index}"] = _arguments_rule(tool["function"])
-            head = f'{{"name": "{tool["function"]["name"]}", "arguments": '
-            each.append(f'{json.dumps(head)} arguments{index} "}}"')
-        if calls.end_tag:
-            one = f'"\\n" call "\\n" {self._marker(calls.end_tag)}'
-            more = f'("\\n" {self._marker(calls.start_tags[0])} {one})*'
-            listed = f"{one} {more * use.parallel}"
+    def _build_tool_call_rules(self, config: ToolConfig, call_format: ToolCallFormat) -> Rules:
+        """Return rules, of which `calls` matches everything after the first start tag."""
+        rules = {}
+        alternatives = []
+        for index, tool in enumerate(config.allowed_tools):
+            rules[f"arguments{index}"] = _build_arguments_rule(tool["function"])
+            prefix = f'{{"name": "{tool["function"]["name"]}", "arguments": '
+            alternatives.append(f'{json.dumps(prefix)} arguments{index} "}}"')
+        rules["call"] = " | ".join(alternatives)
+        if call_format.end_tag:
+            one = f'"\\n" call "\\n" {self._tag(call_format.end_tag)}'
+            more = f'("\\n" {self._tag(call_format.start_tag)} {one})*' if config.parallel else ""
+            rules["calls"] = f"{one} {more}"
         else:
-            more = '(", " call)*'
-            listed = f'GAP? "[" call {more * use.parallel} "]"'
-        return rules | {"call": " | ".join(each), "calls": listed}
+            more = '(", " call)*' if config.parallel else ""
+            rules["calls"] = f'GAP? "[" call {more} "]"'
+        return rules
 
-    def _marker(self, text: str) -> str:
-        token = self._tokenizer.token_to_id(text)
-        is_special = token is not None and token < self._vocabulary.size
-        return f"<[{token}]>" if is_special else json.dumps(text)
+    def _tag(self, tag: str) -> str:
+        """Return the expression for a tag: its token if the model has one, or else its text."""
+        token = self._tokenizer.token_to_id(tag)
+        has_token = token is not None and token < self._guidance_tokenizer.vocab_size
+        return f"<[{token}]>" if has_token else json.dumps(tag)
 
-    def _text_then(self, marker: str, rules: dict[str, str]) -> str:
-        """Free text up to a marker, whether that is its own token or is spelled out."""
-        name, token = f"until{len(rules)}", self._marker(marker)
-        rules[f"{name}[lazy]"] = f"TEXT {json.dumps(marker)}"
-        return name if token.startswith('"') else f"({name} | TEXT {token})"
+    def _text_until(self, tag: str, rules: Rules) -> str:
+        """Return the expression for free text that ends in a tag, as a token or spelled out.
+
+        This adds the rule that the expression refers to.
+        """
+        name = f"until{len(rules)}"
+        rules[f"{name}[lazy]"] = f"TEXT {json.dumps(tag)}"
+        expression = self._tag(tag)
+        return name if expression.startswith('"') else f"({name} | TEXT {expression})"
 
 
-def _value_rules(output: StructuredOutput) -> dict[str, str]:
-    """Rules, of which the one named `value` matches the structured output."""
+def _build_value_rules(output: StructuredOutput) -> Rules:
+    """Return rules, of which `value` matches the structured output."""
     match output:
         case "json_schema", schema:
-            return {"value": _json_rule(schema, ANSWER_LAYOUT)}
+            return {"value": _build_json_rule(schema, OUTPUT_JSON_OPTIONS)}
         case "regex", str(regex):
             check_regex(regex)
             if (len(regex) - len(regex.rstrip("\\"))) % 2:
                 raise MoekitError("The regular expression ends in a lone backslash. Double it.")
-            return {
-                "value": f"/{llguidance.regex_to_lark(regex, use_ascii='d')}/" if regex else '""'
-            }
+            if not regex:
+                return {"value": '""'}
+            return {"value": f"/{llguidance.regex_to_lark(regex, use_ascii='d')}/"}
         case "choice", [_, *_] as choices if all(isinstance(each, str) for each in choices):
             return {"value": "CHOICE", "CHOICE": " | ".join(map(json.dumps, choices))}
         case "grammar", str(grammar):
             return gbnf.to_lark_rules(grammar, start="value")
     name, value = output
-    wanted = "a list of one or more strings" if name == "choice" else "a string"
-    raise MoekitError(f"{name} is {value!r:.50}. Give {wanted}.")
+    expected = "a list of one or more strings" if name == "choice" else "a string"
+    raise MoekitError(f"{name} is {value!r:.50}. Give {expected}.")
 
 
-def _arguments_rule(function: Tool) -> str:
+def _build_arguments_rule(function: Tool) -> str:
     for key in function.keys() & ("input_schema", "inputSchema", "params", "arguments", "schema"):
         if function[key] and "parameters" not in function:
             raise MoekitError(
@@ -171,13 +208,15 @@ def _arguments_rule(function: Tool) -> str:
         raise MoekitError(
             f"The parameters of {function['name']} are not an object's schema. Correct them."
         )
-    return _json_rule(
-        {**schema, "type": "object"}, CALL_LAYOUT | {"lenient": not function.get("strict")}
-    )
+    options = TOOL_CALL_JSON_OPTIONS | {"lenient": not function.get("strict")}
+    return _build_json_rule({**schema, "type": "object"}, options)
 
 
-def _json_rule(schema: Any, options: Mapping[str, Any]) -> str:
-    """`lenient` skips keywords that cannot be enforced, where otherwise they are refused."""
+def _build_json_rule(schema: Any, options: Mapping[str, Any]) -> str:
+    """Return the rule for a JSON schema or a Pydantic class.
+
+    Keywords that cannot be enforced are refused, or skipped if the option `lenient` is set.
+    """
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     if not isinstance(schema, Mapping):

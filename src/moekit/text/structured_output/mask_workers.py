@@ -1,4 +1,4 @@
-"""Starts, calls and replaces the processes that compute token masks."""
+"""The workers that compute token masks, each in a subprocess that can be restarted."""
 
 import os
 import pickle
@@ -28,7 +28,7 @@ from moekit.text.structured_output.mask_process import (
 from moekit.utils.hardware import child_environment
 
 REPLAY_TOKENS = 32
-"""llguidance allows only so much work between two masks, and this many tokens stay within that."""
+"""Tokens are replayed this many at a time, to stay within llguidance's work limit for a mask."""
 
 IDLE_SECONDS = 1
 
@@ -38,17 +38,20 @@ new_id = count().__next__
 
 @dataclass
 class GrammarSource:
+    """A grammar in Lark's syntax, with the id under which the workers cache it."""
+
     text: str
     id: int = field(default_factory=new_id)
-    is_too_costly: bool = False  # it has ended a process, and is not given another
+    is_too_costly: bool = False  # It has ended a process by passing a limit, so it is not retried.
 
 
 class FairExecutor:
-    """Runs tasks on one thread, for each client in turn. The thread ends when it is idle."""
+    """Runs tasks on one thread, round-robin over clients. The thread exits when it is idle."""
 
     def __init__(self) -> None:
         self._queues: dict[Hashable, deque[tuple[Future[Any], Callable[[], Any]]]] = {}
-        self._changed, self._has_thread = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._has_thread = False
 
     def submit(self, client: Hashable, task: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
@@ -73,114 +76,126 @@ class FairExecutor:
                     future.set_result(task())
                 except Exception as error:
                     future.set_exception(error)
-            with self._changed:  # those who came meanwhile go first
+            with self._changed:  # Move this client behind any that arrived meanwhile.
                 del self._queues[client]
                 if queue:
                     self._queues[client] = queue
 
 
 class MaskWorker:
-    """One process, whose methods are called only through `executor`."""
+    """The parent's handle on one mask process. Call its methods only through `executor`."""
 
-    def __init__(self, pickled_vocabulary: bytes) -> None:
-        self.executor, self._vocabulary = FairExecutor(), pickled_vocabulary
+    def __init__(self, pickled_tokenizer: bytes) -> None:
+        self.executor = FairExecutor()
+        self._pickled_tokenizer = pickled_tokenizer
         self._process: subprocess.Popen[bytes] | None = None
-        self._seen: dict[int, int] = {}  # how many of each answer's tokens the process has had
-        self.executor.submit(None, self._running)
+        self._num_sent: dict[int, int] = {}  # The tokens that the process has had, by matcher id.
+        self.executor.submit(None, self._ensure_started)
 
-    def compute_mask(self, answer: int, grammar: GrammarSource, tokens: list[int]) -> MaskResult:
-        """The mask after `tokens`. A process that someone else kills is replaced, once."""
-        statuses = []
+    def compute_mask(
+        self, matcher_id: int, grammar: GrammarSource, tokens: list[int]
+    ) -> MaskResult:
+        """Return the mask after `tokens`. A process that is killed or crashes is restarted once."""
+        has_restarted = False
         while not grammar.is_too_costly:
             try:
-                return self._replay(answer, grammar, tokens)
+                return self._replay(matcher_id, grammar, tokens)
             except (EOFError, OSError, pickle.UnpicklingError) as error:
-                statuses.append(self._end())
-                grammar.is_too_costly = statuses[-1] == EXIT_OVER_LIMIT
-                if len(statuses) > 1 and not grammar.is_too_costly:
+                status = self._stop()
+                grammar.is_too_costly = status == EXIT_OVER_LIMIT
+                if has_restarted and not grammar.is_too_costly:
                     raise MoekitError(
-                        f"The process for grammars ended twice, with status {statuses[-1]}. "
+                        f"The process for grammars ended twice, with status {status}. "
                         "Check the free memory, or simplify the schema or grammar."
                     ) from error
-        raise _unenforceable(
+                has_restarted = True
+        raise _unenforceable_error(
             f"it takes over {MAX_MASK_SECONDS} s or {MAX_MASK_BYTES >> 20} MiB for one token"
         )
 
-    def free_matcher(self, answer: int) -> None:
-        if self._seen.pop(answer, None) is not None:
-            self._call(MaskRequest(answer))
+    def free_matcher(self, matcher_id: int) -> None:
+        if self._num_sent.pop(matcher_id, None) is not None:
+            self._send(MaskRequest(matcher_id))
 
-    def _replay(self, answer: int, grammar: GrammarSource, tokens: list[int]) -> MaskResult:
-        """Sends the tokens that the process lacks, which is all of them if it is a new one."""
+    def _replay(self, matcher_id: int, grammar: GrammarSource, tokens: list[int]) -> MaskResult:
+        """Send the tokens that the process lacks, which is all of them after a restart."""
         while True:
-            seen = self._seen.get(answer)
-            if seen is None:
-                result, seen = self._call(MaskRequest(answer, [], grammar.id, grammar.text)), 0
+            num_sent = self._num_sent.get(matcher_id)
+            if num_sent is None:
+                result = self._send(MaskRequest(matcher_id, [], grammar.id, grammar.text))
+                num_sent = 0
             else:
-                result = self._call(MaskRequest(answer, new := tokens[seen : seen + REPLAY_TOKENS]))
-                seen += len(new)
-            self._seen[answer] = seen
+                new_tokens = tokens[num_sent : num_sent + REPLAY_TOKENS]
+                result = self._send(MaskRequest(matcher_id, new_tokens))
+                num_sent += len(new_tokens)
+            self._num_sent[matcher_id] = num_sent
             if result.error:
-                raise _unenforceable(result.error)
-            if seen == len(tokens):
+                raise _unenforceable_error(result.error)
+            if num_sent == len(tokens):
                 if result.needs_restart:
-                    self._end()
+                    self._stop()
                 return result
 
-    def _call(self, call: MaskRequest) -> MaskResult:
-        process = self._running()
+    def _send(self, request: MaskRequest) -> MaskResult:
+        process = self._ensure_started()
         assert process.stdin and process.stdout
-        process.stdin.write(pickle.dumps(tuple(call)))
+        process.stdin.write(pickle.dumps(tuple(request)))
         process.stdin.flush()
         return MaskResult(*pickle.load(process.stdout))
 
-    def _running(self) -> "subprocess.Popen[bytes]":
+    def _ensure_started(self) -> "subprocess.Popen[bytes]":
         if self._process is None:
             self._process = process = subprocess.Popen(
                 [sys.executable, "-P", "-m", mask_process.__name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,  # a panic's message could quote a user's schema
+                stderr=subprocess.DEVNULL,  # A panic's message could quote a user's schema.
                 env=child_environment(),
-                start_new_session=True,  # which the terminal's Ctrl-C does not reach
+                start_new_session=True,  # The terminal's Ctrl-C must not reach it.
             )
-            self._close = weakref.finalize(self, _close, process, os.getpid())
+            self._finalizer = weakref.finalize(self, _kill, process, os.getpid())
             assert process.stdin and process.stdout
             # Python may print something of its own as it starts.
             next((line for line in process.stdout if line.endswith(READY_LINE)), None)
-            process.stdin.write(self._vocabulary)
+            process.stdin.write(self._pickled_tokenizer)
             process.stdin.flush()
         return self._process
 
-    def _end(self) -> int | None:
-        """Returns the process's exit status. The next call starts another."""
+    def _stop(self) -> int | None:
+        """Stop the process and return its exit status. The next request starts another."""
         process, self._process = self._process, None
-        self._seen.clear()
+        self._num_sent.clear()
         if process is None:
             return None
-        self._close()
+        self._finalizer()
         return process.returncode
 
 
 class MaskWorkerPool:
-    """New grammars are tried in the slow worker, so that its end costs the other one nothing."""
+    """A worker for fast grammars and a worker for slow ones.
 
-    def __init__(self, vocabulary: Any) -> None:
-        self.pid, pickled = os.getpid(), pickle.dumps(vocabulary)
-        self.fast, self.slow = MaskWorker(pickled), MaskWorker(pickled)
+    New grammars are tried in the slow worker, so one that ends its process does not disturb the
+    fast worker.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.pid = os.getpid()
+        pickled = pickle.dumps(tokenizer)
+        self.fast = MaskWorker(pickled)
+        self.slow = MaskWorker(pickled)
 
 
-def _close(process: "subprocess.Popen[bytes]", parent: int) -> None:
-    if os.getpid() == parent:  # and not a fork of it
+def _kill(process: "subprocess.Popen[bytes]", parent_pid: int) -> None:
+    if os.getpid() == parent_pid:  # A fork of the parent must leave the process alone.
         with suppress(OSError), process:
             process.kill()
 
 
-def _unenforceable(error: str) -> SchemaError:
-    # llguidance's first line begins with a position in our grammar. A regex's fault comes later.
+def _unenforceable_error(error: str) -> SchemaError:
+    # llguidance's first line begins with a position in our grammar. A regex's error comes later.
     first, *others = error.splitlines()
-    faults = [line.removeprefix("error:") for line in others if line.startswith("error:")]
-    cause = "".join([re.sub(r"^(at )?\d+\(\d+\): ", "", first)[:200], *faults]).rstrip(".")
+    details = [line.removeprefix("error:") for line in others if line.startswith("error:")]
+    cause = "".join([re.sub(r"^(at )?\d+\(\d+\): ", "", first)[:200], *details]).rstrip(".")
     return SchemaError(
         f"The schema or grammar cannot be enforced: {cause:.300}. Correct or simplify it."
     )
