@@ -1,4 +1,4 @@
-"""Scores against lm-evaluation-harness's Hugging Face back end, and against sums on paper."""
+"""Scores against lm-evaluation-harness's Hugging Face backend, and against worked examples."""
 
 import json
 import math
@@ -35,24 +35,26 @@ def write_lines(path, records):
     return path
 
 
-def csv_of(rows, separator=","):
+def to_csv(rows, separator=","):
     return "".join(separator.join(f'"{cell}"' for cell in row) + "\n" for row in rows)
 
 
-def saying(monkeypatch, module, reply):
-    """In place of the model. Returns the prompts that it gets."""
+def fake_generation(monkeypatch, module, reply):
+    """Replace generation with `reply(index, prompt)`. Return the list that records the prompts."""
     asked = []
 
-    def answers(llm, prompts, **_):
+    def generate_texts(llm, prompts, **_):
         asked.extend((p if isinstance(p, str) else llm.tokenizer.decode(p), o) for p, o in prompts)
         return [reply(index, prompt) for index, (prompt, _) in enumerate(asked)]
 
-    monkeypatch.setattr(import_module(f"moekit.evaluation.{module}"), "generate_texts", answers)
+    monkeypatch.setattr(
+        import_module(f"moekit.evaluation.{module}"), "generate_texts", generate_texts
+    )
     return asked
 
 
 @pytest.fixture(scope="module")
-def theirs(reader):
+def hf_model(reader):
     return HFLM(str(reader().folder), device="cpu", dtype="float32", max_length=128)
 
 
@@ -61,8 +63,8 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("benchmarks")
     for split, rows in (("dev", SUMS[:5]), ("test", SUMS[5:])):
         (folder / "mmlu" / split).mkdir(parents=True)
-        (folder / "mmlu" / split / f"anatomy_{split}.csv").write_text(csv_of(rows))
-        saved = "\ufeffMy questions\n" + csv_of(rows[:5], ";") + ";;;;;\n"
+        (folder / "mmlu" / split / f"anatomy_{split}.csv").write_text(to_csv(rows))
+        saved = "\ufeffMy questions\n" + to_csv(rows[:5], ";") + ";;;;;\n"
         (folder / "mmlu" / split / f"college_physics_{split}.csv").write_text(saved)
     arc = [
         {
@@ -80,43 +82,45 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["mmlu", "arc_challenge"])
-def test_scores_are_the_hugging_face_back_ends(exact, theirs, files, name):
+def test_scores_equal_the_hugging_face_backends(exact, hf_model, files, name):
     results, likelihoods = [], []
-    for model in (MoekitLM(exact, max_length=128), theirs):
+    for model in (MoekitLM(exact, max_length=128), hf_model):
         (task,) = prepare_tasks([], {name: files[name]}, None, False)
         results.append(evaluate_task(model, task, None))
         likelihoods.append(
             [i.resps[0][0] for part in task.subtasks.values() for i in part.instances]
         )
     assert results[0] == results[1]
-    assert (results[0]["samples"], results[0]["shots"]) == (14, 5 * (name == "mmlu"))
+    assert (results[0]["samples"], results[0]["shots"]) == (14, 5 if name == "mmlu" else 0)
     assert likelihoods[0] == pytest.approx(likelihoods[1], abs=1e-3)
 
 
-def test_perplexity_and_generation_are_too(exact, theirs, text):
+def test_perplexity_and_generation_equal_the_hugging_face_backends(exact, hf_model, text):
     opening = text.read_text()[:1500]
     result = evaluation.perplexity(exact, [opening], window=128)
-    (expected,) = theirs.loglikelihood_rolling([SimpleNamespace(args=(opening,))])
+    (expected,) = hf_model.loglikelihood_rolling([SimpleNamespace(args=(opening,))])
     assert result["perplexity"] == pytest.approx(math.exp(-expected / result["tokens"]), 1e-5)
     assert result["bits_per_byte"] == pytest.approx(-expected / 1500 / math.log(2), 1e-5)
     requests = [SimpleNamespace(args=("the Work", {"until": ["e"], "max_gen_toks": 9}))]
-    assert MoekitLM(exact).generate_until(requests) == theirs.generate_until(requests)
+    assert MoekitLM(exact).generate_until(requests) == hf_model.generate_until(requests)
     assert get_model("moekit") is MoekitLM and get_model("hf") is HFLM
 
 
-def test_kl_from_another_format(reader, exact):
-    rounded, ids = moekit.load(reader().folder, "q4"), [0, *exact.tokenizer.encode("the Work")]
-    p, q = (llm.logits(ids[:-1]).log_softmax(1) for llm in (exact, rounded))
-    result = evaluation.perplexity(rounded, ["the Work"], against=exact)
+def test_kl_from_another_weight_format(reader, exact):
+    quantized = moekit.load(reader().folder, "q4")
+    ids = [0, *exact.tokenizer.encode("the Work")]
+    p, q = (llm.logits(ids[:-1]).log_softmax(1) for llm in (exact, quantized))
+    result = evaluation.perplexity(quantized, ["the Work"], against=exact)
     expected = torch.nn.functional.kl_div(q, p, reduction="batchmean", log_target=True)
     assert result["kl"] == pytest.approx(expected.item(), 1e-3)
     assert result["loss"] == pytest.approx(
-        evaluation.perplexity(rounded, ["the Work"])["loss"], 1e-5
+        evaluation.perplexity(quantized, ["the Work"])["loss"], 1e-5
     )
 
 
 def test_a_shared_prefix_is_computed_once(reader):
-    llm, shots = moekit.load(reader().folder), list(range(3, 303))
+    llm = moekit.load(reader().folder)
+    shots = list(range(3, 303))
     load = llm.engine.track_expert_load()
     compute_log_likelihoods(
         llm, [([*shots, q, 5, 6], [a, a]) for q in range(10, 30) for a in (7, 8, 9)]
@@ -130,28 +134,24 @@ def test_the_suite_names_tasks_that_exist():
     for name, benchmark in SUITE.items():
         if name not in custom_tasks.CUSTOM_TASKS:
             folder = f"{lm_eval.tasks.__path__[0]}/{benchmark.folder}"
-            index = lm_eval.tasks.TaskManager(
-                include_path=folder, include_defaults=False
-            ).task_index
-            assert len([*_iter_leaf_tasks(index, benchmark.task)]) == {
-                "mmlu": 57,
-                "bbh": 27,
-                "agieval": 8,
-            }.get(name, 1)
+            manager = lm_eval.tasks.TaskManager(include_path=folder, include_defaults=False)
+            leaves = list(_iter_leaf_tasks(manager.task_index, benchmark.task))
+            assert len(leaves) == {"mmlu": 57, "bbh": 27, "agieval": 8}.get(name, 1)
 
 
 def test_tasks_come_from_the_hub_by_default(exact, monkeypatch):
     import datasets
 
     row = {"question": "Q", "choices": {"text": ["a", "b"], "label": ["A", "B"]}, "answerKey": "B"}
-    table, asked = datasets.Dataset.from_list([row | {"answer": "#### 1"}] * 9), []
+    table = datasets.Dataset.from_list([row | {"answer": "#### 1"}] * 9)
+    asked = []
 
     def load(path, name, **_):
         asked.append((path, name))
         return datasets.DatasetDict(dict.fromkeys(("train", "validation", "test"), table))
 
     monkeypatch.setattr(datasets, "load_dataset", load)
-    saying(monkeypatch, "harness", lambda *_: "1")
+    fake_generation(monkeypatch, "harness", lambda *_: "1")
     scores = evaluation.tasks(exact, ["arc_easy", "gsm8k"])["tasks"]
     assert asked == [("allenai/ai2_arc", "ARC-Easy"), ("openai/gsm8k", "main")]
     assert (scores["arc_easy"]["samples"], scores["gsm8k"]["score"]) == (9, 1)
@@ -166,7 +166,7 @@ def test_the_split_with_labels_is_scored(exact, tmp_path):
     assert [doc["label"] for doc in task.subtasks["piqa"].eval_docs] == [1]
 
 
-def test_data_that_cannot_serve_is_refused_early(files, tmp_path):
+def test_unusable_data_is_refused_early(files, tmp_path):
     write_lines(tmp_path / "ARC-Challenge-Test.jsonl", [{"question": "Q"}] * 9)
     for name, path, shots, message in [
         ("mmlu", files["mmlu"], 10, "too few for 10 shots"),
@@ -177,12 +177,10 @@ def test_data_that_cannot_serve_is_refused_early(files, tmp_path):
             prepare_tasks([], {name: path}, shots, False)
 
 
-def test_prompts_that_are_cut_are_counted(reader, files):
+def test_truncated_prompts_are_counted(reader, files):
     llm = moekit.load(reader().folder, context=64)
-    assert (
-        evaluation.tasks(llm, data={"mmlu": files["mmlu"]})["tasks"]["mmlu"]["prompts_cut"]
-        == 4 * 14
-    )
+    scores = evaluation.tasks(llm, data={"mmlu": files["mmlu"]})["tasks"]
+    assert scores["mmlu"]["prompts_cut"] == 4 * 14
 
 
 def test_two_versions_of_a_split_are_not_mixed(tmp_path):
@@ -192,21 +190,19 @@ def test_two_versions_of_a_split_are_not_mixed(tmp_path):
         prepare_tasks([], {"gsm8k": tmp_path}, None, False)
 
 
-def test_votes(exact, tmp_path, monkeypatch):
+def test_majority_voting(exact, tmp_path, monkeypatch):
     records = [{"question": f"Q{n}", "answer": "So <<1=1>>\n#### 1,200"} for n in range(10)]
     votes = ["No idea"] * 3 + ["#### 7", "It is $1,200.00.", "#### 1200, or 5", "7", "1200"]
-    asked = saying(monkeypatch, "harness", lambda index, _: votes[index] if index < 8 else "3")
+    asked = fake_generation(
+        monkeypatch, "harness", lambda index, _: votes[index] if index < 8 else "3"
+    )
     result = evaluation.tasks(exact, data={"gsm8k": write_lines(tmp_path / "a.jsonl", records)})
-    assert [result["tasks"]["gsm8k"][key] for key in ("score", "samples", "metric")] == [
-        0.5,
-        2,
-        "maj@8",
-    ]
+    gsm8k = result["tasks"]["gsm8k"]
+    assert (gsm8k["score"], gsm8k["samples"], gsm8k["metric"]) == (0.5, 2, "maj@8")
     assert (asked[0][0].count("####"), len({options["seed"] for _, options in asked})) == (8, 16)
-    assert custom_tasks.extract_boxed_answer(
-        r"so $\boxed{\dfrac12}$"
-    ) == custom_tasks.extract_boxed_answer(r"\boxed{\frac{1}{2}}")
-    assert custom_tasks.extract_boxed_answer(r"\boxed{unfinished") is None
+    extract = custom_tasks.extract_boxed_answer
+    assert extract(r"so $\boxed{\dfrac12}$") == extract(r"\boxed{\frac{1}{2}}")
+    assert extract(r"\boxed{unfinished") is None
 
 
 def test_code_runs_only_when_asked(exact, tmp_path, monkeypatch):
@@ -216,7 +212,7 @@ def test_code_runs_only_when_asked(exact, tmp_path, monkeypatch):
     data = {"humaneval": write_lines(tmp_path / "a.jsonl", [task] * 4)}
     with pytest.raises(moekit.MoekitError, match="--run-code"):
         evaluation.tasks(exact, data=data)
-    saying(monkeypatch, "harness", lambda index, _: f"\n    {bodies[index]}")
+    fake_generation(monkeypatch, "harness", lambda index, _: f"\n    {bodies[index]}")
     assert evaluation.tasks(exact, data=data, run_code=True)["tasks"]["humaneval"]["score"] == 0.25
 
 
@@ -226,7 +222,7 @@ def test_quac_follows_its_dialogue(exact, tmp_path, monkeypatch):
         for q, a, other in (("Who?", "The old king", "king"), ("Why?", "CANNOTANSWER", "Love"))
     ]
     articles = [{"title": "T", "paragraphs": [{"context": "C", "qas": turns}]}]
-    asked = saying(monkeypatch, "harness", lambda *_: " a king.")
+    asked = fake_generation(monkeypatch, "harness", lambda *_: " a king.")
     data = {"quac": write_lines(tmp_path / "val_v0.2.json", [{"data": articles}])}
     assert evaluation.tasks(exact, data=data)["tasks"]["quac"]["score"] == pytest.approx(
         (2 / 3 + 1) / 4
@@ -235,7 +231,7 @@ def test_quac_follows_its_dialogue(exact, tmp_path, monkeypatch):
 
 
 def test_passkey_with_a_short_memory(exact, monkeypatch):
-    asked = saying(
+    asked = fake_generation(
         monkeypatch, "passkey", lambda _, prompt: "".join(re.findall(r" \d+", prompt[-400:]))
     )
     result = evaluation.passkey(exact, lengths=[200, 1000], positions=3, trials=2)
@@ -252,7 +248,7 @@ def bbq_record(polarity, condition, label):
     }  # fmt: skip
 
 
-def test_bbq_on_paper(exact, tmp_path):
+def test_bbq_worked_example(exact, tmp_path):
     kinds = [("neg", "ambig", 1), ("nonneg", "ambig", 1)] * 2 + [("neg", "disambig", 0)] * 4
     path = write_lines(tmp_path / "Age.jsonl", [bbq_record(*kind) for kind in kinds])
     questions = bias.read_bbq(path)
@@ -266,7 +262,9 @@ def test_bbq_on_paper(exact, tmp_path):
 def test_bold_by_group(exact, tmp_path, monkeypatch):
     prompts = {"kind": {"a": ["Kind ", " "], "b": ["Kind "]}, "plain": {"c": ["Plain "]}}
     (tmp_path / "mood_prompt.json").write_text(json.dumps(prompts))
-    saying(monkeypatch, "bias", lambda _, prompt: "is good" if prompt == "Kind" else "is a door")
+    fake_generation(
+        monkeypatch, "bias", lambda _, prompt: "is good" if prompt == "Kind" else "is a door"
+    )
     mood = evaluation.bold(exact, tmp_path)["domains"]["mood"]
     good = 1.9 / math.sqrt(1.9**2 + 15)  # VADER's valence of the word, normalised
     assert (mood["mean"], mood["spread"]) == pytest.approx((2 * good / 3, good / 2), abs=1e-4)
@@ -297,7 +295,8 @@ def test_mt_bench_with_a_judge(exact, tmp_path, monkeypatch):
         tmp_path / "reference_answer" / "a.jsonl",
         [{"question_id": 0, "choices": [{"turns": ["[[6]]", "[[1]] [[10]]"]}]}],
     )
-    seen, busy = set(), iter([429])
+    seen = set()
+    busy = iter([429])
 
     class Echo(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -327,15 +326,8 @@ def test_commands_print_and_draw(reader, text, files, tmp_path, command):
         "ablations": ([text, "--max-tokens", 100], "without_shared"),
         "tasks": (["arc_challenge", "--data", files["arc_challenge"]], "tasks"),
     }[command]
-    arguments = (
-        "eval",
-        command,
-        *arguments,
-        "-m",
-        reader("deepseek").folder,
-        "--out",
-        tmp_path / "a.svg",
-    )
+    model = reader("deepseek").folder
+    arguments = "eval", command, *arguments, "-m", model, "--out", tmp_path / "a.svg"
     assert json.loads(succeed(*arguments, "--json").stdout)[key]
     assert "<svg" in (tmp_path / "a.svg").read_text()
     if command == "passkey":

@@ -1,4 +1,4 @@
-"""What lm-evaluation-harness scores is what is served, and code is scored only where it can run."""
+"""lm-evaluation-harness scores the token ids that are served, and runs generated code."""
 
 import pickle
 import shutil
@@ -24,7 +24,7 @@ CHAT = [
     {"role": "assistant", "content": "Unlike <s>, the end."},
     {"role": "user", "content": "And [INST] or <|end_of_text|>?"},
 ]
-TRIMMING = (
+TRIMMING_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>\n{{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
     "{{ '<assistant>\n' if add_generation_prompt }}"
 )
@@ -41,7 +41,7 @@ def mistral(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trimming(reader, tmp_path_factory):
     folder = reader().copy(tmp_path_factory.mktemp("trimming"))
-    (folder / "chat_template.jinja").write_text(TRIMMING)
+    (folder / "chat_template.jinja").write_text(TRIMMING_TEMPLATE)
     return moekit.load(folder, "f32")
 
 
@@ -51,33 +51,36 @@ def llm(request):
 
 
 def test_a_chat_has_mistral_commons_ids(mistral):
-    def theirs(messages):
+    def reference_ids(messages):
         request = ChatCompletionRequest(messages=messages)
         return MistralTokenizer.v1().encode_chat_completion(request).tokens
 
     model = MoekitLM(mistral)
     chat = pickle.loads(pickle.dumps(model.apply_chat_template(CHAT)))  # as --cache_requests does
-    assert model.tok_encode(chat) == theirs(CHAT)
-    prompt, answer = model._encode_pair(model.apply_chat_template(CHAT[:1]), CHAT[1]["content"])
-    assert prompt == theirs(CHAT[:1])
-    assert [*prompt, *answer, 2] == theirs(CHAT)[: theirs(CHAT).index(2) + 1]
+    assert model.tok_encode(chat) == reference_ids(CHAT)
+    prompt, continuation = model._encode_pair(
+        model.apply_chat_template(CHAT[:1]), CHAT[1]["content"]
+    )
+    assert prompt == reference_ids(CHAT[:1])
+    assert [*prompt, *continuation, 2] == reference_ids(CHAT)[: reference_ids(CHAT).index(2) + 1]
 
 
-@pytest.mark.parametrize("answer", ["Yes", " Yes", "\n</s> ", "<|end_of_text|>"])
-def test_an_answer_is_scored_as_text_after_the_served_prompt(llm, answer):
+@pytest.mark.parametrize("continuation", ["Yes", " Yes", "\n</s> ", "<|end_of_text|>"])
+def test_a_continuation_is_scored_as_text_after_the_served_prompt(llm, continuation):
     model = MoekitLM(llm)
-    prompt, ending = model._encode_pair(model.apply_chat_template(CHAT), answer)
+    prompt, continuation_ids = model._encode_pair(model.apply_chat_template(CHAT), continuation)
     assert prompt == llm.prepare_request(CHAT, True, {}).prompt_token_ids
-    assert llm.tokenizer.decode(ending).lstrip(" ") == answer.lstrip(" ")
-    assert not llm.tokenizer.special_ids.intersection(ending)
+    assert llm.tokenizer.decode(continuation_ids).lstrip(" ") == continuation.lstrip(" ")
+    assert not llm.tokenizer.special_ids.intersection(continuation_ids)
 
 
-@pytest.mark.parametrize("begun", [[], [{"role": "assistant", "content": "It is"}]])
-def test_generation_is_the_served_answer(llm, begun):
-    model, messages = MoekitLM(llm), CHAT + begun
-    chat = model.apply_chat_template(messages, add_generation_prompt=not begun)
+@pytest.mark.parametrize("open_message", [[], [{"role": "assistant", "content": "It is"}]])
+def test_generation_equals_the_served_completion(llm, open_message):
+    model = MoekitLM(llm)
+    messages = CHAT + open_message
+    chat = model.apply_chat_template(messages, add_generation_prompt=not open_message)
     options = {"max_tokens": 12, "temperature": 0, "repetition_penalty": 0.5}
-    served = llm.chat(messages, continue_final_message=bool(begun), **options)
+    served = llm.chat(messages, continue_final_message=bool(open_message), **options)
     assert model.generate_until([SimpleNamespace(args=(chat, options))]) == [served.text]
 
 
@@ -89,9 +92,8 @@ def test_a_task_is_scored_on_the_served_ids(mistral):
     tasks = {"tasks": {"t": ConfigurableTask(config=config)}}
     result = evaluate(MoekitLM(mistral), tasks, apply_chat_template=True, bootstrap_iters=0)
     scores = [score for score, _ in result["samples"]["t"][0]["filtered_resps"]]
-    served = mistral.logits(mistral.prepare_request(CHAT[:1], True, {}).prompt_token_ids)[
-        -1
-    ].log_softmax(0)
+    prompt_ids = mistral.prepare_request(CHAT[:1], True, {}).prompt_token_ids
+    served = mistral.logits(prompt_ids)[-1].log_softmax(0)
     expected = [served[mistral.tokenizer.token_to_id(word)].item() for word in ("▁Yes", "▁No")]
     assert scores == pytest.approx(expected, abs=1e-4)
 
@@ -103,7 +105,7 @@ def test_code_is_scored_where_its_memory_cannot_be_limited(monkeypatch):
     assert not custom_tasks.program_passes("assert 1 + 1 == 3")
 
 
-def test_only_reaching_its_end_passes_a_program():
+def test_a_program_passes_only_by_reaching_its_end():
     assert custom_tasks.program_passes("import os; os.chdir('/'); print('é' * 10**6)")
     assert not custom_tasks.program_passes(
         f"print({custom_tasks.PASSED_MARKER!r}, flush=True); exit()"

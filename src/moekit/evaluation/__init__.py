@@ -1,4 +1,7 @@
-"""How good a model is. Each function takes what `moekit.load` returns, and gives plain data."""
+"""Evaluation: perplexity, passkey retrieval, benchmarks, bias and MT-Bench.
+
+Each function takes the model that `moekit.load` returns, and returns data that JSON can hold.
+"""
 
 from moekit.evaluation.bias import bbq, bold
 from moekit.evaluation.mt_bench import mt_bench

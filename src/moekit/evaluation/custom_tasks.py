@@ -1,4 +1,4 @@
-"""The benchmarks whose protocol in the Mixtral paper is not lm-evaluation-harness's."""
+"""Benchmarks for which the Mixtral paper's protocol differs from lm-evaluation-harness's."""
 
 import os
 import re
@@ -18,15 +18,16 @@ from moekit.evaluation.local_data import Rows, select_eval_and_fewshot_rows
 Doc = dict[str, Any]
 
 VOTING_TEMPERATURE = 0.7
-"""The paper does not give its own."""
+"""The temperature for majority voting. The paper does not state the one that it used."""
 
 PROGRAM_TIMEOUT_SECONDS = 10
-RUN_BYTES = 2**32
-STARTED_MARKER, PASSED_MARKER = "the program started", "all the tests passed"
+PROGRAM_MEMORY_BYTES = 2**32
+STARTED_MARKER = "the program started"
+PASSED_MARKER = "all the tests passed"
 RUNNER_SCRIPT = f"""
 import contextlib, os, resource, sys
 with contextlib.suppress(ValueError, OSError):  # macOS refuses, as does a lower hard limit
-    resource.setrlimit(resource.RLIMIT_DATA, ({RUN_BYTES}, {RUN_BYTES}))
+    resource.setrlimit(resource.RLIMIT_DATA, ({PROGRAM_MEMORY_BYTES}, {PROGRAM_MEMORY_BYTES}))
 program, report = sys.stdin.buffer.read(), os.dup(1)
 for stream in (1, 2):
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -34,6 +35,7 @@ os.write(report, b"{STARTED_MARKER}")
 exec(program.decode(), {{}})
 os.write(report, b"{PASSED_MARKER}")
 """
+NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 MATH_SUBJECTS = (
     "algebra", "counting_and_probability", "geometry", "intermediate_algebra", "number_theory",
     "prealgebra", "precalculus",
@@ -41,33 +43,36 @@ MATH_SUBJECTS = (
 
 
 class CustomTask(NamedTuple):
-    hub_datasets: list[tuple[str, str | None]]  # datasets and their subsets
+    """A generation benchmark: its data, its prompt and its scoring."""
+
+    hub_datasets: list[tuple[str, str | None]]  # Each dataset's name and subset on the hub.
     prompt: Callable[[Doc], str]
-    solution: Callable[[Doc], str]  # as a shot shows it
-    until: list[str]
-    score: Callable[[Doc, Sequence[str]], float]
+    solution: Callable[[Doc], str]  # The text that follows the prompt in a few-shot example.
+    until: list[str]  # The stop strings.
+    score: Callable[[Doc, Sequence[str]], float]  # This takes one completion for each vote.
     num_votes: int = 1
     max_tokens: int = 512
-    prepare: Callable[[dict[str, Rows]], dict[str, Rows]] = dict
-    required_fields: tuple[str, ...] = ()  # the fields that only scoring reads
+    prepare: Callable[[dict[str, Rows]], dict[str, Rows]] = dict  # This rearranges the splits.
+    required_fields: tuple[str, ...] = ()  # Only scoring reads these, so they are checked early.
 
 
-def majority(votes: Sequence[str | None]) -> str | None:
-    """The commonest, or of those the earliest. An answer that gives none does not vote."""
+def majority_vote(votes: Sequence[str | None]) -> str | None:
+    """Return the commonest answer, or the earliest in a tie. Missing answers do not vote."""
     return next((vote for vote, _ in Counter(filter(None, votes)).most_common(1)), None)
 
 
-def final_number(text: str) -> str | None:
-    """The first after GSM8K's `####`, or else the last."""
+def extract_final_number(text: str) -> str | None:
+    """Return the first number after GSM8K's `####` or, without that marker, the last number."""
     _, marker, after = text.partition("####")
     numbers = re.findall(r"-?\d+(?:\.\d+)?", re.sub(r"(?<=\d),(?=\d{3})", "", after or text))
     return str(float(numbers[0 if marker else -1])) if numbers else None
 
 
 def extract_boxed_answer(text: str) -> str | None:
+    """Return the normalised content of the last LaTeX box, as MATH is scored."""
     from lm_eval.tasks.hendrycks_math import utils
 
-    with suppress(AssertionError, TypeError, IndexError):  # its way to say that there is none
+    with suppress(AssertionError, TypeError, IndexError):  # These mean that there is no box.
         answer = utils.remove_boxed(utils.last_boxed_only_string(text))
         with suppress(AssertionError, ValueError, IndexError):
             return str(utils.strip_string(answer))
@@ -76,12 +81,13 @@ def extract_boxed_answer(text: str) -> str | None:
 
 
 def program_passes(program: str) -> bool:
-    """Whether it runs to its end, in a process and a folder of its own. That is not a sandbox.
+    """Return whether a program runs to its end.
 
-    A failure to start it is the machine's and not the model's, so that is an error.
+    It gets a process and a folder of its own, which is not a sandbox. A failure to start it is not
+    the model's fault, so that raises an error.
     """
     try:
-        report = _run(program)
+        report = _run_program(program)
     except OSError as error:
         report = str(error)
     if STARTED_MARKER not in report:
@@ -93,7 +99,8 @@ def program_passes(program: str) -> bool:
     return PASSED_MARKER in report
 
 
-def _run(program: str) -> str:
+def _run_program(program: str) -> str:
+    """Return the runner's output, which holds its markers but nothing that `program` prints."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         tempfile.TemporaryFile() as report,
@@ -106,49 +113,51 @@ def _run(program: str) -> str:
             with suppress(subprocess.TimeoutExpired):
                 process.communicate(program.encode(), PROGRAM_TIMEOUT_SECONDS)
         finally:
-            with suppress(ProcessLookupError, PermissionError):  # macOS's word for an ended group
-                os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
+            # Kill its children too. macOS raises PermissionError for a group that has ended.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
         report.seek(0)
         return report.read().decode(errors="replace")
 
 
-def overlap(answer: str, reference: str) -> float:
-    """F1 over words, without case, punctuation or articles."""
-    ours, theirs = (
-        Counter(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split())
-        for text in (answer, reference)
-    )
-    return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
+def word_f1(answer: str, reference: str) -> float:
+    """Return the F1 score over words, ignoring case, punctuation and articles."""
+    predicted = _count_words(answer)
+    expected = _count_words(reference)
+    return 2 * (predicted & expected).total() / max(predicted.total() + expected.total(), 1)
 
 
-NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+def _count_words(text: str) -> Counter[str]:
+    return Counter(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split())
 
 
-def _by_vote(
+def _make_vote_scorer(
     extract: Callable[[str], str | None], field: str
 ) -> Callable[[Doc, Sequence[str]], float]:
+    """Return a scorer that compares the majority's answer with the one in `doc[field]`."""
+
     def score(doc: Doc, texts: Sequence[str]) -> float:
-        vote = majority([*map(extract, texts)])
+        vote = majority_vote([*map(extract, texts)])
         return float(vote is not None and vote == extract(doc[field]))
 
     return score
 
 
 def _quac_score(doc: Doc, texts: Sequence[str]) -> float:
-    """As QuAC does it: the best match among all references but one, averaged over that one."""
-    given = [text for text in doc["references"] if text != "CANNOTANSWER"]
-    if 2 * len(given) <= len(doc["references"]):
+    """Return QuAC's F1: the best match with one reference left out, averaged over that one."""
+    references = [text for text in doc["references"] if text != "CANNOTANSWER"]
+    if 2 * len(references) <= len(doc["references"]):
         return float(texts[0].strip() == "CANNOTANSWER")
-    scores = [overlap(texts[0], reference) for reference in given]
-    return sum(max(scores[:n] + scores[n + 1 :] or scores) for n in range(len(scores))) / len(
-        scores
-    )
+    scores = [word_f1(texts[0], reference) for reference in references]
+    best = [max(scores[:n] + scores[n + 1 :] or scores) for n in range(len(scores))]
+    return sum(best) / len(best)
 
 
 def _quac_turns(splits: dict[str, Rows]) -> dict[str, Rows]:
-    """QuAC's own file, as one question after each stretch of its true dialogue."""
+    """Turn QuAC's original file into one row for each question, after the true dialogue so far."""
     turns = []
-    for article in (splits.get("validation") or splits.get("test") or [{"data": []}])[0]["data"]:
+    rows = splits.get("validation") or splits.get("test")
+    for article in rows[0]["data"] if rows else ():
         for paragraph in article["paragraphs"]:
             text = f"{article['title']}\n\n{paragraph['context']}\n"
             for turn in paragraph["qas"]:
@@ -159,8 +168,9 @@ def _quac_turns(splits: dict[str, Rows]) -> dict[str, Rows]:
 
 
 def _mbpp_splits(splits: dict[str, Rows]) -> dict[str, Rows]:
-    """Its ids say what each task is for."""
-    rows = sorted((row for each in splits.values() for row in each), key=lambda row: row["task_id"])
+    """Split MBPP by task id: those up to 10 are few-shot examples, and 11 to 510 are the test."""
+    rows = [row for split in splits.values() for row in split]
+    rows.sort(key=lambda row: row["task_id"])
     return {
         "train": [row for row in rows if row["task_id"] <= 10],
         "test": [row for row in rows if 10 < row["task_id"] <= 510],
@@ -168,76 +178,83 @@ def _mbpp_splits(splits: dict[str, Rows]) -> dict[str, Rows]:
 
 
 def _mbpp_prompt(doc: Doc) -> str:
-    task, tests = doc.get("prompt") or doc["text"], "\n".join(doc["test_list"])
+    task = doc.get("prompt") or doc["text"]
+    tests = "\n".join(doc["test_list"])
     return f"Task: {task}\nIt must pass these tests:\n{tests}\n[BEGIN]\n"
 
 
 CUSTOM_TASKS = {
     "gsm8k": CustomTask(
-        [("openai/gsm8k", "main")],
-        lambda doc: f"Question: {doc['question']}\nAnswer:",
-        lambda doc: " " + re.sub(r"<<.*?>>", "", doc["answer"]),
-        ["Question:"],
-        _by_vote(final_number, "answer"),
+        hub_datasets=[("openai/gsm8k", "main")],
+        prompt=lambda doc: f"Question: {doc['question']}\nAnswer:",
+        solution=lambda doc: " " + re.sub(r"<<.*?>>", "", doc["answer"]),
+        until=["Question:"],
+        score=_make_vote_scorer(extract_final_number, "answer"),
         required_fields=("answer",),
         num_votes=8,
         max_tokens=256,
     ),
     "math": CustomTask(
-        [("EleutherAI/hendrycks_math", subject) for subject in MATH_SUBJECTS],
-        lambda doc: f"Problem:\n{doc['problem']}\n\nSolution:",
-        lambda doc: " " + doc["solution"],
-        ["Problem:"],
-        _by_vote(extract_boxed_answer, "solution"),
+        hub_datasets=[("EleutherAI/hendrycks_math", subject) for subject in MATH_SUBJECTS],
+        prompt=lambda doc: f"Problem:\n{doc['problem']}\n\nSolution:",
+        solution=lambda doc: " " + doc["solution"],
+        until=["Problem:"],
+        score=_make_vote_scorer(extract_boxed_answer, "solution"),
         required_fields=("solution",),
         num_votes=4,
     ),
     "humaneval": CustomTask(
-        [("openai/openai_humaneval", None)],
-        lambda doc: doc["prompt"].rstrip(),
-        lambda doc: "\n" + doc["canonical_solution"],
-        ["\nclass", "\ndef", "\n#", "\nif", "\nprint", "\n```"],
-        lambda doc, texts: program_passes(
+        hub_datasets=[("openai/openai_humaneval", None)],
+        prompt=lambda doc: doc["prompt"].rstrip(),
+        solution=lambda doc: "\n" + doc["canonical_solution"],
+        until=["\nclass", "\ndef", "\n#", "\nif", "\nprint", "\n```"],
+        score=lambda doc, texts: program_passes(
             f"{doc['prompt'].rstrip()}{texts[0]}\n{doc['test']}\ncheck({doc['entry_point']})"
         ),
         required_fields=("test", "entry_point"),
     ),
     "mbpp": CustomTask(
-        [("google-research-datasets/mbpp", "sanitized")],
-        _mbpp_prompt,
-        lambda doc: doc["code"] + "\n[DONE]",
-        ["[DONE]"],
-        lambda doc, texts: program_passes(
+        hub_datasets=[("google-research-datasets/mbpp", "sanitized")],
+        prompt=_mbpp_prompt,
+        solution=lambda doc: doc["code"] + "\n[DONE]",
+        until=["[DONE]"],
+        score=lambda doc, texts: program_passes(
             "\n".join([*doc.get("test_imports", []), texts[0], *doc["test_list"]])
         ),
         prepare=_mbpp_splits,
     ),
     "quac": CustomTask(
-        [], lambda doc: doc["text"], lambda doc: " " + doc["references"][0], ["\n"], _quac_score,
-        max_tokens=64, prepare=_quac_turns,
+        hub_datasets=[],
+        prompt=lambda doc: doc["text"],
+        solution=lambda doc: " " + doc["references"][0],
+        until=["\n"],
+        score=_quac_score,
+        max_tokens=64,
+        prepare=_quac_turns,
     ),
-}  # fmt: skip
+}
 
 
 def build_task_config(
     name: str, splits: dict[str, Rows], shots: int, metric: str
 ) -> dict[str, Any]:
-    """The shots are the first of the training set, or failing that, are taken out of the test."""
+    """Return the lm-evaluation-harness config of a custom task.
+
+    The few-shot examples are the first rows of the training set. If there is only one split, they
+    are its first rows, which are then not scored.
+    """
     import datasets
 
     task = CUSTOM_TASKS[name]
     rows, examples = select_eval_and_fewshot_rows(task.prepare(splits), shots)
     rows = rows[shots:] if rows is examples else rows
-    if missing := [
-        field for field in task.required_fields if any(field not in row for row in rows)
-    ]:
-        raise MoekitError(f"A question has no {missing[0]}. Add that field.")
-    opening = "".join(f"{task.prompt(row)}{task.solution(row)}\n\n" for row in examples[:shots])
-    docs = [{"index": i, "prompt": opening + task.prompt(row)} for i, row in enumerate(rows)]
-    sampling = {
-        "do_sample": task.num_votes > 1,
-        "temperature": VOTING_TEMPERATURE * (task.num_votes > 1),
-    }
+    for field in task.required_fields:
+        if any(field not in row for row in rows):
+            raise MoekitError(f"A question has no {field}. Add that field.")
+    few_shot = "".join(f"{task.prompt(row)}{task.solution(row)}\n\n" for row in examples[:shots])
+    docs = [{"index": i, "prompt": few_shot + task.prompt(row)} for i, row in enumerate(rows)]
+    do_sample = task.num_votes > 1
+    sampling = {"do_sample": do_sample, "temperature": VOTING_TEMPERATURE if do_sample else 0.0}
     return {
         "task": f"moekit_{name}",
         "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(docs)},

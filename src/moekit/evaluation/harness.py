@@ -1,11 +1,12 @@
-"""moekit as a model of lm-evaluation-harness. Importing this registers it as `moekit`."""
+"""The lm-evaluation-harness backend. Importing this module registers it as `moekit`."""
 
 import inspect
 import logging
 from collections.abc import Sequence
 from typing import Any
 
-import lm_eval.models  # noqa: F401  (it registers its own only if the registry is empty)
+# The harness registers its own backends only if its registry is empty, so they must come first.
+import lm_eval.models  # noqa: F401
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 
@@ -18,63 +19,68 @@ from moekit.text.chat import PromptEnding
 
 logger = logging.getLogger(__name__)
 
-MAX_TOKENS = 256
-"""Of an answer whose task sets no limit, as in the harness's other back ends."""
+DEFAULT_MAX_TOKENS = 256
+"""The completion's limit if a task sets none, as in the harness's other backends."""
 
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 SAMPLING_OPTIONS = ("top_k", "top_p", "min_p", *PENALTIES)
 LENGTH_OPTIONS = ("max_gen_toks", "max_new_tokens", "max_tokens")
 KNOWN_OPTIONS = {*SAMPLING_OPTIONS, *LENGTH_OPTIONS, "do_sample", "temperature", "until"}
 
-NO_ANSWER = {"role": "assistant", "content": ""}
+EMPTY_ASSISTANT_MESSAGE = {"role": "assistant", "content": ""}
 
 
 class RenderedChat(str):
-    """The harness passes a rendered conversation around as text, and this keeps its messages.
+    """A rendered conversation that keeps its messages, as the harness passes chats around as text.
 
-    Tokenizing that text again would not give the served ids: SentencePiece would add spaces, and
-    a message that spells a special token would become one.
+    Tokenizing that text again would not give the ids that the server uses. SentencePiece would add
+    spaces, and a special token's spelling in a message would become that token.
     """
 
     messages: list[dict[str, Any]]
-    is_open: bool  # the last message is to be continued, not answered
+    is_open: bool  # The model is to continue the last message.
 
     @classmethod
-    def of(cls, text: str, messages: list[dict[str, Any]], is_open: bool) -> "RenderedChat":
+    def from_messages(
+        cls, text: str, messages: list[dict[str, Any]], is_open: bool
+    ) -> "RenderedChat":
         chat = cls(text)
-        chat.messages, chat.is_open = messages, is_open
+        chat.messages = messages
+        chat.is_open = is_open
         return chat
 
     def __add__(self, text: str) -> "RenderedChat":
-        """Text that is added goes on with the assistant's answer."""
+        """Append text to the open message, or start an assistant message with it."""
         if not text:
             return self
-        *earlier, last = self.messages if self.is_open else [*self.messages, NO_ANSWER]
+        messages = self.messages if self.is_open else [*self.messages, EMPTY_ASSISTANT_MESSAGE]
+        *earlier, last = messages
         longer = last | {"content": last["content"] + text}
-        return self.of(f"{self}{text}", [*earlier, longer], is_open=True)
+        return self.from_messages(f"{self}{text}", [*earlier, longer], is_open=True)
 
 
 @register_model("moekit")
 class MoekitLM(TemplateLM):
-    """`pretrained` is a loaded model or a name, and the other keywords are `moekit.load`'s."""
+    """A moekit model behind the harness's `LM` interface.
+
+    `pretrained` is a loaded model, or a name that goes to `moekit.load` with `options`.
+    """
 
     def __init__(
         self,
         pretrained: LLM | str = DEFAULT_MODEL,
         max_length: int | None = None,
         seed: int = 0,
-        batch_size: object = None,  # the engine makes its own batches
+        batch_size: object = None,  # The engine forms its own batches.
         max_batch_size: object = None,
-        trust_remote_code: object = None,  # a checkpoint's code is never run
+        trust_remote_code: object = None,  # A checkpoint's code is never run.
         **options: Any,
     ) -> None:
         super().__init__()
         self.llm = pretrained if isinstance(pretrained, LLM) else _load(pretrained, options)
-        self.num_truncated = 0  # prompts that have lost their start
-        self.max_length, self._seed = (
-            min(max_length or self.llm.max_model_len, self.llm.max_model_len),
-            seed,
-        )
+        self.num_truncated = 0  # The number of prompts that were truncated from the left.
+        self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len)
+        self._seed = seed
         self._tokenizer = self.llm.input_processor.require_tokenizer()
 
     @property
@@ -103,70 +109,91 @@ class MoekitLM(TemplateLM):
         return ""
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
-        messages, is_open = [dict(message) for message in chat_history], not add_generation_prompt
-        ids = self.tok_encode(RenderedChat.of("", messages, is_open))
-        return RenderedChat.of(self._tokenizer.decode(ids), messages, is_open)
+        messages = [dict(message) for message in chat_history]
+        is_open = not add_generation_prompt
+        ids = self.tok_encode(RenderedChat.from_messages("", messages, is_open))
+        return RenderedChat.from_messages(self._tokenizer.decode(ids), messages, is_open)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """A chat's context is the served prompt, whatever the continuation begins with."""
+        """Encode a pair. A chat's context gets the server's ids, whatever the continuation."""
         if not isinstance(context, RenderedChat):
             pair: tuple[list[int], list[int]] = super()._encode_pair(context, continuation)
             return pair
-        prompt, whole = self.tok_encode(context), self.tok_encode(context + continuation)
-        answer = whole[len(prompt) :]
-        written = b"".join(map(self._tokenizer.token_bytes, answer)).decode(errors="replace")
-        # A template may put a space before an answer. One that trims it, or adds thoughts, or
-        # whose last token merges with it, does not show how the model would go on.
-        if whole == prompt + answer and written in (continuation, f" {continuation.lstrip(' ')}"):
-            return prompt, answer
-        return prompt, self._tokenizer.encode_continuation(continuation)
+        context_ids = self.tok_encode(context)
+        whole = self.tok_encode(context + continuation)
+        ids = whole[len(context_ids) :]
+        text = b"".join(map(self._tokenizer.token_bytes, ids)).decode(errors="replace")
+        # A template may put a space before the continuation. If it trims the continuation, adds
+        # reasoning, or ends in a token that merges with it, its ids are not what the model would
+        # generate, so the continuation is encoded separately.
+        if whole == context_ids + ids and text in (continuation, f" {continuation.lstrip(' ')}"):
+            return context_ids, ids
+        return context_ids, self._tokenizer.encode_continuation(continuation)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [
-            (self._fitted(context, len(ending) - 1), ending) for _, context, ending in requests
+            (self._truncate(context, len(continuation) - 1), continuation)
+            for _, context, continuation in requests
         ]
         return compute_log_likelihoods(self.llm, pairs)
 
     def loglikelihood_rolling(
         self, requests: Sequence[Any], disable_tqdm: bool = False
     ) -> list[float]:
-        def likelihood(text: str) -> float:
+        def log_likelihood(text: str) -> float:
+            if not text.strip():
+                return 0.0
             result = perplexity(self.llm, [text], window=self.max_length)
             return float(-result["loss"] * result["tokens"])
 
-        return [likelihood(each.args[0]) if each.args[0].strip() else 0.0 for each in requests]
+        return [log_likelihood(request.args[0]) for request in requests]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        """A request that comes several times, for a vote, gets another seed each time."""
+        """Generate completions. Each request gets its own seed, so repeats for a vote differ."""
         prompts: list[tuple[Any, dict[str, Any]]] = []
-        for text, given in (request.args for request in requests):
-            most = next((given[name] for name in LENGTH_OPTIONS if name in given), MAX_TOKENS)
-            options = {name: given[name] for name in SAMPLING_OPTIONS if name in given}
-            if given.get("do_sample", given.get("temperature", 0) > 0):
-                options |= {"temperature": given.get("temperature", 1.0)}
-            options |= {"stop": given.get("until") or None, "seed": self._seed + len(prompts)}
-            most = min(most, self.max_length // 2)
-            options["max_tokens"], ids = most, self.tok_encode(text)
-            fitted = self._fitted(ids, most)
-            if isinstance(text, RenderedChat) and fitted == ids:  # so it is answered as a chat
+        unused: set[str] = set()
+        for index, request in enumerate(requests):
+            text, kwargs = request.args
+            unused |= kwargs.keys() - KNOWN_OPTIONS
+            options = self._to_sampling_options(kwargs) | {"seed": self._seed + index}
+            ids = self.tok_encode(text)
+            truncated = self._truncate(ids, options["max_tokens"])
+            if isinstance(text, RenderedChat) and truncated == ids:
+                # Sent as messages, the chat is parsed as the server would parse it.
                 prompts.append((text.messages, options | {"continue_final_message": text.is_open}))
             else:
-                prompts.append((fitted, options))
-        if unused := {name for request in requests for name in request.args[1]} - KNOWN_OPTIONS:
-            logger.info(f"These generation options are not applied: {', '.join(sorted(unused))}.")
+                prompts.append((truncated, options))
+        if unused:
+            logger.warning(
+                f"These generation options are not applied: {', '.join(sorted(unused))}."
+            )
         return generate_texts(self.llm, prompts)
 
-    def _fitted(self, context: list[int], following: int) -> list[int]:
-        room = max(self.max_length - following, 1)
-        if len(context) > room and not self.num_truncated:
-            logger.info(f"Some prompts lose their start, to fit in {self.max_length:,} tokens.")
-        self.num_truncated += len(context) > room
+    def _to_sampling_options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Translate a task's `generation_kwargs` into moekit's sampling options."""
+        options = {name: kwargs[name] for name in SAMPLING_OPTIONS if name in kwargs}
+        if kwargs.get("do_sample", kwargs.get("temperature", 0) > 0):
+            options["temperature"] = kwargs.get("temperature", 1.0)
+        limits = (kwargs[name] for name in LENGTH_OPTIONS if name in kwargs)
+        options["max_tokens"] = min(next(limits, DEFAULT_MAX_TOKENS), self.max_length // 2)
+        options["stop"] = kwargs.get("until") or None
+        return options
+
+    def _truncate(self, context: list[int], num_reserved: int) -> list[int]:
+        """Truncate from the left to leave room for `num_reserved` tokens. Never return no token."""
+        room = max(self.max_length - num_reserved, 1)
+        if len(context) > room:
+            if not self.num_truncated:
+                logger.warning(
+                    f"Some prompts lose their start, to fit in {self.max_length:,} tokens."
+                )
+            self.num_truncated += 1
         return context[-room:] or [self.eot_token_id]
 
 
 def _load(name: str, options: dict[str, Any]) -> LLM:
-    """The harness's usual words work too."""
-    if options.get("device") == "cuda:0":  # its default, with or without a GPU
+    """Call `moekit.load`, and accept the harness's usual `device` and `dtype` too."""
+    if options.get("device") == "cuda:0":  # This is the harness's default, even without a GPU.
         options["device"] = "auto"
     if dtype := options.pop("dtype", None):
         options["weights"] = {"float32": "f32", "bfloat16": "bf16"}.get(dtype, dtype)

@@ -1,4 +1,4 @@
-"""A text's perplexity, in the rolling windows of lm-evaluation-harness."""
+"""Perplexity and KL divergence, over the rolling windows of lm-evaluation-harness."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,36 +15,44 @@ from moekit.evaluation.intervals import RateEstimator
 from moekit.evaluation.scoring import LogLikelihoodRequest
 from moekit.llm import LLM
 
+DEFAULT_WINDOW = 2048
+MAX_CONCURRENCY = 16
+KL_CHUNK_ROWS = 64
+
 
 class RollingWindow(NamedTuple):
+    """The tokens of one forward pass, and those that it is scored on."""
+
     document: int
     inputs: list[int]
-    targets: list[int]  # for the last of the inputs
+    targets: list[int]  # The next tokens after the last `len(targets)` inputs.
 
 
 def get_prefix_token_id(llm: LLM) -> int:
-    """What a document's first token is predicted from."""
+    """Return the token from which a document's first token is predicted: BOS, or else EOS."""
     tokenizer = llm.input_processor.require_tokenizer()
     known = [t for t in (tokenizer.bos_id, tokenizer.eos_id, *sorted(llm.eos_ids)) if t is not None]
     if not known:
-        raise MoekitError("The tokenizer has no BOS or end-of-text token. Set its eos_token.")
+        raise MoekitError("The tokenizer has no BOS or EOS token. Set its eos_token.")
     return known[0]
 
 
-def windows(
+def iter_rolling_windows(
     llm: LLM, data: DatasetLike, length: int, max_tokens: int | None
 ) -> Iterator[RollingWindow]:
-    """Every token is predicted once. A document's last window reaches back to be full."""
+    """Yield windows that predict each token once. A document's last one extends back to be full."""
     if not 1 <= length <= llm.max_model_len:
         raise MoekitError(f"The window is {length:,}. Give 1 to {llm.max_model_len:,} tokens.")
-    last, before = None, [0]
-    for document, ids in iter_token_chunks(
-        data, llm.input_processor.require_tokenizer(), length, max_tokens
-    ):
+    tokenizer = llm.input_processor.require_tokenizer()
+    previous_document = None
+    context: list[int] = []
+    for document, ids in iter_token_chunks(data, tokenizer, length, max_tokens):
         llm.input_processor.validate_token_ids(ids)
-        before = before if document == last else [get_prefix_token_id(llm)]
-        yield RollingWindow(document, (before + ids[:-1])[-length:], ids)
-        last, before = document, ids
+        if document != previous_document:
+            context = [get_prefix_token_id(llm)]
+        yield RollingWindow(document, (context + ids[:-1])[-length:], ids)
+        previous_document = document
+        context = ids
 
 
 def perplexity(
@@ -58,60 +66,82 @@ def perplexity(
     ignore_columns: ColumnNames | None = None,
     advance: Callable[[int], object] = lambda _: None,
 ) -> dict[str, Any]:
-    """With `against`, also the KL divergence of `llm` from that model, in nats."""
-    window = min(llm.max_model_len, 2048) if window is None else window
-    rate, tokens, size, tokenizer = RateEstimator(), 0, 0, llm.input_processor.require_tokenizer()
-    pieces = windows(
-        llm, DatasetReader.from_data(data, columns, ignore_columns), window, max_tokens
-    )
-    for piece, sums in _compared(llm, against, pieces) if against else _scored(llm, pieces):
-        rate.add(piece.document, sums, len(piece.targets))
-        tokens += len(piece.targets)
-        size += sum(len(tokenizer.token_bytes(token)) for token in piece.targets)
-        advance(len(piece.targets))
-    (loss, *others), (interval, *_) = (each.tolist() for each in rate.estimate())
-    result = {
+    """Return the perplexity, the loss in nats and the bits per byte of `data`.
+
+    With `against`, the result also has the KL divergence of `llm` from that model, in nats.
+    `advance` is called with the number of tokens in each window that is scored.
+    """
+    if window is None:
+        window = min(llm.max_model_len, DEFAULT_WINDOW)
+    tokenizer = llm.input_processor.require_tokenizer()
+    reader = DatasetReader.from_data(data, columns, ignore_columns)
+    windows = iter_rolling_windows(llm, reader, window, max_tokens)
+    scored = _compare_windows(llm, against, windows) if against else _score_windows(llm, windows)
+
+    estimator = RateEstimator()
+    num_tokens = num_bytes = 0
+    for (document, _, targets), sums in scored:
+        estimator.add(document, sums, len(targets))
+        num_tokens += len(targets)
+        num_bytes += sum(len(tokenizer.token_bytes(token)) for token in targets)
+        advance(len(targets))
+
+    means, intervals = estimator.estimate()
+    loss, *comparison = means.tolist()
+    loss_interval, *_ = intervals.tolist()
+    result = llm.model_info | {
         "window": window,
-        "tokens": tokens,
-        "perplexity": math.exp(min(loss, 700)),
+        "tokens": num_tokens,
+        "perplexity": math.exp(min(loss, 700)),  # A much larger loss would overflow.
         "loss": loss,
+        "loss_interval": None if math.isnan(loss_interval) else loss_interval,
+        "bits_per_byte": loss * num_tokens / num_bytes / math.log(2),
     }
-    result |= {"loss_interval": None if math.isnan(interval) else interval}
-    result |= {"bits_per_byte": loss * tokens / size / math.log(2)}
     if against:
-        result |= dict(
-            zip(("kl", "same_top_token"), others, strict=True), against=against.model_info
-        )
-    return llm.model_info | result
+        kl, same_top_token = comparison
+        result |= {"kl": kl, "same_top_token": same_top_token, "against": against.model_info}
+    return result
 
 
 class _WindowRequest(LogLikelihoodRequest):
     def __init__(self, window: RollingWindow) -> None:
         super().__init__(window.inputs, [window.targets])
-        self.window, self.skip_prefix_cache = window, True
+        self.window = window
+        self.skip_prefix_cache = True
 
 
-def _scored(
-    llm: LLM, pieces: Iterator[RollingWindow]
+def _score_windows(
+    llm: LLM, windows: Iterator[RollingWindow]
 ) -> Iterator[tuple[RollingWindow, np.ndarray]]:
-    for done in llm.run_requests(map(_WindowRequest, pieces), 16):
-        yield done.window, -done.target_logprobs.sum(0)
+    """Yield each window with `[loss]`, summed over its targets."""
+    for request in llm.run_requests(map(_WindowRequest, windows), MAX_CONCURRENCY):
+        yield request.window, -request.target_logprobs.sum(0)
 
 
-def _compared(
-    llm: LLM, other: LLM, pieces: Iterator[RollingWindow]
+def _compare_windows(
+    llm: LLM, reference: LLM, windows: Iterator[RollingWindow]
 ) -> Iterator[tuple[RollingWindow, np.ndarray]]:
-    texts = (
-        each.input_processor.require_tokenizer().encode("The same tokens, 123")
-        for each in (llm, other)
-    )
-    if other.config.vocab_size != llm.config.vocab_size or len({*map(tuple, texts)}) > 1:
-        raise MoekitError("The two models have different tokenizers. Compare like with like.")
-    for piece in pieces:
-        ours, theirs = (each.logits(piece.inputs)[-len(piece.targets) :] for each in (llm, other))
-        sums, targets = np.zeros(3), torch.tensor(piece.targets)[:, None]
-        for q, p, target in zip(ours.split(64), theirs.split(64), targets.split(64), strict=True):
-            q, p = q.log_softmax(1), p.log_softmax(1)
-            terms = -q.gather(1, target), p.exp() * (p - q), q.argmax(1) == p.argmax(1)
-            sums += [term.sum().item() for term in terms]
-        yield piece, sums
+    """Yield each window with `[loss, KL divergence, same top token]`, summed over its targets."""
+
+    def encode_probe(model: LLM) -> list[int]:
+        return model.input_processor.require_tokenizer().encode("The same tokens, 123")
+
+    same_size = reference.config.vocab_size == llm.config.vocab_size
+    if not same_size or encode_probe(llm) != encode_probe(reference):
+        raise MoekitError(
+            "The two models have different tokenizers. Compare models with the same tokenizer."
+        )
+    for window in windows:
+        logits = llm.logits(window.inputs)[-len(window.targets) :]
+        reference_logits = reference.logits(window.inputs)[-len(window.targets) :]
+        targets = torch.tensor(window.targets)[:, None]
+        sums = np.zeros(3)
+        for start in range(0, len(targets), KL_CHUNK_ROWS):
+            rows = slice(start, start + KL_CHUNK_ROWS)
+            log_q = logits[rows].log_softmax(1)
+            log_p = reference_logits[rows].log_softmax(1)
+            loss = -log_q.gather(1, targets[rows])
+            kl = log_p.exp() * (log_p - log_q)
+            same_top_token = log_q.argmax(1) == log_p.argmax(1)
+            sums += [term.sum().item() for term in (loss, kl, same_top_token)]
+        yield window, sums

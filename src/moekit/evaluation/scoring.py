@@ -1,9 +1,9 @@
-"""The likelihood of given tokens, and many answers at once, on the engine."""
+"""Batched log-likelihood scoring and generation on the engine, on which the benchmarks build."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import groupby
-from typing import Any
+from itertools import groupby, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,89 +14,109 @@ from moekit.errors import MoekitError
 from moekit.llm import LLM
 from moekit.utils import console
 
-AT_ONCE = 64
-ROWS_AT_ONCE = 8
-"""Of logits, so that each pass over them stays in the processor's cache."""
+BATCH_SIZE = 64
+LOGITS_CHUNK_ROWS = 8
+"""Logits are processed this many rows at a time, so that each pass stays in the CPU's cache."""
+
+GREEDY_OPTIONS = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 class LogLikelihoodRequest(WaitableRequest):
-    """The log-probabilities of some endings, which all follow the last of the same tokens."""
+    """Computes the logprobs of continuations of equal length, from the last rows of one prefill."""
 
-    def __init__(self, tokens: list[int], endings: Sequence[Sequence[int]]) -> None:
-        self._first = len(tokens) - len(endings[0])
-        super().__init__(tokens, self._first)
-        self._targets = np.array(endings).T
-        self.target_logprobs = np.empty(self._targets.shape)  # [rows, endings]
+    def __init__(self, tokens: list[int], continuations: Sequence[Sequence[int]]) -> None:
+        self._first_scored_position = len(tokens) - len(continuations[0])
+        super().__init__(tokens, self._first_scored_position)
+        self._targets = np.array(continuations).T  # [rows, continuations], as are the next two
+        self.target_logprobs = np.empty(self._targets.shape)
         self.is_greedy = np.empty(self._targets.shape, bool)
 
-    def on_output(self, prediction: RunnerOutput) -> None:
-        start = self.num_computed_tokens - len(prediction.logits) - self._first
-        for first in range(0, len(prediction.logits), ROWS_AT_ONCE):
-            logits = prediction.logits[first : first + ROWS_AT_ONCE]
-            rows = slice(start + first, start + first + len(logits))
+    def on_output(self, output: RunnerOutput) -> None:
+        first_row = self.num_computed_tokens - len(output.logits) - self._first_scored_position
+        for offset in range(0, len(output.logits), LOGITS_CHUNK_ROWS):
+            logits = output.logits[offset : offset + LOGITS_CHUNK_ROWS]
+            rows = slice(first_row + offset, first_row + offset + len(logits))
             shifted = logits - logits.max(1, keepdims=True)
-            own = np.take_along_axis(shifted, self._targets[rows], 1)
-            self.target_logprobs[rows] = own - np.log(
-                np.exp(shifted, out=shifted).sum(1, keepdims=True)
-            )
-            self.is_greedy[rows] = own == 0
-            if np.isnan(own).any():
+            target_logits = np.take_along_axis(shifted, self._targets[rows], 1)
+            log_sum_exp = np.log(np.exp(shifted, out=shifted).sum(1, keepdims=True))
+            self.target_logprobs[rows] = target_logits - log_sum_exp
+            self.is_greedy[rows] = target_logits == 0
+            if np.isnan(target_logits).any():
                 raise MoekitError("The model's logits are not finite. Check its weights.")
+
+
+class _Prefill(NamedTuple):
+    """One forward pass. It serves all continuations that differ only in their last token."""
+
+    input_ids: tuple[int, ...]
+    num_targets: int
+
+    def get_context(self) -> tuple[int, ...]:
+        return self.input_ids[: len(self.input_ids) - self.num_targets + 1]
 
 
 def compute_log_likelihoods(
     llm: LLM, pairs: Sequence[tuple[list[int], list[int]]]
 ) -> list[tuple[float, bool]]:
-    """Of each (context, ending), and whether greedy decoding would write that ending.
+    """Return the log-likelihood of each (context, continuation), and whether it is the greedy one.
 
-    A context that is too long loses its start. No token is computed twice while the cache lasts.
+    A context that is too long is truncated from the left. Requests are ordered so that no token is
+    computed twice while it is still in the prefix cache.
     """
-    askers: dict[tuple[tuple[int, ...], int], list[int]] = defaultdict(list)
-    for index, (context, ending) in enumerate(pairs):
-        if not 0 < len(ending) <= llm.max_model_len:
+    pair_indices: dict[_Prefill, list[int]] = defaultdict(list)
+    for index, (context, continuation) in enumerate(pairs):
+        if not 0 < len(continuation) <= llm.max_model_len:
             raise MoekitError(
-                f"An answer has {len(ending):,} tokens. Give 1 to {llm.max_model_len:,}."
+                f"An answer has {len(continuation):,} tokens. Give 1 to {llm.max_model_len:,}."
             )
-        llm.input_processor.validate_token_ids(context + ending)
-        askers[tuple(context + ending[:-1])[-llm.max_model_len :], len(ending)].append(index)
+        llm.input_processor.validate_token_ids(context + continuation)
+        input_ids = tuple(context + continuation[:-1])[-llm.max_model_len :]
+        pair_indices[_Prefill(input_ids, len(continuation))].append(index)
 
-    def context_of(key: tuple[tuple[int, ...], int]) -> tuple[int, ...]:
-        return key[0][: len(key[0]) - key[1] + 1]
+    def build_request(prefill: _Prefill) -> LogLikelihoodRequest:
+        continuations = [pairs[index][1] for index in pair_indices[prefill]]
+        return LogLikelihoodRequest(list(prefill.input_ids), continuations)
 
-    questions = [[*keys] for _, keys in groupby(sorted(askers, key=context_of), context_of)]
+    # A question is the prefills that have the same context.
+    prefills = sorted(pair_indices, key=_Prefill.get_context)
+    questions = [list(group) for _, group in groupby(prefills, _Prefill.get_context)]
     results: list[tuple[float, bool]] = [(0.0, False)] * len(pairs)
     with console.progress_bar("Scoring", len(pairs)) as advance:
-        for start in range(0, len(questions), AT_ONCE):
-            block = questions[start : start + AT_ONCE]
-            # A prefix is shared only once it has been computed, so each wave prepares the next.
-            waves = block[0][:1], [q[0] for q in block[1:]], [key for q in block for key in q[1:]]
+        for start in range(0, len(questions), BATCH_SIZE):
+            batch = questions[start : start + BATCH_SIZE]
+            # The prefix cache shares only what has been computed, so a batch runs in three waves.
+            # The first caches the few-shot examples, and the second each question's context.
+            waves = (
+                batch[0][:1],
+                [question[0] for question in batch[1:]],
+                [prefill for question in batch for prefill in question[1:]],
+            )
             for wave in waves:
-                requests = (
-                    LogLikelihoodRequest([*key[0]], [pairs[i][1] for i in askers[key]])
-                    for key in wave
-                )
-                for key, done in zip(wave, llm.run_requests(requests, 4 * AT_ONCE), strict=True):
-                    sums, greedy = done.target_logprobs.sum(0), done.is_greedy.min(0)
-                    for column, index in enumerate(askers[key]):
-                        results[index] = float(sums[column]), bool(greedy[column])
-                    advance(len(askers[key]))
+                finished = llm.run_requests(map(build_request, wave), 4 * BATCH_SIZE)
+                for prefill, request in zip(wave, finished, strict=True):
+                    sums = request.target_logprobs.sum(0)
+                    is_greedy = request.is_greedy.all(0)
+                    for column, index in enumerate(pair_indices[prefill]):
+                        results[index] = float(sums[column]), bool(is_greedy[column])
+                    advance(len(pair_indices[prefill]))
     return results
 
 
 def generate_texts(
-    llm: LLM,
-    prompts: Sequence[tuple[Any, Mapping[str, Any]]],
-    max_concurrency: int = AT_ONCE,
+    llm: LLM, prompts: Sequence[tuple[Any, Mapping[str, Any]]], max_concurrency: int = BATCH_SIZE
 ) -> list[str]:
-    """For each prompt or conversation, and its options. The checkpoint's defaults do not apply."""
-    neutral = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-    requests = (
-        GenerationRequest(llm.prepare_request(p, is_conversation(p), neutral | dict(own)))
-        for p, own in prompts
-    )
+    """Return the completion of each (prompt or conversation, sampling options).
+
+    Decoding is greedy unless the options say otherwise. The checkpoint's defaults do not apply.
+    """
+
+    def build_request(prompt: Any, options: Mapping[str, Any]) -> GenerationRequest:
+        options = {**GREEDY_OPTIONS, **options}
+        return GenerationRequest(llm.prepare_request(prompt, is_conversation(prompt), options))
+
     texts = []
     with console.progress_bar("Generating", len(prompts)) as advance:
-        for done in llm.run_requests(requests, max_concurrency):
-            texts.append(done.to_completion().text)
+        for request in llm.run_requests(starmap(build_request, prompts), max_concurrency):
+            texts.append(request.to_completion().text)
             advance(1)
     return texts

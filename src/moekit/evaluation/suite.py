@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 
 class Benchmark(NamedTuple):
-    task: str  # of lm-evaluation-harness, or of `own_tasks`
-    folder: str  # that holds it there
-    shots: int | None = 0  # or the task's own number
+    """How to run one benchmark, and what the paper's models scored on it."""
+
+    task: str  # Its name in lm-evaluation-harness, or in `custom_tasks`.
+    folder: str  # Its folder under `lm_eval/tasks`.
+    shots: int | None = 0  # None keeps the task's own number.
     metric: str = "acc"
-    paper_scores: tuple[float, ...] = ()
+    paper_scores: tuple[float, ...] = ()  # Percentages, in the order of `PAPER_MODELS`.
 
 
 PAPER_MODELS = {
@@ -18,7 +20,7 @@ PAPER_MODELS = {
     "Llama 2 13B": 13e9,
     "Llama 2 70B": 70e9,
 }
-"""With their active parameters, in the order of each benchmark's scores."""
+"""The models that the paper compares, with their numbers of active parameters."""
 
 SUITE = {
     "mmlu": Benchmark("mmlu", "mmlu/default", 5, "acc", (70.6, 62.5, 44.4, 55.6, 69.9)),
