@@ -1,4 +1,4 @@
-"""Traces against hooks on transformers, statistics against sums on paper, and the page."""
+"""Routing traces against hooks on transformers, statistics on worked examples, and the page."""
 
 import json
 import tracemalloc
@@ -14,7 +14,7 @@ from selenium.webdriver.support.ui import WebDriverWait
 
 import moekit
 from moekit import analysis
-from moekit.analysis.ablation import build_ablated_llm
+from moekit.analysis.ablation import Ablation, build_ablated_llm
 from moekit.analysis.report import to_jsonable
 from moekit.analysis.statistics import (
     RoutingComparison,
@@ -28,20 +28,20 @@ from moekit.evaluation.intervals import RateEstimator
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>{{ 7 * 7 }}</b>"
 
 
-def setting(experts=4, chosen=2, domains=("a",)):
-    return TraceMetadata(
-        {}, 8, list(domains), [0], experts, chosen, {n: b"%d" % n for n in range(9)}
-    )
+def make_metadata():
+    token_bytes = {n: b"%d" % n for n in range(9)}
+    return TraceMetadata({}, 8, ["a"], layers=[0], experts=4, chosen=2, pieces=token_bytes)
 
 
-def window(tokens, choices, domain=0, document=0):
+def make_window(tokens, choices, domain=0, document=0):
     ids = np.array(choices)[:, None]
     return TraceWindow(domain, document, np.array(tokens), ids, np.full(ids.shape, 0.5))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "deepseek"])
 def test_a_trace_is_what_hooks_on_transformers_see(reader, text, family):
-    model, seen = reader(family), []
+    model = reader(family)
+    seen = []
     llm = moekit.load(model.folder, "f32", step_tokens=48, context=256)
     llm.generate(llm.tokenizer.encode(text.read_text())[:90], max_tokens=1)  # a cached prefix
     routers = [m for m in model.oracle.modules() if type(m).__name__.endswith("Router")]
@@ -60,25 +60,25 @@ def test_a_trace_is_what_hooks_on_transformers_see(reader, text, family):
         hook.remove()
 
 
-def test_statistics_on_paper():
-    statistics = RoutingStatistics(setting())
-    statistics.add(window([1, 1, 2, 1], [[0, 1], [0, 2], [1, 3], [0, 1]]))
-    statistics.add(window([1, 2], [[0, 1], [1, 0]]))
-    n = to_jsonable(statistics.summarize())
-    (domain,) = n["domains"]
+def test_statistics_worked_example():
+    statistics = RoutingStatistics(make_metadata())
+    statistics.add(make_window([1, 1, 2, 1], [[0, 1], [0, 2], [1, 3], [0, 1]]))
+    statistics.add(make_window([1, 2], [[0, 1], [1, 0]]))
+    numbers = to_jsonable(statistics.summarize())
+    (domain,) = numbers["domains"]
     assert domain["shares"]["first"] == [pytest.approx([4 / 6, 2 / 6, 0, 0], abs=1e-5)]
     assert domain["shares"]["second"] == [pytest.approx([1 / 6, 3 / 6, 1 / 6, 1 / 6], abs=1e-5)]
     assert (
         domain["shares"]["any"]
-        == n["load"]
+        == numbers["load"]
         == [pytest.approx([5 / 12, 5 / 12, 1 / 12, 1 / 12], abs=1e-5)]
     )
     # Four pairs: none spans the two windows.
     assert (domain["repeats"]["first"], domain["repeats"]["any"]) == ([1 / 4], [3 / 4])
-    assert n["coactivation"][0][0] == [1, 4 / 5, 1 / 5, 0]
-    assert n["entropy"] == [pytest.approx(5 / 6 * np.log2(12 / 5) + np.log2(12) / 6, 1e-5)]
-    assert n["device_imbalance"]["2"] == [pytest.approx((4 * 1.5 + 2 * 2) / 6, 1e-5)]
-    assert (n["typical_tokens"], n["dead_experts"]) == ([[["1"], ["2"], [], []]], [[]])
+    assert numbers["coactivation"][0][0] == [1, 4 / 5, 1 / 5, 0]
+    assert numbers["entropy"] == [pytest.approx(5 / 6 * np.log2(12 / 5) + np.log2(12) / 6, 1e-5)]
+    assert numbers["device_imbalance"]["2"] == [pytest.approx((4 * 1.5 + 2 * 2) / 6, 1e-5)]
+    assert (numbers["typical_tokens"], numbers["dead_experts"]) == ([[["1"], ["2"], [], []]], [[]])
 
 
 def test_mixtrals_random_baselines():
@@ -92,7 +92,7 @@ def test_tokens_that_occur_once_explain_nothing():
 
 
 @given(st.lists(st.integers(0, 9), min_size=8, max_size=40))
-def test_intervals_are_students_over_documents(hits):
+def test_intervals_are_t_intervals_over_documents(hits):
     from scipy import stats
 
     rate = RateEstimator()
@@ -104,18 +104,19 @@ def test_intervals_are_students_over_documents(hits):
     assert rate.select_clusters()[0] == "documents"
 
 
-def test_a_comparison_on_paper():
-    comparison = RoutingComparison(setting(), setting())
-    comparison.add(window([1, 2], [[0, 1], [2, 3]]), window([1, 2], [[0, 2], [3, 2]]))
+def test_comparison_worked_example():
+    comparison = RoutingComparison(make_metadata(), make_metadata())
+    comparison.add(make_window([1, 2], [[0, 1], [2, 3]]), make_window([1, 2], [[0, 2], [3, 2]]))
     (domain,) = to_jsonable(comparison.summarize())["domains"]
     assert (domain["agreement"]["first"], domain["agreement"]["any"]) == ([0.5], [0.75])
     assert domain["largest_share_difference"] == [1]  # expert 2, as the second choice
     with pytest.raises(moekit.MoekitError, match="different tokens"):
-        comparison.add(window([1], [[0, 1]]), window([2], [[0, 1]]))
+        comparison.add(make_window([1], [[0, 1]]), make_window([2], [[0, 1]]))
 
 
 def test_a_saved_trace_gives_the_same_report(exact, text, tmp_path):
-    data, path = {"a": text, "b": ["Short.", "", "Text."]}, tmp_path / "a.trace"
+    data = {"a": text, "b": ["Short.", "", "Text."]}
+    path = tmp_path / "a.trace"
     report = analysis.routing(exact, data, window=64, max_tokens=300, save_trace=path)
     assert analysis.routing(path) == report
     with pytest.raises(moekit.MoekitError, match="its own windows"):
@@ -151,7 +152,8 @@ def test_version_1_of_a_trace(tmp_path):
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_corpus(reader, text):
-    llm, peaks = moekit.load(reader().folder), []
+    llm = moekit.load(reader().folder)
+    peaks = []
     for copies in (4, 44):
         tracemalloc.start()
         analysis.routing(llm, {"a": (text.read_text() for _ in range(copies))})
@@ -164,16 +166,19 @@ def test_memory_does_not_grow_with_the_corpus(reader, text):
 
 @pytest.mark.parametrize("weights", ["f32", "q8"])
 def test_ablations_choose_as_the_paper_says(reader, weights):
-    llm, ids = moekit.load(reader("deepseek").folder, weights), tokens(20)
-    before, model = llm.logits(ids), moekit.load_model(reader("deepseek").folder)
+    llm = moekit.load(reader("deepseek").folder, weights)
+    ids = tokens(20)
+    before = llm.logits(ids)
+    model = moekit.load_model(reader("deepseek").folder)
 
     def ablated(_, __, routing):
-        gates, chosen = (each[:, 2:] for each in routing.scores.topk(6))
-        return routing._replace(ids=chosen, gates=gates)
+        gates, expert_ids = (each[:, 2:] for each in routing.scores.topk(6))
+        return routing._replace(ids=expert_ids, gates=gates)
 
     model.layers[1].ffn.router.register_forward_hook(ablated)
     model.layers[1].ffn.shared = None
-    errors = (build_ablated_llm(llm, 64, 2, 4, False).logits(ids) - model(torch.tensor(ids))).abs()
+    ablation = Ablation(skip_top_k=2, top_k=4, keeps_shared_experts=False)
+    errors = (build_ablated_llm(llm, 64, ablation).logits(ids) - model(torch.tensor(ids))).abs()
     assert errors.median() < (1e-5 if weights == "f32" else 0.03)
     assert torch.equal(llm.logits(ids), before)
 
@@ -181,7 +186,8 @@ def test_ablations_choose_as_the_paper_says(reader, weights):
 def test_pruning_keeps_the_most_used(reader, exact, text, tmp_path):
     import transformers
 
-    report, ids = moekit.convert(reader().folder, tmp_path, prune=5, data=text), tokens(30)
+    report = moekit.convert(reader().folder, tmp_path, prune=5, data=text)
+    ids = tokens(30)
     assert 5 / 8 < report["gate_share"] < 1
     assert report["perplexity"] != report["perplexity_before"]
     dropped = {layer: [*set(range(8)) - set(kept)] for layer, kept in report["kept"].items()}
@@ -196,7 +202,8 @@ def test_pruning_keeps_the_most_used(reader, exact, text, tmp_path):
 
 
 def test_the_command_and_its_page(browser, reader, text, tmp_path):
-    marked, page = tmp_path / "<i>&name.txt", tmp_path / "report.html"
+    marked = tmp_path / "<i>&name.txt"
+    page = tmp_path / "report.html"
     marked.write_text(MARKUP + " 東京")
     arguments = "routing", marked, text, "-m", reader().folder, "--out", page, "--against", "q4"
     assert "same first choice" in succeed(*arguments).stdout

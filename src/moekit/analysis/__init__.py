@@ -1,4 +1,4 @@
-"""What the routers do with a text, and what the model loses without some of its experts."""
+"""Analysis of MoE models: routing reports, expert ablations and expert pruning."""
 
 from moekit.analysis.ablation import ablate
 from moekit.analysis.report import Report, routing

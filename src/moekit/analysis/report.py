@@ -1,4 +1,4 @@
-"""A routing report: its numbers, and one self-contained page."""
+"""The routing report, as JSON data and as one self-contained HTML page."""
 
 import base64
 import codecs
@@ -28,47 +28,52 @@ from moekit.data.reader import DatasetLike, DatasetReader, get_dataset_name
 from moekit.errors import MoekitError, require_extra
 from moekit.llm import LLM
 
-SAMPLE_TOKENS, SAMPLE_CHOICES = 1024, 400_000
-"""The most of each domain's text that the page shows, and of all its tokens' choices together."""
+MAX_SAMPLE_TOKENS = 1024
+"""The page shows at most this many tokens of each domain."""
+
+MAX_SAMPLE_CHOICES = 400_000
+"""The page holds at most this many expert choices, over all domains, tokens and layers."""
 
 Source = LLM | str | os.PathLike[str]
-"""A model, or a saved trace."""
+"""A model, or the path of a saved trace."""
+
+Domains = Mapping[str, DatasetLike] | Sequence[DatasetLike] | str | os.PathLike[str]
+"""A dataset for each domain: by name, as a list, or as a single path."""
 
 
 @dataclass(frozen=True)
 class Report:
-    numbers: dict[str, Any]  # as in JSON
-    samples: list[dict[str, Any]]
+    """The result of `routing`."""
+
+    numbers: dict[str, Any]  # The statistics, which `--json` prints.
+    samples: list[dict[str, Any]]  # The first tokens of each domain, with their routing.
 
     def html(self) -> str:
+        """Return the page, with its data and scripts inline."""
         from jinja2 import Template
 
         with require_extra("analysis"):
             from plotly.offline import get_plotlyjs
 
         shown = self.numbers | {"coactivation": np.round(self.numbers["coactivation"], 2).tolist()}
-        # Users' text travels only in here, and the page never treats it as markup.
+        # Users' text reaches the page only in this blob, and is never treated as markup.
         data = gzip.compress(json.dumps([shown, self.samples], separators=(",", ":")).encode(), 6)
-        page, script = (
-            (files(__package__) / "page" / f"report.{kind}").read_text("utf-8")
-            for kind in ("html", "js")
-        )
+        folder = files(__package__) / "page"
+        page = (folder / "report.html").read_text("utf-8")
+        script = (folder / "report.js").read_text("utf-8")
         return Template(page).render(
             plotly=get_plotlyjs(), script=script, data=base64.b64encode(data).decode()
         )
 
 
-def domains_of(
-    data: Mapping[str, DatasetLike] | Sequence[DatasetLike] | str | os.PathLike[str],
-) -> dict[str, DatasetLike]:
-    """Files are named by their stems, unless two would then be named alike."""
+def name_domains(data: Domains) -> dict[str, DatasetLike]:
+    """Return each domain's data by name. A file is named by its stem, unless two stems collide."""
     if isinstance(data, Mapping):
         return dict(data)
     sources = [data] if isinstance(data, str | os.PathLike) else list(data)
-    for names in (
-        [Path(get_dataset_name(each)).absolute().stem for each in sources],
-        [*map(get_dataset_name, sources)],
-    ):
+    full_names = [get_dataset_name(source) for source in sources]
+    stems = [Path(name).absolute().stem for name in full_names]
+    for names in (stems, full_names):
         if sources and len(set(names)) == len(sources):
             return dict(zip(names, sources, strict=True))
     raise MoekitError(
@@ -78,7 +83,7 @@ def domains_of(
 
 def routing(
     source: Source,
-    data: Mapping[str, DatasetLike] | Sequence[DatasetLike] | str | os.PathLike[str] = (),
+    data: Domains = (),
     *,
     window: int | None = None,
     max_tokens: int | None = None,
@@ -89,70 +94,85 @@ def routing(
     ignore_columns: ColumnNames | None = None,
     advance: Callable[[int], object] = lambda _: None,
 ) -> Report:
-    """What the routers do with each domain, of which `max_tokens` are read at most."""
+    """Report how a model routes each domain of `data`, reading up to `max_tokens` of each.
 
-    def traced(each: Source) -> Trace:
-        if isinstance(each, LLM):
-            return trace_routing(each, domains, window, max_tokens)
-        return read_trace(Path(each))
-
-    reads_data = any(isinstance(each, LLM) for each in (source, against))
-    domains = {
-        name: DatasetReader.from_data(each, columns, ignore_columns)
-        for name, each in (domains_of(data) if reads_data else {}).items()
-    }
-    if (window or max_tokens) and not reads_data:
+    `source` and `against` are models or saved traces. With `against`, the report also compares the
+    two. `advance` is called with the number of tokens in each window.
+    """
+    domains = {}
+    if isinstance(source, LLM) or isinstance(against, LLM):
+        domains = {
+            name: DatasetReader.from_data(dataset, columns, ignore_columns)
+            for name, dataset in name_domains(data).items()
+        }
+    elif window or max_tokens:
         raise MoekitError("A saved trace has its own windows. Leave out --window and --max-tokens.")
-    ours, theirs = traced(source), None if against is None else traced(against)
-    setting, windows = tee_to_file(ours, Path(save_trace), overwrite) if save_trace else ours
-    statistics, sample = RoutingStatistics(setting), TextSampleCollector(setting)
-    comparison = theirs and RoutingComparison(setting, theirs.metadata)
-    for one, other in zip_longest(windows, theirs.windows if theirs else ()):
+
+    def open_trace(model_or_path: Source) -> Trace:
+        if isinstance(model_or_path, LLM):
+            return trace_routing(model_or_path, domains, window, max_tokens)
+        return read_trace(Path(model_or_path))
+
+    trace = open_trace(source)
+    other = None if against is None else open_trace(against)
+    if save_trace:
+        trace = tee_to_file(trace, Path(save_trace), overwrite)
+    metadata = trace.metadata
+    statistics = RoutingStatistics(metadata)
+    samples = TextSampleCollector(metadata)
+    comparison = RoutingComparison(metadata, other.metadata) if other else None
+    for current, other_window in zip_longest(trace.windows, other.windows if other else ()):
         if comparison:
-            comparison.add(one, other)
-        statistics.add(one)
-        sample.add(one, other)
-        advance(len(one.tokens))
-    shape = {name: getattr(setting, name) for name in ("window", "layers", "experts", "chosen")}
-    numbers = setting.identity | shape | statistics.summarize()
-    numbers |= {"comparison": comparison.summarize()} if comparison else {}
-    return Report(to_jsonable(numbers), to_jsonable(sample.domains))
+            comparison.add(current, other_window)
+        statistics.add(current)
+        samples.add(current, other_window)
+        advance(len(current.tokens))
+
+    sizes = {name: getattr(metadata, name) for name in ("window", "layers", "experts", "chosen")}
+    numbers = metadata.identity | sizes | statistics.summarize()
+    if comparison:
+        numbers["comparison"] = comparison.summarize()
+    return Report(to_jsonable(numbers), to_jsonable(samples.domains))
 
 
 class TextSampleCollector:
-    """The opening of each domain."""
+    """Collects the first tokens of each domain with their routing, for the page to show."""
 
-    def __init__(self, setting: TraceMetadata) -> None:
-        choices = len(setting.domains) * len(setting.layers) * setting.chosen
-        self._most, self._pieces = min(SAMPLE_TOKENS, SAMPLE_CHOICES // choices), setting.pieces
+    def __init__(self, metadata: TraceMetadata) -> None:
+        num_choices = len(metadata.domains) * len(metadata.layers) * metadata.chosen
+        self._max_tokens = min(MAX_SAMPLE_TOKENS, MAX_SAMPLE_CHOICES // num_choices)
+        self._token_bytes = metadata.pieces
+        # `other` is the other trace's first choices, and `starts` is where each window begins.
         self.domains: list[dict[str, Any]] = [
             {"texts": [], "ids": [], "gates": [], "other": [], "starts": []}
-            for _ in setting.domains
+            for _ in metadata.domains
         ]
 
     def add(self, window: TraceWindow, other: TraceWindow | None) -> None:
-        kept = self.domains[window.domain]
-        if room := self._most - len(kept["texts"]):
-            # A character that is split over tokens goes to the last of them.
-            decoder = codecs.getincrementaldecoder("utf-8")("replace")
-            kept["starts"].append(len(kept["texts"]))
-            kept["texts"] += [
-                decoder.decode(self._pieces[t]) for t in window.tokens[:room].tolist()
-            ]
-            kept["ids"] += [*window.ids[:room]]
-            kept["gates"] += [*window.gates[:room].astype(float).round(2)]
-            kept["other"] += [*other.ids[:room, :, 0]] if other else []
+        sample = self.domains[window.domain]
+        room = self._max_tokens - len(sample["texts"])
+        if not room:
+            return
+        # A character that spans several tokens is shown with the last of them.
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        tokens = window.tokens[:room].tolist()
+        sample["starts"].append(len(sample["texts"]))
+        sample["texts"].extend(decoder.decode(self._token_bytes[token]) for token in tokens)
+        sample["ids"].extend(window.ids[:room])
+        sample["gates"].extend(window.gates[:room].astype(float).round(2))
+        if other:
+            sample["other"].extend(other.ids[:room, :, 0])
 
 
 def to_jsonable(value: Any) -> Any:
-    """For JSON: lists for arrays, five decimals, and null for what is not known."""
+    """Convert arrays to lists, round floats to five decimals, and replace NaN with None."""
     if isinstance(value, dict):
         return {key: to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list):
         return [to_jsonable(item) for item in value]
     if isinstance(value, np.ndarray | np.generic | float):
         rounded = np.asarray(value).round(5)
-        unknown, cells = np.isnan(rounded), np.asarray(rounded, object)
-        cells[unknown] = None
+        cells = np.asarray(rounded, object)
+        cells[np.isnan(rounded)] = None
         return cells.tolist()
     return value

@@ -1,4 +1,8 @@
-"""The numbers of a routing report, gathered a window at a time in bounded memory."""
+"""Routing statistics of one trace or between two, accumulated by window in bounded memory.
+
+Throughout, `ids` is `[tokens, layers, top_k]` with the best expert first. An expert's share is
+the fraction of choices that go to it.
+"""
 
 from collections import Counter
 from math import comb
@@ -10,224 +14,262 @@ from moekit.analysis.traces import TraceMetadata, TraceWindow
 from moekit.errors import MoekitError
 from moekit.evaluation.intervals import RateEstimator
 
-DEVICES = (2, 4, 8, 16)
-TYPICAL_TOKENS = 8
-DEAD = 0.01
-"""Of an even share. An expert with less is dead."""
+DEVICE_COUNTS = (2, 4, 8, 16)
+NUM_TYPICAL_TOKENS = 8
+DEAD_EXPERT_THRESHOLD = 0.01
+"""An expert is dead if it gets less than this fraction of a uniform share."""
+
+NUM_DIFFERING_TOKENS = 20
+MIN_OCCURRENCES = 5
+"""A comparison lists only tokens that occur at least this often."""
+
+CHOICE_RANKS = ["first", "second", "any"]
 
 
-def random_repeat_rates(experts: int, chosen: int) -> dict[str, float]:
-    return {"first": 1 / experts, "any": 1 - comb(experts - chosen, chosen) / comb(experts, chosen)}
+def random_repeat_rates(num_experts: int, top_k: int) -> dict[str, float]:
+    """Return how often consecutive tokens repeat the first expert, or any, under random routing."""
+    disjoint = comb(num_experts - top_k, top_k) / comb(num_experts, top_k)
+    return {"first": 1 / num_experts, "any": 1 - disjoint}
 
 
-def counts_of(ids: np.ndarray, experts: int) -> np.ndarray:
-    """`[layers, experts]` for `[tokens, layers, choices]`."""
-    layers = ids.shape[1]
-    flat = (ids + experts * np.arange(layers)[:, None]).ravel()
-    return np.bincount(flat, minlength=layers * experts).reshape(layers, experts)
+def count_experts(ids: np.ndarray, num_experts: int) -> np.ndarray:
+    """Return how often each expert is chosen, as `[layers, experts]`."""
+    num_layers = ids.shape[1]
+    flat = (ids + num_experts * np.arange(num_layers)[:, None]).ravel()
+    return np.bincount(flat, minlength=num_layers * num_experts).reshape(num_layers, num_experts)
 
 
-def count_by_choice_rank(ids: np.ndarray, experts: int) -> np.ndarray:
-    """For first, second and any choice. Over the number of tokens, they are the shares."""
-    ranks = [counts_of(ids[..., rank : rank + 1], experts) for rank in range(2)]
-    return np.stack([*ranks, counts_of(ids, experts) / ids.shape[2]])
+def count_by_choice_rank(ids: np.ndarray, num_experts: int) -> np.ndarray:
+    """Return counts for each of `CHOICE_RANKS`, as `[3, layers, experts]`.
+
+    The counts for any choice are divided by top-k, so each count over the tokens is a share.
+    """
+    first = count_experts(ids[..., 0:1], num_experts)
+    second = count_experts(ids[..., 1:2], num_experts)
+    return np.stack([first, second, count_experts(ids, num_experts) / ids.shape[2]])
 
 
-def to_expert_mask(ids: np.ndarray, experts: int) -> np.ndarray:
-    """`[tokens, layers, experts]`: whether each was chosen."""
-    picks = np.zeros((*ids.shape[:2], experts), bool)
-    np.put_along_axis(picks, ids, True, 2)
-    return picks
+def to_expert_mask(ids: np.ndarray, num_experts: int) -> np.ndarray:
+    """Return whether each expert is chosen, as `[tokens, layers, experts]`."""
+    mask = np.zeros((*ids.shape[:2], num_experts), bool)
+    np.put_along_axis(mask, ids, True, 2)
+    return mask
 
 
 def entropy(counts: np.ndarray) -> np.ndarray:
-    """In bits, along the last axis."""
-    shares = counts / counts.sum(-1, keepdims=True)
-    return np.asarray(-(shares * np.log2(shares.clip(1e-300))).sum(-1))
+    """Return the entropy in bits along the last axis."""
+    probabilities = counts / counts.sum(-1, keepdims=True)
+    return np.asarray(-(probabilities * np.log2(probabilities.clip(1e-300))).sum(-1))
 
 
 def explained_entropy(counts: np.ndarray) -> float:
-    """The share of the first choice's entropy that knowing a token's group removes.
+    """Return the fraction of the first choice's entropy that knowing a token's group removes.
 
-    `counts` is `[groups, experts]`. Each token is predicted from the others of its group, since a
-    token that occurs once would otherwise seem to explain itself.
+    `counts` is `[groups, experts]`. The estimate is leave-one-out: each token is predicted from the
+    others of its group, since a token that occurs once would otherwise seem to explain itself.
     """
-    overall = counts.sum(0) / counts.sum()
+    prior = counts.sum(0) / counts.sum()
     groups, experts = counts.nonzero()
-    seen = counts[groups, experts]
-    chances = (seen - 1 + overall[experts]) / counts.sum(1)[groups]
-    bits, before = -(seen * np.log2(chances)).sum() / seen.sum(), entropy(overall)
-    return max(1 - bits / before, 0.0) if before > 0 else 0.0
+    observed = counts[groups, experts]
+    probabilities = (observed - 1 + prior[experts]) / counts.sum(1)[groups]
+    conditional_entropy = -(observed * np.log2(probabilities)).sum() / observed.sum()
+    prior_entropy = entropy(prior)
+    return max(1 - conditional_entropy / prior_entropy, 0.0) if prior_entropy > 0 else 0.0
 
 
-def busiest_device(counts: np.ndarray, devices: int) -> np.ndarray:
-    """Its load over the mean, with consecutive experts on each."""
-    experts = counts.shape[-1]
-    loads = counts @ np.eye(devices)[np.arange(experts) * devices // experts]
+def device_imbalance(counts: np.ndarray, num_devices: int) -> np.ndarray:
+    """Return the busiest device's load over the mean, with consecutive experts on each device."""
+    num_experts = counts.shape[-1]
+    loads = counts @ np.eye(num_devices)[np.arange(num_experts) * num_devices // num_experts]
     return np.asarray(loads.max(-1) / loads.mean(-1))
 
 
-def summarize_rate(rate: RateEstimator, names: list[str]) -> dict[str, Any]:
-    """Each named part of a rate, and half of its interval as `NAME_interval`."""
-    values, intervals = rate.estimate()
-    pairs = zip(names, values, intervals, strict=True)
-    return {
-        key: v
-        for name, *both in pairs
-        for key, v in zip((name, f"{name}_interval"), both, strict=True)
-    }
+def summarize_rate(estimator: RateEstimator, names: list[str]) -> dict[str, Any]:
+    """Return each row of a rate as `NAME`, and its interval's half-width as `NAME_interval`."""
+    rates, intervals = estimator.estimate()
+    summary = {}
+    for name, rate, interval in zip(names, rates, intervals, strict=True):
+        summary[name] = rate
+        summary[f"{name}_interval"] = interval
+    return summary
+
+
+def _token_text(metadata: TraceMetadata, token: int) -> str:
+    return metadata.pieces[token].decode(errors="backslashreplace")
 
 
 class RoutingStatistics:
-    def __init__(self, setting: TraceMetadata) -> None:
-        self._setting, (layers, experts) = setting, (len(setting.layers), setting.experts)
-        self._shares = [RateEstimator() for _ in setting.domains]
-        self._repeats = [RateEstimator() for _ in setting.domains]
-        self._by_domain = np.zeros((len(setting.domains), layers, experts), np.int64)
-        self._load = np.zeros((layers, experts), np.int64)
-        self._pairs = np.zeros((layers, experts, experts), np.int64)  # the better one first
-        self._gates = np.zeros((layers, experts))
-        self._devices = {n: np.zeros(layers) for n in DEVICES if n <= experts}
-        self._by_token: dict[int, np.ndarray] = {}  # of first choices
-        self.tokens = 0
+    """Accumulates expert load, repeats, co-activation and specialisation over a trace."""
+
+    def __init__(self, metadata: TraceMetadata) -> None:
+        self._metadata = metadata
+        num_layers = len(metadata.layers)
+        num_experts = metadata.experts
+        self._num_tokens = 0
+        self._shares = [RateEstimator() for _ in metadata.domains]
+        self._repeats = [RateEstimator() for _ in metadata.domains]
+        self._load = np.zeros((num_layers, num_experts), np.int64)
+        self._gate_sums = np.zeros((num_layers, num_experts))
+        # Each pair of a token's experts is counted once, with the better expert as the row.
+        self._pair_counts = np.zeros((num_layers, num_experts, num_experts), np.int64)
+        self._imbalance_sums = {n: np.zeros(num_layers) for n in DEVICE_COUNTS if n <= num_experts}
+        # These two count first choices only.
+        self._counts_by_domain = np.zeros((len(metadata.domains), *self._load.shape), np.int64)
+        self._counts_by_token: dict[int, np.ndarray] = {}
 
     def add(self, window: TraceWindow) -> None:
-        ids, experts, length = window.ids, self._setting.experts, len(window.tokens)
-        picks, first = to_expert_mask(ids, experts), ids[..., 0]
-        counts, every = count_by_choice_rank(ids, experts), counts_of(ids, experts)
-        self._shares[window.domain].add(window.document, counts, length)
-        repeats = first[1:] == first[:-1], np.take_along_axis(picks[:-1], ids[1:], 2).any(2)
-        self._repeats[window.domain].add(window.document, np.sum(repeats, 1), length - 1)
+        ids = window.ids
+        num_tokens, num_layers, top_k = ids.shape
+        num_experts = self._metadata.experts
+        layers = np.arange(num_layers)
+        first_choices = ids[..., 0]
+        self._num_tokens += num_tokens
 
-        self._by_domain[window.domain] += counts[0].astype(np.int64)
-        places = ids + experts * np.arange(ids.shape[1])[:, None]
-        # Counted, since a product would wake BLAS's threads to spin against the engine's.
-        for rank in range(ids.shape[2]):
-            pairs = (places[..., rank, None] * experts + ids[..., rank + 1 :]).ravel()
-            np.add.at(self._pairs.reshape(-1), pairs, 1)
-        self._load += every
-        self._gates += np.bincount(places.ravel(), window.gates.ravel(), every.size).reshape(
-            every.shape
-        )
-        for devices, total in self._devices.items():
-            total += busiest_device(every, devices) * length
-        layers = np.arange(ids.shape[1])
-        for token, chosen in zip(window.tokens.tolist(), first, strict=True):
-            if token not in self._by_token:
-                self._by_token[token] = np.zeros(every.shape, np.uint32)
-            self._by_token[token][layers, chosen] += 1
-        self.tokens += length
+        counts = count_by_choice_rank(ids, num_experts)
+        self._shares[window.domain].add(window.document, counts, num_tokens)
+        self._counts_by_domain[window.domain] += counts[0].astype(np.int64)
+
+        same_first = first_choices[1:] == first_choices[:-1]
+        previous = to_expert_mask(ids, num_experts)[:-1]
+        any_in_common = np.take_along_axis(previous, ids[1:], 2).any(2)
+        repeats = np.sum([same_first, any_in_common], 1)
+        self._repeats[window.domain].add(window.document, repeats, num_tokens - 1)
+
+        flat_ids = ids + num_experts * layers[:, None]  # These index a flat [layers, experts].
+        # A matmul of the masks would wake BLAS's threads, which would spin against the engine's.
+        for choice in range(top_k):
+            pairs = (flat_ids[..., choice, None] * num_experts + ids[..., choice + 1 :]).ravel()
+            np.add.at(self._pair_counts.reshape(-1), pairs, 1)
+
+        load = count_experts(ids, num_experts)
+        self._load += load
+        gate_sums = np.bincount(flat_ids.ravel(), window.gates.ravel(), load.size)
+        self._gate_sums += gate_sums.reshape(load.shape)
+        for num_devices, total in self._imbalance_sums.items():
+            total += device_imbalance(load, num_devices) * num_tokens
+
+        for token, experts in zip(window.tokens.tolist(), first_choices, strict=True):
+            if token not in self._counts_by_token:
+                self._counts_by_token[token] = np.zeros(load.shape, np.uint32)
+            self._counts_by_token[token][layers, experts] += 1
 
     def summarize(self) -> dict[str, Any]:
-        """Arrays are `[layers, ...]`."""
-        s, load = self._setting, self._load
-        together = self._pairs + self._pairs.mT + load[..., None] * np.eye(s.experts)
-        shares, tokens = load / load.sum(1, keepdims=True), list(self._by_token)
-        by_token = (
-            np.stack([c[layer] for c in self._by_token.values()]) for layer in range(len(load))
-        )
-        about_tokens = [
-            (explained_entropy(counts), self._typical(tokens, counts)) for counts in by_token
-        ]
+        """Return the report's statistics. The first axis of each array is the layer."""
+        num_experts = self._metadata.experts
+        load = self._load
+        shares = load / load.sum(1, keepdims=True)
+        pairs = self._pair_counts + self._pair_counts.mT + load[..., None] * np.eye(num_experts)
+        tokens = list(self._counts_by_token)
+        explained_by_token = []
+        typical_tokens = []
+        for layer in range(len(load)):
+            counts = np.stack([by_layer[layer] for by_layer in self._counts_by_token.values()])
+            explained_by_token.append(explained_entropy(counts))
+            typical_tokens.append(self._find_typical_tokens(tokens, counts))
+        dead_share = DEAD_EXPERT_THRESHOLD / num_experts
         return {
-            "tokens": self.tokens,
-            "uniform_share": 1 / s.experts,
-            "random_repeats": random_repeat_rates(s.experts, s.chosen),
-            "domains": [self._domain(index) for index in range(len(s.domains))],
+            "tokens": self._num_tokens,
+            "uniform_share": 1 / num_experts,
+            "random_repeats": random_repeat_rates(num_experts, self._metadata.chosen),
+            "domains": [self._summarize_domain(i) for i in range(len(self._metadata.domains))],
             "load": shares,
-            "mean_gate": self._gates / self.tokens,
+            "mean_gate": self._gate_sums / self._num_tokens,
             "entropy": entropy(load),
-            "dead_experts": [np.flatnonzero(each < DEAD / s.experts) for each in shares],
-            "coactivation": together / load.clip(1)[..., None],
-            "explained_by_token": [share for share, _ in about_tokens],
+            "dead_experts": [np.flatnonzero(row < dead_share) for row in shares],
+            "coactivation": pairs / load.clip(1)[..., None],
+            "explained_by_token": explained_by_token,
             "explained_by_domain": [
-                explained_entropy(counts) for counts in self._by_domain.swapaxes(0, 1)
+                explained_entropy(counts) for counts in self._counts_by_domain.swapaxes(0, 1)
             ],
-            "typical_tokens": [typical for _, typical in about_tokens],
-            "device_imbalance": {str(n): total / self.tokens for n, total in self._devices.items()},
+            "typical_tokens": typical_tokens,
+            "device_imbalance": {
+                str(num_devices): total / self._num_tokens
+                for num_devices, total in self._imbalance_sums.items()
+            },
         }
 
-    def _domain(self, index: int) -> dict[str, Any]:
+    def _summarize_domain(self, index: int) -> dict[str, Any]:
         unit, clusters = self._shares[index].select_clusters()
         return {
-            "name": self._setting.domains[index],
-            "tokens": int(self._by_domain[index, 0].sum()),
+            "name": self._metadata.domains[index],
+            "tokens": int(self._counts_by_domain[index, 0].sum()),
             "intervals_over": f"{clusters.num_clusters:,} {unit}",
-            "shares": summarize_rate(self._shares[index], ["first", "second", "any"]),
+            "shares": summarize_rate(self._shares[index], CHOICE_RANKS),
             "repeats": summarize_rate(self._repeats[index], ["first", "any"]),
         }
 
-    def _typical(self, tokens: list[int], counts: np.ndarray) -> list[list[str]]:
-        """For each expert, the tokens that take it first both often and faithfully."""
-        merits = (counts / counts.sum(1, keepdims=True)) ** 2 * np.log(counts.clip(1))
-        best = np.argsort(-merits, 0, kind="stable")[:TYPICAL_TOKENS].T
+    def _find_typical_tokens(self, tokens: list[int], counts: np.ndarray) -> list[list[str]]:
+        """Return for each expert the tokens that choose it first both often and consistently."""
+        scores = (counts / counts.sum(1, keepdims=True)) ** 2 * np.log(counts.clip(1))
+        best = np.argsort(-scores, 0, kind="stable")[:NUM_TYPICAL_TOKENS].T
         return [
-            [
-                self._setting.pieces[tokens[row]].decode(errors="backslashreplace")
-                for row in rows
-                if merits[row, expert]
-            ]
+            [_token_text(self._metadata, tokens[row]) for row in rows if scores[row, expert]]
             for expert, rows in enumerate(best)
         ]
 
 
-# Where two models, or two formats of one, route the same tokens differently.
-
-LISTED_TOKENS, FEWEST_USES = 20, 5
-
-
 class RoutingComparison:
-    def __init__(self, setting: TraceMetadata, other: TraceMetadata) -> None:
-        if (setting.layers, setting.experts) != (other.layers, other.experts):
-            raise MoekitError(
-                "The two models have different layers or experts. Compare like with like."
-            )
-        self._setting, self._other = setting, other
-        self._agreement = [RateEstimator() for _ in setting.domains]
-        shape = len(setting.domains), 3, len(setting.layers), setting.experts
-        self._shifts, self._tokens = np.zeros(shape), np.zeros(len(setting.domains))
-        self._uses: Counter[int] = Counter()
-        self._changes: Counter[int] = Counter()
+    """Accumulates where two models, or two weight formats, route the same tokens differently."""
 
-    def add(self, ours: TraceWindow | None, theirs: TraceWindow | None) -> None:
-        if ours is None or theirs is None or not np.array_equal(ours.tokens, theirs.tokens):
+    def __init__(self, metadata: TraceMetadata, other: TraceMetadata) -> None:
+        if (metadata.layers, metadata.experts) != (other.layers, other.experts):
+            raise MoekitError(
+                "The two models have different layers or experts. Compare models of the same shape."
+            )
+        self._metadata = metadata
+        self._other = other
+        num_domains = len(metadata.domains)
+        self._agreement = [RateEstimator() for _ in metadata.domains]
+        shape = num_domains, len(CHOICE_RANKS), len(metadata.layers), metadata.experts
+        self._count_differences = np.zeros(shape)
+        self._num_tokens = np.zeros(num_domains)
+        self._occurrences: Counter[int] = Counter()
+        self._disagreements: Counter[int] = Counter()  # First choices that differ, by token id.
+
+    def add(self, window: TraceWindow | None, other: TraceWindow | None) -> None:
+        """Add a window from each trace. None stands for a trace that has ended."""
+        if window is None or other is None or not np.array_equal(window.tokens, other.tokens):
             raise MoekitError(
                 "The two sides have different tokens. "
                 "Use the same files, window, --max-tokens and tokenizer for both."
             )
-        experts, length = self._setting.experts, len(ours.tokens)
-        same = ours.ids[..., 0] == theirs.ids[..., 0]
-        shared = np.take_along_axis(to_expert_mask(theirs.ids, experts), ours.ids, 2).mean(2)
-        self._agreement[ours.domain].add(ours.document, np.sum([same, shared], 1), length)
-        ours_counts, theirs_counts = (
-            count_by_choice_rank(side.ids, experts) for side in (ours, theirs)
-        )
-        self._shifts[ours.domain] += ours_counts - theirs_counts
-        self._tokens[ours.domain] += length
-        self._uses.update(ours.tokens.tolist())
-        self._changes.update(ours.tokens.repeat((~same).sum(1)).tolist())
+        num_experts = self._metadata.experts
+        num_tokens = len(window.tokens)
+        same_first = window.ids[..., 0] == other.ids[..., 0]
+        overlap = np.take_along_axis(to_expert_mask(other.ids, num_experts), window.ids, 2).mean(2)
+        agreement = np.sum([same_first, overlap], 1)
+        self._agreement[window.domain].add(window.document, agreement, num_tokens)
+        counts = count_by_choice_rank(window.ids, num_experts)
+        other_counts = count_by_choice_rank(other.ids, num_experts)
+        self._count_differences[window.domain] += counts - other_counts
+        self._num_tokens[window.domain] += num_tokens
+        self._occurrences.update(window.tokens.tolist())
+        self._disagreements.update(window.tokens.repeat((~same_first).sum(1)).tolist())
 
     def summarize(self) -> dict[str, Any]:
-        layers, pieces = len(self._setting.layers), self._setting.pieces
-        rates = {
-            t: n / self._uses[t] / layers
-            for t, n in self._changes.items()
-            if self._uses[t] >= FEWEST_USES
-        }
-        return {
-            "with": self._other.identity,
-            "domains": [
+        """Return the `comparison` entry of the report."""
+        domains = []
+        for index, name in enumerate(self._metadata.domains):
+            largest_difference = np.abs(self._count_differences[index]).max((0, 2))
+            domains.append(
                 {
                     "name": name,
-                    "agreement": summarize_rate(rate, ["first", "any"]),
-                    "largest_share_difference": np.abs(shifts).max((0, 2)) / tokens,
+                    "agreement": summarize_rate(self._agreement[index], ["first", "any"]),
+                    "largest_share_difference": largest_difference / self._num_tokens[index],
                 }
-                for name, rate, shifts, tokens in zip(
-                    self._setting.domains, self._agreement, self._shifts, self._tokens, strict=True
-                )
-            ],
+            )
+        num_layers = len(self._metadata.layers)
+        rates = {
+            token: count / self._occurrences[token] / num_layers
+            for token, count in self._disagreements.items()
+            if self._occurrences[token] >= MIN_OCCURRENCES
+        }
+        differing = sorted(rates, key=lambda token: -rates[token])[:NUM_DIFFERING_TOKENS]
+        return {
+            "with": self._other.identity,
+            "domains": domains,
             "tokens_that_differ": [
-                {"token": pieces[token].decode(errors="backslashreplace"), "rate": rates[token]}
-                for token in sorted(rates, key=lambda token: -rates[token])[:LISTED_TOKENS]
+                {"token": _token_text(self._metadata, token), "rate": rates[token]}
+                for token in differing
             ],
         }
