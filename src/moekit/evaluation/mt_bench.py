@@ -144,7 +144,7 @@ class JudgePrompts:
             "answer": answers,
             "ref_answer": reference or ["", ""],
         }
-        fields = {}
+        fields: dict[str, str] = {}
         for field, (first, second) in sources.items():
             fields |= {field: first, f"{field}_1": first, f"{field}_2": second}
         return template["system_prompt"], template["prompt_template"].format(**fields)

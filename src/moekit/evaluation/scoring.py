@@ -95,7 +95,7 @@ def compute_log_likelihoods(
                 finished = llm.run_requests(map(build_request, wave), 4 * BATCH_SIZE)
                 for prefill, request in zip(wave, finished, strict=True):
                     sums = request.target_logprobs.sum(0)
-                    is_greedy = request.is_greedy.all(0)
+                    is_greedy = request.is_greedy.min(0)
                     for column, index in enumerate(pair_indices[prefill]):
                         results[index] = float(sums[column]), bool(is_greedy[column])
                     advance(len(pair_indices[prefill]))

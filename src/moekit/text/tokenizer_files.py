@@ -107,7 +107,7 @@ def _load_tokenizer_json(path: Path) -> tuple[Tokenizer, JsonObject]:
 
 
 def _load_sentencepiece(path: Path) -> tuple[Tokenizer, JsonObject]:
-    """Return a SentencePiece model's BPE, and the config that a `tokenizer_config.json` would hold."""
+    """Return a SentencePiece model's BPE, and what its `tokenizer_config.json` would hold."""
     import sentencepiece
 
     model = sentencepiece.SentencePieceProcessor(model_file=str(path))
@@ -136,8 +136,9 @@ def build_sentencepiece_bpe(
         if piece[:cut] in ids and piece[cut:] in ids
     ]
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    steps = [normalizers.Prepend(METASPACE)] if adds_space else []
-    steps.append(normalizers.Replace(" ", METASPACE))
+    steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", METASPACE)]
+    if adds_space:
+        steps.insert(0, normalizers.Prepend(METASPACE))
     decoder_steps = [decoders.Replace(METASPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.normalizer = normalizers.Sequence(steps)
     backend.decoder = decoders.Sequence([*decoder_steps, decoders.Strip(" ", int(adds_space))])
