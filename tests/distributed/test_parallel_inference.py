@@ -1,9 +1,13 @@
-"""A model spread over ranks gives one process's logits. `MOEKIT_TEST_RANKS=4` takes four."""
+"""Tensor parallelism and expert parallelism give the same logits as one process.
+
+The tests use two ranks, or four with `MOEKIT_TEST_RANKS=4`.
+"""
 
 import json
 import os
 import subprocess
 import sys
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,32 +15,41 @@ from checkpoints import error_of, tokens
 from commands import refuse, succeed
 
 import moekit
-from moekit.checkpoint.families import read_config
 from moekit.checkpoint.lora import LoraAdapter
+from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.peft import write_adapter
 from moekit.checkpoint.resolve import resolve_source
 from moekit.engine.args import EngineArgs
 from moekit.llm import LLMLoader
 
-RANKS = int(os.environ.get("MOEKIT_TEST_RANKS", 2))
-IDS = tokens(70)
-WAYS = [(RANKS, 1), (1, RANKS), *[(2, RANKS // 2)] * (RANKS > 2)]
+WORLD_SIZE = int(os.environ.get("MOEKIT_TEST_RANKS", 2))
+INPUT_IDS = tokens(70)
+
+# A layout is a pair of expert_parallel and tensor_parallel.
+EXPERT_PARALLEL_ONLY = (WORLD_SIZE, 1)
+LAYOUTS = [EXPERT_PARALLEL_ONLY, (1, WORLD_SIZE)]
+if WORLD_SIZE > 2:
+    LAYOUTS.append((2, WORLD_SIZE // 2))
+
 FAMILIES = "mixtral", "deepseek", "granitemoe", "olmoe", "qwen2_moe", "qwen3_moe", "llama"
 CASES = [
-    (family, *way)
+    (family, expert_parallel, tensor_parallel)
     for family in FAMILIES
-    for way in WAYS
-    if way[0] == 1 or (family != "llama" and (family, way[0]) != ("granitemoe", 4))
+    for expert_parallel, tensor_parallel in LAYOUTS
+    if expert_parallel == 1
+    or (family != "llama" and (family, expert_parallel) != ("granitemoe", 4))
 ]
-ALIGNED = {"hidden_size": 128, "intermediate_size": 128}
-PROGRAM = f"""
+BLOCK_ALIGNED = {"hidden_size": 128, "intermediate_size": 128}
+
+# One driver loads every model in turn. It then kills one of its workers.
+DRIVER = f"""
 import json, sys, psutil, torch, moekit
 results = []
 for options in json.load(sys.stdin):
     llm = moekit.load(**options, step_tokens=48)
     disabled = [1] if llm.config.num_experts else None
-    steered = llm.generate({IDS}, max_tokens=5, temperature=0, disabled_experts=disabled)
-    results.append((llm.logits({IDS}), steered.token_ids))
+    completion = llm.generate({INPUT_IDS}, max_tokens=5, temperature=0, disabled_experts=disabled)
+    results.append((llm.logits({INPUT_IDS}), completion.token_ids))
 psutil.Process().children()[0].kill()
 try:
     llm.logits([1])
@@ -46,105 +59,98 @@ torch.save(results, sys.argv[1])
 """
 
 
-def adapter_for(folder, out):
-    config = read_config(source := resolve_source(folder))
-    adapter = LoraAdapter({}, 1.0).with_all_targets(
-        config, 4, random := torch.Generator().manual_seed(0)
-    )
-    for _, b in adapter.lora_weights.values():
-        b.data.normal_(0, 0.1, generator=random)
+class Result(NamedTuple):
+    load_options: dict
+    logits: torch.Tensor
+    token_ids: list[int]
+
+
+def write_random_adapter(model_folder, out):
+    source = resolve_source(model_folder)
+    config = read_config(source)
+    generator = torch.Generator().manual_seed(0)
+    adapter = LoraAdapter({}, 1.0).with_all_targets(config, 4, generator)
+    for _, lora_b in adapter.lora_weights.values():
+        lora_b.data.normal_(0, 0.1, generator=generator)
     out.mkdir(exist_ok=True)
     write_adapter(out, adapter, config, source, "")
     return str(out)
 
 
+def layout_options(expert_parallel, tensor_parallel):
+    return {"expert_parallel": expert_parallel, "tensor_parallel": tensor_parallel}
+
+
 @pytest.fixture(scope="module")
 def results(small, tmp_path_factory):
-    """The options of each load, and what the ranks made of them."""
-    root, loads = tmp_path_factory.mktemp("ranks"), {}
-    for family, experts, parts in CASES:
+    """Return each case's `Result`, and under `"lost rank"` the error after a worker has died."""
+    root = tmp_path_factory.mktemp("ranks")
+    loads = {}
+    for family, *layout in CASES:
         folder = small(family).folder
-        options = {
-            "model": str(folder),
-            "weights": "f32",
-            "adapter": adapter_for(folder, root / family),
-        }
-        loads[family, experts, parts] = options | {
-            "expert_parallel": experts,
-            "tensor_parallel": parts,
-        }
-    for experts, parts in WAYS:
-        options = {"model": str(small(**ALIGNED).folder), "weights": "q4", "context": 128}
-        loads["q4", experts, parts] = options | {
-            "expert_parallel": experts,
-            "tensor_parallel": parts,
-        }
-    share = LLMLoader(
-        options["model"], EngineArgs("q4", context=128, expert_parallel=RANKS)
-    ).memory_plan
-    budget = (
-        share.weight_bytes + share.num_pages * share.page_bytes - share.routed_expert_bytes // 2
-    )
-    loads["paged", *WAYS[0]] = loads["q4", *WAYS[0]] | {"memory": budget}
-    command = sys.executable, "-c", PROGRAM, root / "results"
-    done = subprocess.run(
+        adapter = write_random_adapter(folder, root / family)
+        options = {"model": str(folder), "weights": "f32", "adapter": adapter}
+        loads[family, *layout] = options | layout_options(*layout)
+
+    q4_options = {"model": str(small(**BLOCK_ALIGNED).folder), "weights": "q4", "context": 128}
+    for layout in LAYOUTS:
+        loads["q4", *layout] = q4_options | layout_options(*layout)
+
+    args = EngineArgs("q4", context=128, expert_parallel=WORLD_SIZE)
+    plan = LLMLoader(q4_options["model"], args).memory_plan
+    resident_bytes = plan.backend.weight_bytes + plan.num_pages * plan.backend.page_bytes
+    budget = resident_bytes - plan.backend.routed_expert_bytes // 2
+    loads["offloaded"] = loads["q4", *EXPERT_PARALLEL_ONLY] | {"memory": budget}
+
+    command = sys.executable, "-c", DRIVER, root / "results"
+    driver = subprocess.run(
         command, input=json.dumps([*loads.values()]), capture_output=True, text=True, timeout=280
     )
-    assert done.returncode == 0, done.stderr
-    assert "the rest read from the disk" in done.stderr
-    *outputs, fault = torch.load(root / "results")
-    return dict(zip(loads, zip(loads.values(), outputs, strict=True), strict=True)) | {
-        "fault": fault
+    assert driver.returncode == 0, driver.stderr
+    assert "the rest read from the disk" in driver.stderr
+    *outputs, error = torch.load(root / "results")
+    by_case = {
+        case: Result(options, *output)
+        for (case, options), output in zip(loads.items(), outputs, strict=True)
     }
+    return by_case | {"lost rank": error}
 
 
-def alone(options):
-    return moekit.load(**{name: v for name, v in options.items() if "parallel" not in name})
+def load_in_one_process(options):
+    return moekit.load(**{name: value for name, value in options.items() if "parallel" not in name})
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_float32_equals_one_process(results, case):
-    options, (logits, answer) = results[case]
-    llm = alone(options)
-    assert error_of(logits, llm.logits(IDS)) < 1e-5
+    options, logits, token_ids = results[case]
+    llm = load_in_one_process(options)
+    assert error_of(logits, llm.logits(INPUT_IDS)) < 1e-5
     disabled = [1] if llm.config.num_experts else None
-    assert (
-        answer
-        == llm.generate(IDS, max_tokens=5, temperature=0, disabled_experts=disabled).token_ids
-    )
+    expected = llm.generate(INPUT_IDS, max_tokens=5, temperature=0, disabled_experts=disabled)
+    assert token_ids == expected.token_ids
 
 
-@pytest.mark.parametrize("way", WAYS, ids=str)
-def test_blocks_differ_only_by_the_order_of_sums(results, way):
-    options, (logits, _) = results["q4", *way]
-    expected = alone(options).logits(IDS)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_quantized_weights_differ_only_by_the_order_of_sums(results, layout):
+    options, logits, _ = results["q4", *layout]
+    expected = load_in_one_process(options).logits(INPUT_IDS)
     assert error_of(logits[0], expected[0]) < 1e-5
     assert (logits - expected).abs().median() < 0.01 * expected.std()
 
 
-def test_a_share_may_be_paged(results):
-    assert torch.equal(results["paged", *WAYS[0]][1][0], results["q4", *WAYS[0]][1][0])
+def test_a_shard_can_offload_its_experts(results):
+    assert torch.equal(results["offloaded"].logits, results["q4", *EXPERT_PARALLEL_ONLY].logits)
 
 
 def test_a_lost_rank_is_one_clear_error(results):
-    assert results["fault"].startswith("Lost contact with another rank")
+    assert results["lost rank"].startswith("Lost contact with another rank")
 
 
-def test_the_command_starts_and_ends_its_ranks(talker):
-    arguments = (
-        "generate",
-        "Hi",
-        "-m",
-        talker.folder,
-        "--weights",
-        "f32",
-        "--max-tokens",
-        8,
-        "--seed",
-        0,
-    )
-    spread = succeed(*arguments, "--tensor-parallel", 2)
-    assert spread.stdout == succeed(*arguments).stdout
-    assert spread.stderr.count("on each of 2 ranks") == 1
-    assert "cannot be cut into 3" in refuse(*arguments, "--tensor-parallel", 3)
-    assert "cannot be dealt to 7 ranks" in refuse(*arguments, "--expert-parallel", 7)
+def test_the_command_starts_and_ends_its_workers(talker):
+    model = "-m", talker.folder, "--weights", "f32"
+    command = "generate", "Hi", *model, "--max-tokens", 8, "--seed", 0
+    parallel = succeed(*command, "--tensor-parallel", 2)
+    assert parallel.stdout == succeed(*command).stdout
+    assert parallel.stderr.count("on each of 2 ranks") == 1
+    assert "heads cannot be divided among 3 ranks" in refuse(*command, "--tensor-parallel", 3)
+    assert "experts cannot be divided among 7 ranks" in refuse(*command, "--expert-parallel", 7)

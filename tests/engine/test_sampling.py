@@ -1,3 +1,5 @@
+"""Sampling on the host, against transformers' logits processors."""
+
 import numpy as np
 import pytest
 import torch
@@ -16,8 +18,8 @@ def sample(sampler, logits):
     return token
 
 
-class Uniform:
-    """Stands in for a generator, to sweep the whole of [0, 1)."""
+class EvenSweep:
+    """A fake random generator, whose numbers sweep [0, 1) evenly."""
 
     def __init__(self, count):
         self.random = iter((np.arange(count) + 0.5) / count).__next__
@@ -41,47 +43,55 @@ def test_distribution_matches_transformers(options):
         "top_p": transformers.TopPLogitsWarper,
         "min_p": transformers.MinPLogitsWarper,
     }
-    scores, draws = torch.from_numpy(LOGITS)[None], 4000
+    scores = torch.from_numpy(LOGITS)[None]
+    num_samples = 4000
     for name, value in options.items():
         scores = warpers[name](value)(None, scores)
-    expected, sampler = scores[0].softmax(-1).numpy(), Sampler(SamplingParams(**options), [])
-    sampler._random = Uniform(draws)
-    counts = np.bincount([sample(sampler, LOGITS) for _ in range(draws)], minlength=len(LOGITS))
-    assert np.abs(counts - expected * draws).max() <= 1.01
+    expected = scores[0].softmax(-1).numpy()
+    sampler = Sampler(SamplingParams(**options), [])
+    sampler._rng = EvenSweep(num_samples)
+    counts = np.bincount(
+        [sample(sampler, LOGITS) for _ in range(num_samples)], minlength=len(LOGITS)
+    )
+    assert np.abs(counts - expected * num_samples).max() <= 1.01
     assert not counts[expected == 0].any()
 
 
 @given(st.floats(0.5, 3), st.floats(-2, 2), st.floats(-2, 2))
-def test_penalties(repetition, presence, frequency):
-    options = SamplingParams(
+def test_penalties_match_their_definitions(repetition, presence, frequency):
+    params = SamplingParams(
         temperature=0,
         repetition_penalty=repetition,
         presence_penalty=presence,
         frequency_penalty=frequency,
     )
-    logits, prompt, answer = LOGITS[:12] - 1, [6, 9, 9], []
-    sampler, before = Sampler(options, prompt), logits.copy()
+    logits = LOGITS[:12] - 1
+    prompt = [6, 9, 9]
+    output = []
+    sampler = Sampler(params, prompt)
+    before = logits.copy()
     for _ in range(15):
-        penalise = transformers.RepetitionPenaltyLogitsProcessor(repetition)
-        scores = penalise(torch.tensor([prompt + answer]), torch.from_numpy(logits)[None])[0]
-        for token in set(answer):
-            scores[token] -= presence + frequency * answer.count(token)
-        answer.append(sample(sampler, logits))
-        assert scores[answer[-1]] > scores.max() - 1e-5
+        penalize = transformers.RepetitionPenaltyLogitsProcessor(repetition)
+        scores = penalize(torch.tensor([prompt + output]), torch.from_numpy(logits)[None])[0]
+        for token in set(output):
+            scores[token] -= presence + frequency * output.count(token)
+        output.append(sample(sampler, logits))
+        assert scores[output[-1]] > scores.max() - 1e-5
     assert np.array_equal(logits, before)
 
 
-def test_seeds():
-    def draws(seed):
+def test_only_a_seed_makes_sampling_repeatable():
+    def sample_with(seed):
         sampler = Sampler(SamplingParams(seed=seed), [])
         return [sample(sampler, LOGITS) for _ in range(30)]
 
-    assert draws(-1) == draws(-1) != draws(1)
-    assert draws(None) != draws(None)
+    assert sample_with(-1) == sample_with(-1) != sample_with(1)
+    assert sample_with(None) != sample_with(None)
 
 
-def test_log_probabilities():
-    expected, entry = torch.from_numpy(LOGITS).log_softmax(-1), compute_logprobs(LOGITS, 5, 3)
+def test_logprobs_match_log_softmax():
+    expected = torch.from_numpy(LOGITS).log_softmax(-1)
+    entry = compute_logprobs(LOGITS, 5, 3)
     assert entry.logprob == pytest.approx(expected[5].item(), abs=1e-5)
     assert list(entry.top) == expected.topk(3).indices.tolist()
     assert list(entry.top.values()) == pytest.approx(expected.topk(3).values.tolist(), abs=1e-5)
@@ -110,3 +120,10 @@ def test_nan_logits_are_an_error():
 def test_bad_option_is_named(name, value):
     with pytest.raises(MoekitError, match=name):
         SamplingParams().with_overrides(**{name: value})
+
+
+def test_numpy_numbers_are_valid_options():
+    params = SamplingParams(
+        max_tokens=np.int64(3), top_p=np.float32(0.5), stop_token_ids=[np.int32(1)]
+    )
+    assert (params.max_tokens, params.top_p) == (3, 0.5)

@@ -1,4 +1,4 @@
-"""The scheduler and its pages, against a cache that holds each position's whole prefix."""
+"""The scheduler and the prefix cache, on a simulated KV cache."""
 
 import math
 
@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from moekit.engine.kv_cache import PrefixCache
 from moekit.engine.scheduler import RequestOwner, Scheduler, Sequence
 
-PAGE, END = 4, 2
+PAGE_SIZE = 4
+EOS = 2
 
 requests = st.tuples(
-    st.lists(st.sampled_from([0, 1, 1, END]), min_size=1, max_size=14),  # the prompt
-    st.integers(0, 10),  # tokens to add
+    st.lists(st.sampled_from([0, 1, 1, EOS]), min_size=1, max_size=14),  # the prompt
+    st.integers(0, 10),  # the number of output tokens
     st.integers(0, 12),  # the step at which it arrives
     st.none() | st.integers(0, 25),  # the step at which it is cancelled
     st.none() | st.builds(RequestOwner, st.integers(0, 1), st.integers(0, 1)),
@@ -21,10 +22,18 @@ requests = st.tuples(
 
 
 class Simulation:
-    def __init__(self, pages, step_tokens, delimiters=None, work=math.inf, **options):
-        self.scheduler = Scheduler(PrefixCache(pages, PAGE), step_tokens, **options)
-        self.delimiters, self.work = delimiters, work
-        self.memory, self.computed = [[None] * PAGE for _ in range(pages)], 0
+    """Runs a scheduler on a KV cache that holds the whole prefix at each position.
+
+    Each step checks that every sequence finds its own prefixes there. `lengths` maps a sequence to
+    the length at which it finishes.
+    """
+
+    def __init__(self, num_pages, step_tokens, delimiters=None, prefill_budget=math.inf, **options):
+        self.scheduler = Scheduler(PrefixCache(num_pages, PAGE_SIZE), step_tokens, **options)
+        self.delimiters = delimiters
+        self.prefill_budget = prefill_budget
+        self.kv_cache = [[None] * PAGE_SIZE for _ in range(num_pages)]
+        self.num_computed_tokens = 0
 
     def add(self, prompt, **fields):
         sequence = Sequence(list(prompt), len(prompt) - 1, delimiters=self.delimiters, **fields)
@@ -32,25 +41,26 @@ class Simulation:
         return sequence
 
     def step(self, lengths):
-        step = self.scheduler.schedule(self.work, attention_crossover=8)
-        assert all(count > 0 for _, count in step.scheduled)
-        assert (
-            0 < sum(count for _, count in step.scheduled) <= self.scheduler.max_num_batched_tokens
-        )
+        step = self.scheduler.schedule(self.prefill_budget, attention_crossover=8)
+        counts = [num_tokens for _, num_tokens in step.scheduled]
+        assert all(count > 0 for count in counts)
+        assert 0 < sum(counts) <= self.scheduler.max_num_batched_tokens
+        self.num_computed_tokens += sum(counts)
         for source, target in step.page_copies:
-            self.memory[target] = self.memory[source].copy()
-        for s, count in step.scheduled:
-            self.computed += count
-            for i in range(s.num_computed_tokens, s.num_computed_tokens + count):
-                self.memory[s.page_table[i // PAGE]][i % PAGE] = s.token_ids[: i + 1]
-        for s, count in step.scheduled:
-            for i in range(s.num_computed_tokens + count):
-                assert self.memory[s.page_table[i // PAGE]][i % PAGE] == s.token_ids[: i + 1]
-            self.scheduler.advance(s, count)
-            if s.num_computed_tokens == len(s.token_ids) == lengths[s]:
-                self.scheduler.remove(s)
-            elif s.num_computed_tokens == len(s.token_ids):
-                s.token_ids.append(sum(s.token_ids[-3:]) % 2)
+            self.kv_cache[target] = self.kv_cache[source].copy()
+        for seq, num_tokens in step.scheduled:
+            for position in range(seq.num_computed_tokens, seq.num_computed_tokens + num_tokens):
+                page = self.kv_cache[seq.page_table[position // PAGE_SIZE]]
+                page[position % PAGE_SIZE] = seq.token_ids[: position + 1]
+        for seq, num_tokens in step.scheduled:
+            for position in range(seq.num_computed_tokens + num_tokens):
+                page = self.kv_cache[seq.page_table[position // PAGE_SIZE]]
+                assert page[position % PAGE_SIZE] == seq.token_ids[: position + 1]
+            self.scheduler.advance(seq, num_tokens)
+            if seq.num_computed_tokens == len(seq.token_ids) == lengths[seq]:
+                self.scheduler.remove(seq)
+            elif seq.num_computed_tokens == len(seq.token_ids):
+                seq.token_ids.append(sum(seq.token_ids[-3:]) % 2)
 
     def finish(self, lengths):
         while self.scheduler.running or self.scheduler.waiting:
@@ -62,36 +72,43 @@ class Simulation:
     st.lists(requests, min_size=1, max_size=10),
     st.integers(6, 12),
     st.integers(1, 20),
-    st.sampled_from([None, {END}]),
+    st.sampled_from([None, {EOS}]),
     st.sampled_from([math.inf, 3]),
 )
 def test_every_sequence_reads_its_own_prefix_and_no_page_leaks(
-    plan, pages, step_tokens, delimiters, work
+    cases, num_pages, step_tokens, delimiters, prefill_budget
 ):
-    simulation, lengths, cancelled = Simulation(pages, step_tokens, delimiters, work), {}, {}
+    simulation = Simulation(num_pages, step_tokens, delimiters, prefill_budget)
+    lengths = {}
+    cancelled = {}
     scheduler = simulation.scheduler
     for now in range(26):
-        for prompt, added, arrival, cancellation, owner in plan:
+        for prompt, num_output_tokens, arrival, cancellation, owner in cases:
             if arrival == now:
-                sequence = simulation.add(prompt, owner=owner, at_message_end=added == 1)
-                lengths[sequence], cancelled[sequence] = len(prompt) + added, cancellation
-        for sequence in [s for s, when in cancelled.items() if when == now]:
+                sequence = simulation.add(
+                    prompt, owner=owner, at_message_end=num_output_tokens == 1
+                )
+                lengths[sequence] = len(prompt) + num_output_tokens
+                cancelled[sequence] = cancellation
+        for sequence in [seq for seq, when in cancelled.items() if when == now]:
             scheduler.remove(sequence)
         if scheduler.running or scheduler.waiting:
             simulation.step(lengths)
     simulation.finish(lengths)
-    assert all(len(s.token_ids) == lengths[s] for s in lengths if cancelled[s] is None)
-    assert sorted(scheduler.prefix_cache.allocate() for _ in range(pages)) == list(range(pages))
+    assert all(len(seq.token_ids) == lengths[seq] for seq in lengths if cancelled[seq] is None)
+    allocated = [scheduler.prefix_cache.allocate() for _ in range(num_pages)]
+    assert sorted(allocated) == list(range(num_pages))
 
 
 def test_a_conversation_computes_each_token_once_and_keeps_no_spare_pages():
-    simulation, history = Simulation(100, 5), []
+    simulation = Simulation(100, 5)
+    history = []
     for turn in range(12):
         sequence = simulation.add([*history, 1, 0, turn % 2])
         simulation.finish({sequence: len(sequence.token_ids) + 2})
         history = sequence.token_ids
-    assert simulation.computed == len(history) == 60
-    assert sum(any(page) for page in simulation.memory) <= 60 // PAGE + 1
+    assert simulation.num_computed_tokens == len(history) == 60
+    assert sum(any(page) for page in simulation.kv_cache) <= 60 // PAGE_SIZE + 1
 
 
 def test_decoding_shares_a_step_with_a_chunk_of_prefill():
@@ -104,9 +121,9 @@ def test_decoding_shares_a_step_with_a_chunk_of_prefill():
 
 def test_a_short_prompt_starts_at_once_and_a_long_one_still_finishes():
     """Short prompts arrive faster than the steps can compute them, and another long one waits."""
-    simulation, lengths = Simulation(150, 16), {}
+    simulation = Simulation(150, 16)
     long, later = simulation.add([0] * 400), simulation.add([1] * 400)
-    lengths |= {long: 400, later: 400}
+    lengths = {long: 400, later: 400}
     simulation.step(lengths)
     for step in range(400 // 4):
         shorts = [simulation.add([step, index, 1, 1, 1]) for index in range(3)]
@@ -124,7 +141,7 @@ def test_prompts_that_arrive_together_compute_their_shared_prefix_once():
     simulation = Simulation(400, 16)
     prompts = [simulation.add([1] * 200 + [0] * tail) for tail in (9, 1, 5, 3)]
     simulation.finish({prompt: len(prompt.token_ids) for prompt in prompts})
-    assert simulation.computed <= 200 + 18 + 16
+    assert simulation.num_computed_tokens <= 200 + 18 + 16
 
 
 def test_a_turn_whose_history_is_cached_counts_as_short():
@@ -136,12 +153,12 @@ def test_a_turn_whose_history_is_cached_counts_as_short():
     assert turn.logits_start == 502
 
 
-@pytest.mark.parametrize(("pages", "most_running"), [(100, 4), (24, 256)])
+@pytest.mark.parametrize(("num_pages", "max_num_seqs"), [(100, 4), (24, 256)])
 @pytest.mark.parametrize("is_one_request", [True, False])
-def test_newcomers_start_at_once_beside_a_request_or_a_client_that_wants_it_all(
-    pages, most_running, is_one_request
+def test_newcomers_start_at_once_beside_a_request_or_a_client_that_fills_the_batch(
+    num_pages, max_num_seqs, is_one_request
 ):
-    simulation = Simulation(pages, 64, max_num_seqs=most_running)
+    simulation = Simulation(num_pages, 64, max_num_seqs=max_num_seqs)
     owners = [
         RequestOwner(0, 0) if is_one_request else RequestOwner(1, index) for index in range(12)
     ]
@@ -169,35 +186,31 @@ def test_a_paused_sequence_keeps_its_pages_while_others_go_on():
     first, second = simulation.add([0] * 3), simulation.add([1] * 3)
     simulation.step({first: 9, second: 9})
     first.paused = True
-    assert (simulation.scheduler.schedule().scheduled, first.num_computed_tokens) == (
-        [(second, 1)],
-        3,
-    )
+    assert simulation.scheduler.schedule().scheduled == [(second, 1)]
+    assert first.num_computed_tokens == 3
 
 
 guesses = st.lists(
-    st.tuples(st.lists(st.integers(0, END), min_size=1, max_size=6), st.booleans()), max_size=6
+    st.tuples(st.lists(st.integers(0, EOS), min_size=1, max_size=6), st.booleans()), max_size=6
 )
 
 
 @settings(max_examples=300)
-@given(guesses, guesses, st.sampled_from([[9, END, 0], [9], [9, 0, 0, 0]]), st.booleans())
-def test_nothing_shows_a_secret_unless_its_whole_message_or_page_is_guessed(
+@given(guesses, guesses, st.sampled_from([[9, EOS, 0], [9], [9, 0, 0, 0]]), st.booleans())
+def test_the_prefix_cache_hides_a_secret_unless_its_whole_message_or_page_is_guessed(
     before, after, rest, ends_message
 ):
     """No guess has the 9 that follows the secret. Some are planted before the secret is sent."""
 
     def observations(secret):
-        simulation, seen = Simulation(40, 8, {END}), []
+        simulation = Simulation(40, 8, {EOS})
+        seen = []
         for prompt, ends in [*before, (secret + rest, ends_message), *after]:
             sequence = simulation.add(prompt, at_message_end=ends)
             simulation.finish({sequence: len(prompt)})
+            num_cached_pages = simulation.scheduler.prefix_cache.num_evictable_pages
             seen.append(
-                (
-                    sequence.num_cached_tokens,
-                    simulation.computed,
-                    simulation.scheduler.prefix_cache.num_evictable_pages,
-                )
+                (sequence.num_cached_tokens, simulation.num_computed_tokens, num_cached_pages)
             )
         return seen
 

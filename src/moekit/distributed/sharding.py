@@ -1,8 +1,13 @@
-"""One rank's share of a model, which looks like a smaller model to whatever loads and runs it."""
+"""Tensor parallelism and expert parallelism: each rank's shard, and inference's all-reduces.
+
+A rank's shard looks like a smaller model to the code that loads and runs it. In inference every
+rank runs every token, so the output of its attention or its FFN is a partial sum. An all-reduce
+completes each one. All ranks then hold the same residual stream, and their routers agree.
+"""
 
 import copy
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -22,7 +27,7 @@ from moekit.quant import BLOCK_SIZE
 
 
 class Partition(NamedTuple):
-    """One of several parts."""
+    """One rank's place among the ranks that divide an axis."""
 
     rank: int = 0
     num_shards: int = 1
@@ -31,16 +36,20 @@ class Partition(NamedTuple):
         return -(-total // self.num_shards)
 
     def chunk_range(self, total: int) -> range:
-        """As `torch.chunk` and distributed tensors cut: all parts are equal but the last ones."""
+        """Return this rank's range as `torch.chunk` and DTensor cut: the last may be shorter."""
         size = self.chunk_size(total)
         return range(total)[self.rank * size : (self.rank + 1) * size]
 
-    def block_aligned_range(self, width: int) -> range:
-        """Whole blocks if there are enough, so that each is rounded as in the whole matrix."""
-        unit = BLOCK_SIZE if width >= BLOCK_SIZE * self.num_shards else 1
-        units = -(-width // unit)
-        start, stop = (-(-units * n // self.num_shards) * unit for n in (self.rank, self.rank + 1))
-        return range(start, min(stop, width))
+    def block_aligned_range(self, total: int) -> range:
+        """Return this rank's range, in whole quantisation blocks if there is one for each rank.
+
+        Each block is then quantised exactly as it is in the unsharded matrix.
+        """
+        unit = BLOCK_SIZE if total >= BLOCK_SIZE * self.num_shards else 1
+        num_units = -(-total // unit)
+        start = -(-num_units * self.rank // self.num_shards) * unit
+        stop = -(-num_units * (self.rank + 1) // self.num_shards) * unit
+        return range(start, min(stop, total))
 
 
 UNSHARDED = Partition()
@@ -48,19 +57,15 @@ UNSHARDED = Partition()
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """What one rank holds under expert and tensor parallelism."""
+    """What one rank holds under expert parallelism and tensor parallelism."""
 
-    experts: Partition = UNSHARDED
-    tensor: Partition = (
-        UNSHARDED  # It divides the heads and each routed expert's intermediate size.
-    )
-    dense: Partition = (
-        UNSHARDED  # It divides the shared experts' and dense FFNs' intermediate size.
-    )
+    experts: Partition = UNSHARDED  # It divides each layer's routed experts.
+    tensor: Partition = UNSHARDED  # It divides the heads and a routed expert's intermediate size.
+    dense: Partition = UNSHARDED  # It divides a shared expert's or dense FFN's intermediate size.
 
     @classmethod
     def for_rank(cls, rank: int, expert_parallel: int, tensor_parallel: int) -> "ShardSpec":
-        """Neighbouring ranks divide the same experts, as they also all-reduce after attention."""
+        """Consecutive ranks divide the same experts, as they also all-reduce after attention."""
         expert_rank, tensor_rank = divmod(rank, tensor_parallel)
         return cls(
             experts=Partition(expert_rank, expert_parallel),
@@ -76,7 +81,7 @@ class ShardSpec:
         """Return the config of the smaller model that this rank builds."""
         if self == ShardSpec():
             return config
-        self._check(config)
+        self._check_divisible(config)
         sizes: dict[str, Any] = {name: len(own) for name, own in self._own_ranges(config).items()}
         local_experts = len(self.experts.chunk_range(config.num_experts))
         return replace(config, local_experts=local_experts, **sizes)
@@ -87,8 +92,11 @@ class ShardSpec:
             return whole
         shard = copy.copy(whole)
         shard.short_name = f"{whole.short_name}-{self._name}"
-        shard.quant_types, shard.config = whole.quant_types, self.shard_config(whole.config)
-        shard.specs, shard.spans, shard.shard_columns = parameter_specs(shard.config), {}, {}
+        shard.quant_types = whole.quant_types
+        shard.config = self.shard_config(whole.config)
+        shard.specs = parameter_specs(shard.config)
+        shard.spans = {}
+        shard.shard_columns = {}
         shard.unadapted = whole.unadapted and self.shard_checkpoint(whole.unadapted, config)
         for name, matrices in whole.spans.items():
             spec = whole.specs[name]
@@ -128,8 +136,8 @@ class ShardSpec:
         if self.shards_heads(config):
             heads = ranges["num_heads"] = self.tensor.chunk_range(config.num_heads)
             # With more ranks than KV heads, several ranks hold the same one.
-            group = config.num_heads // config.num_kv_heads
-            ranges["num_kv_heads"] = range(heads.start // group, -(-heads.stop // group))
+            group_size = config.num_heads // config.num_kv_heads
+            ranges["num_kv_heads"] = range(heads.start // group_size, -(-heads.stop // group_size))
         partitions: dict[ShardedSize, Partition] = {
             "moe_intermediate_size": self.tensor,
             "shared_intermediate_size": self.dense,
@@ -155,21 +163,26 @@ class ShardSpec:
     def _own_columns(self, config: ModelConfig, spec: ParamSpec) -> range | None:
         return self._own_indices(config, spec.shape[-1], spec.columns_sharded_by)
 
-    def _check(self, c: ModelConfig) -> None:
-        ranks, parts = self.experts.num_shards, self.tensor.num_shards
-        if ranks > 1 and not (
-            c.num_moe_layers and Partition(ranks - 1, ranks).chunk_range(c.num_experts)
-        ):
+    def _check_divisible(self, config: ModelConfig) -> None:
+        expert_parallel = self.experts.num_shards
+        last_rank_experts = Partition(expert_parallel - 1, expert_parallel).chunk_range(
+            config.num_experts
+        )
+        if expert_parallel > 1 and not (config.num_moe_layers and last_rank_experts):
             raise MoekitError(
-                f"{c.num_experts} experts cannot be dealt to {ranks} ranks in equal runs. "
-                "Lower --expert-parallel."
+                f"{config.num_experts} experts cannot be divided among {expert_parallel} ranks in "
+                "equal groups. Lower --expert-parallel."
             )
-        if self.shards_heads(c) and (
-            c.num_heads % parts or (c.num_kv_heads % parts and parts % c.num_kv_heads)
-        ):
+        if not self.shards_heads(config):
+            return
+        tensor_parallel = self.tensor.num_shards
+        can_divide_kv_heads = (
+            config.num_kv_heads % tensor_parallel == 0 or tensor_parallel % config.num_kv_heads == 0
+        )
+        if config.num_heads % tensor_parallel or not can_divide_kv_heads:
             raise MoekitError(
-                f"{c.num_heads} heads, with {c.num_kv_heads} for keys and values, cannot be cut into "
-                f"{parts}. Use a --tensor-parallel that divides them."
+                f"{config.num_heads} attention heads and {config.num_kv_heads} KV heads cannot be "
+                f"divided among {tensor_parallel} ranks. Use a --tensor-parallel that divides them."
             )
 
 
@@ -179,45 +192,45 @@ def _narrow(span: TensorSpan, rows: range | None) -> TensorSpan:
     return span._replace(first_row=span.first_row + rows.start, num_rows=len(rows))
 
 
-# Expert and tensor parallelism for inference: every rank runs every token on its own share.
-#
-# What a rank's share makes of a token is a partial sum, which all ranks add up after attention and
-# after the feed-forward network. So they hold the same stream, and their routers choose alike.
-
-
 def parallelize_model(
-    model: Transformer, whole: ModelConfig, share: ShardSpec, device: torch.device
+    model: Transformer, full_config: ModelConfig, shard: ShardSpec, device: torch.device
 ) -> None:
-    held, slots = share.experts.chunk_range(whole.num_experts), torch.full((whole.num_experts,), -1)
-    slots[held.start : held.stop] = torch.arange(len(held))
-    same_experts = _neighbours(device.type, share.experts.num_shards, share.tensor.num_shards)
+    """Prepare a rank's shard for inference: map its experts, and add the all-reduces."""
+    own_experts = shard.experts.chunk_range(full_config.num_experts)
+    expert_map = torch.full((full_config.num_experts,), -1)
+    expert_map[own_experts.start : own_experts.stop] = torch.arange(len(own_experts))
+    tensor_parallel_group = _get_tensor_parallel_group(
+        device.type, shard.experts.num_shards, shard.tensor.num_shards
+    )
     for layer in cast(list[DecoderLayer], model.layers):
-        layer.ffn.register_forward_hook(partial(_all_reduce_hook, None), with_kwargs=True)
-        if isinstance(layer.ffn, MoE) and share.experts.num_shards > 1:
-            layer.ffn.experts.expert_map = slots.to(device)
-        if share.shards_heads(whole):
-            layer.attention.register_forward_hook(
-                partial(_all_reduce_hook, same_experts), with_kwargs=True
-            )
-            if share.tensor.rank and layer.attention.out.bias is not None:
-                layer.attention.out.bias.data.zero_()  # only one of them may add it
+        _all_reduce_output(layer.ffn, group=None)
+        if isinstance(layer.ffn, MoE) and shard.experts.num_shards > 1:
+            layer.ffn.experts.expert_map = expert_map.to(device)
+        if shard.shards_heads(full_config):
+            _all_reduce_output(layer.attention, tensor_parallel_group)
+            if shard.tensor.rank > 0 and layer.attention.out.bias is not None:
+                layer.attention.out.bias.data.zero_()  # Only one rank may add it to the sum.
 
 
 @cache
-def _neighbours(device_type: str, runs: int, parts: int) -> dist.ProcessGroup:
-    return build_device_mesh((parts, runs), device_type, DISTRIBUTED_TIMEOUT_SECONDS).get_group(
-        "neighbours"
-    )
+def _get_tensor_parallel_group(
+    device_type: str, expert_parallel: int, tensor_parallel: int
+) -> dist.ProcessGroup:
+    shape = tensor_parallel, expert_parallel
+    return build_device_mesh(shape, device_type, DISTRIBUTED_TIMEOUT_SECONDS).get_group("inner")
 
 
-def _all_reduce_hook(
-    group: dist.ProcessGroup | None, _: nn.Module, __: object, named: dict[str, Any], y: Tensor
-) -> None:
-    named["ops"].host_callback(partial(_all_reduce, group), y, capturable=True)
+def _all_reduce_output(module: nn.Module, group: dist.ProcessGroup | None) -> None:
+    """Sum a module's output over a group after each forward pass. `None` is all ranks."""
 
+    def all_reduce(output: Tensor) -> None:
+        contiguous = output.contiguous()
+        dist.all_reduce(contiguous, group=group)
+        if contiguous is not output:
+            # This uses NumPy, because torch's threads would compete with those of the kernels.
+            output.numpy()[:] = contiguous.numpy()
 
-def _all_reduce(group: dist.ProcessGroup | None, y: Tensor) -> None:
-    dense = y.contiguous()
-    dist.all_reduce(dense, group=group)
-    if dense is not y:
-        y.numpy()[:] = dense.numpy()  # torch's threads would spin against the kernels'
+    def hook(_module: nn.Module, _args: object, kwargs: dict[str, Any], output: Tensor) -> None:
+        kwargs["ops"].host_callback(all_reduce, output, capturable=True)
+
+    module.register_forward_hook(hook, with_kwargs=True)

@@ -1,68 +1,85 @@
-"""What steps cost on this machine: a shape from the model's sizes, fitted to the clock."""
+"""Models of a step's latency, derived from the model's sizes and fitted online to measurements."""
 
 import math
 
 from moekit.engine.memory import MemoryPlan
 from moekit.model.transformer import cache_specs, count_parameters
 
-PAGING_COST = 8
-"""Fetching an expert takes about this many times as long as reading it where it is used."""
+OFFLOAD_FETCH_COST = 8
+"""Fetching an offloaded expert takes about this many times as long as reading a resident one."""
 
-STEP_SECONDS = 0.3
-"""While answers stream, a prompt is cut into chunks that take about this long."""
+TARGET_STEP_SECONDS = 0.3
+"""While a request is streaming, chunked prefill aims at steps that take this long."""
 
 
 class DecodeCostModel:
-    """The time of a step with a few rows: reading the experts that they wake, and multiplying."""
+    """The time of a decode step, from which speculative decoding chooses its draft lengths.
 
-    def __init__(self, placement: MemoryPlan) -> None:
-        config, sizes = placement.config, placement.backend.parameter_bytes
-        self._share = config.top_k / config.num_experts if config.num_moe_layers else 1.0
-        routed: float = placement.backend.routed_expert_bytes
-        fixed = (
-            placement.backend.weight_bytes
-            - routed
-            - (0 if config.tie_word_embeddings else sizes["embedding"])
-        )
-        routed *= 1 + PAGING_COST * (1 - placement.resident_fraction)
-        one_token = fixed + routed * self._share
-        self._fixed, self._routed = fixed / one_token, routed / one_token
-        self._row = placement.backend.token_cost
-        self._log_unit: float | None = None
-        self._usual_weight = 0.0
+    It is modelled as the weight bytes of the dense layers and the active experts, plus a cost for
+    each token. The unit is the time to read the weights that one token uses.
+    """
 
-    def __call__(self, rows: int) -> float:
-        return self._fixed + self._routed * (1 - (1 - self._share) ** rows) + self._row * rows
+    def __init__(self, memory_plan: MemoryPlan) -> None:
+        config = memory_plan.config
+        backend = memory_plan.backend
+        self._active_fraction = config.top_k / config.num_experts if config.num_moe_layers else 1.0
+        dense_bytes = backend.weight_bytes - backend.routed_expert_bytes
+        if not config.tie_word_embeddings:  # A token then reads only one row of the embedding.
+            dense_bytes -= backend.parameter_bytes["embedding"]
+        offload_slowdown = 1 + OFFLOAD_FETCH_COST * (1 - memory_plan.resident_fraction)
+        expert_bytes = backend.routed_expert_bytes * offload_slowdown
+        bytes_for_one_token = dense_bytes + expert_bytes * self._active_fraction
+        self._dense_cost = dense_bytes / bytes_for_one_token
+        self._expert_cost = expert_bytes / bytes_for_one_token
+        self._token_cost = backend.token_cost
 
-    def observe(self, rows: int, seconds: float) -> None:
-        """The unit follows the machine's speed. A row's cost moves only when step sizes differ."""
-        cost = self(rows)
-        log_unit, weight = math.log(seconds / cost), self._row * rows / cost
-        if self._log_unit is None:
-            self._log_unit, self._usual_weight = log_unit, weight
-        error = min(max(log_unit - self._log_unit, -0.5), 0.5)
-        self._row = min(
-            max(self._row * math.exp(0.3 * error * (weight - self._usual_weight)), 0.01), 2
-        )
-        self._log_unit += 0.2 * error
-        self._usual_weight += 0.2 * (weight - self._usual_weight)
+        # These are moving averages over the observed steps.
+        self._log_unit_seconds: float | None = None
+        self._mean_token_fraction = 0.0
+
+    def __call__(self, num_tokens: int) -> float:
+        experts_read = 1 - (1 - self._active_fraction) ** num_tokens
+        return self._dense_cost + self._expert_cost * experts_read + self._token_cost * num_tokens
+
+    def observe(self, num_tokens: int, seconds: float) -> None:
+        """Fit the model to one step's measured time.
+
+        The unit follows the machine's speed. The per-token cost moves only when step sizes differ.
+        """
+        cost = self(num_tokens)
+        log_unit_seconds = math.log(seconds / cost)
+        token_fraction = self._token_cost * num_tokens / cost
+        if self._log_unit_seconds is None:
+            self._log_unit_seconds = log_unit_seconds
+            self._mean_token_fraction = token_fraction
+        error = min(max(log_unit_seconds - self._log_unit_seconds, -0.5), 0.5)
+        deviation = token_fraction - self._mean_token_fraction
+        self._token_cost = min(max(self._token_cost * math.exp(0.3 * error * deviation), 0.01), 2)
+        self._log_unit_seconds += 0.2 * error
+        self._mean_token_fraction += 0.2 * deviation
 
 
 class PrefillBudget:
-    """How much work a step may have before streams would be felt to stall.
+    """The compute budget of chunked prefill, which keeps a long prompt from stalling streams.
 
-    The unit is one token at position 0. A token at `doubling` costs two, because of attention.
+    The unit of `max_cost` is one token at position 0. `attention_crossover` is the position at
+    which attention costs as much as the matmuls, so a token there costs two.
     """
 
-    def __init__(self, placement: MemoryPlan) -> None:
-        c = placement.config
-        backend = placement.backend
-        cost_per_key = sum(2 * c.num_heads * (s.key_dim + s.value_dim) for s in cache_specs(c))
-        _, active_parameters = count_parameters(c)
+    def __init__(self, memory_plan: MemoryPlan) -> None:
+        config = memory_plan.config
+        backend = memory_plan.backend
+        cost_per_key = sum(
+            2 * config.num_heads * (spec.key_dim + spec.value_dim) for spec in cache_specs(config)
+        )
+        _, active_parameters = count_parameters(config)
         self.attention_crossover = active_parameters / cost_per_key
         self.max_cost = float(backend.initial_prefill_budget or backend.max_num_batched_tokens)
 
-    def observe(self, work: float, seconds: float) -> None:
-        # A short step is mostly fixed costs, so it shows only that more would fit.
-        fitting = work * STEP_SECONDS / seconds
-        self.max_cost = fitting if seconds > STEP_SECONDS else max(self.max_cost, fitting)
+    def observe(self, cost: float, seconds: float) -> None:
+        """Fit the budget to the measured time of a step whose prefill had this cost."""
+        affordable = cost * TARGET_STEP_SECONDS / seconds
+        if seconds > TARGET_STEP_SECONDS:
+            self.max_cost = affordable
+        else:  # A short step is mostly fixed overhead, so it shows only that more would fit.
+            self.max_cost = max(self.max_cost, affordable)

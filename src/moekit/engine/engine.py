@@ -1,4 +1,4 @@
-"""The loop: choose the work, run it, record the result."""
+"""The engine loop of continuous batching: schedule a step, run it, and deliver its outputs."""
 
 import atexit
 import functools
@@ -19,8 +19,9 @@ from moekit.engine.batch_builder import BatchBuilder, InflightBatch
 from moekit.engine.kv_cache import PrefixCache
 from moekit.engine.memory import MemoryPlan
 from moekit.engine.request import Request
-from moekit.engine.routing import ExpertLoadCounter
+from moekit.engine.routing import ExpertLoadCounter, StepRouting
 from moekit.engine.runners.base import (
+    ChunkRouting,
     ModelRunner,
     RunnerInput,
     RunnerOutput,
@@ -33,8 +34,8 @@ from moekit.model.transformer import Transformer
 from moekit.ops import PAGE_SIZE
 
 FORK_WAIT_SECONDS = 10
-FORKED = (
-    "The model cannot run in a process that was forked while it was answering, or if it uses a "
+FORK_ERROR = (
+    "The model cannot run in a process that was forked while it was generating, or if it uses a "
     "GPU, several ranks or experts from disk. Start processes with 'spawn', and load it in each."
 )
 _EXITING = threading.Event()
@@ -43,221 +44,237 @@ _ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 @dataclass
 class EngineStats:
+    """Counts of the engine's steps, and of the draft tokens that it has tried and accepted."""
+
     num_steps: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
 
 
 class Engine:
-    """Runs on a thread of its own while there is work, where Ctrl-C cannot break into a step.
+    """Runs requests by continuous batching: they join and leave the batch between steps.
 
-    Any thread may submit requests, and all that are running share each step.
+    Any thread may submit requests. While there are any, the loop runs on a background thread,
+    where Ctrl-C cannot interrupt a step.
     """
 
     def __init__(self, runner: ModelRunner) -> None:
-        self.runner, self.stats = runner, EngineStats()
-        self.scheduler: Scheduler[Request] = self._new_scheduler()
-        self.last_error_type: str | None = None  # the kind of the last step's error, if it had one
-        self._planner, self._lock = BatchBuilder(runner), threading.Lock()
-        self._arrivals: list[Request] = []
-        self._loop_ended: threading.Event | None = None  # None while the engine is idle
-        self._ahead: InflightBatch | None = None
-        self._load: ExpertLoadCounter | None = None
-        self._is_lost_to_fork = False
+        self.runner = runner
+        self.stats = EngineStats()
+        self.scheduler: Scheduler[Request] = self._build_scheduler()
+        self.last_error_type: str | None = None  # This is set until a step succeeds again.
+        self._batch_builder = BatchBuilder(runner)
+        self._lock = threading.Lock()
+        self._new_requests: list[Request] = []
+        self._loop_ended: threading.Event | None = None  # This is `None` while the engine is idle.
+        self._next_batch: InflightBatch | None = None
+        self._expert_load: ExpertLoadCounter | None = None
+        self._is_broken_by_fork = False
         _ENGINES.add(self)
-        _watch_forks()
+        _register_fork_handlers()
 
     @classmethod
-    def from_model(cls, model: Transformer, placement: MemoryPlan) -> "Engine":
-        return cls(build_runner(model, placement))
+    def from_model(cls, model: Transformer, memory_plan: MemoryPlan) -> "Engine":
+        return cls(build_runner(model, memory_plan))
 
     def submit(self, requests: Iterable[Request]) -> None:
-        if self._is_lost_to_fork:
-            raise MoekitError(FORKED)
+        """Queue requests without waiting for them, and start the loop if it is idle."""
+        if self._is_broken_by_fork:
+            raise MoekitError(FORK_ERROR)
         with self._lock:
-            self._arrivals += requests
+            self._new_requests += requests
             if self._loop_ended is None or self._loop_ended.is_set():
-                self._loop_ended = threads.start(self._run)
+                self._loop_ended = threads.start(self._run_loop)
 
     def track_expert_load(self) -> ExpertLoadCounter:
-        """From now on, count the tokens that each expert takes."""
-        self._load = self._load or ExpertLoadCounter(self.runner.memory_plan.config)
-        self._planner.always_return_routing = True
-        return self._load
+        """Start counting the tokens that are routed to each expert."""
+        self._expert_load = self._expert_load or ExpertLoadCounter(self.runner.memory_plan.config)
+        self._batch_builder.always_return_routing = True
+        return self._expert_load
 
     def limit_step_latency(self) -> None:
-        """From now on, keep steps short enough that a request which arrives can start soon."""
-        self._planner.limits_step_latency = True
+        """Keep all later steps short enough that a newly arrived request can start soon."""
+        self._batch_builder.limits_step_latency = True
 
     def before_fork(self) -> None:
-        """The loop outlives its last answer by a moment, which must not count as being busy."""
-        ended, requests = self._loop_ended, [*self._arrivals, *self._requests()]
-        if ended and all(request.cancelled for request in requests):
-            ended.wait(FORK_WAIT_SECONDS)
+        """Wait for a loop that is about to end, as it outlives its last request by a moment."""
+        loop_ended = self._loop_ended
+        requests = [*self._new_requests, *self._scheduled_requests()]
+        if loop_ended and all(request.cancelled for request in requests):
+            loop_ended.wait(FORK_WAIT_SECONDS)
 
     def after_fork(self) -> None:
-        """In the child, which has no other threads. Only an idle engine's own memory is whole."""
-        is_in_memory = (
+        """Reset the engine in a forked child, which has none of its parent's other threads.
+
+        The engine stays usable only if it was idle and all of its weights are in CPU memory.
+        """
+        is_in_cpu_memory = (
             isinstance(self.runner, CpuRunner) and not self.runner.memory_plan.offloads_experts
         )
-        self._is_lost_to_fork |= self._loop_ended is not None or not is_in_memory
+        self._is_broken_by_fork |= self._loop_ended is not None or not is_in_cpu_memory
         self._lock = threading.Lock()
-        for request in (*self._arrivals, *self._requests()):
-            request.close(MoekitError(FORKED))
+        for request in (*self._new_requests, *self._scheduled_requests()):
+            request.close(MoekitError(FORK_ERROR))
 
-    def _new_scheduler(self) -> Scheduler[Request]:
-        placement = self.runner.memory_plan
-        return Scheduler(
-            PrefixCache(placement.num_pages, PAGE_SIZE), placement.backend.max_num_batched_tokens
-        )
+    def _build_scheduler(self) -> Scheduler[Request]:
+        plan = self.runner.memory_plan
+        prefix_cache = PrefixCache(plan.num_pages, PAGE_SIZE)
+        return Scheduler(prefix_cache, plan.backend.max_num_batched_tokens)
 
-    def _run(self) -> None:
+    def _scheduled_requests(self) -> list[Request]:
+        return [*self.scheduler.running, *self.scheduler.waiting]
+
+    def _run_loop(self) -> None:
         while True:
             try:
-                if not self._gather():
+                if not self._update_requests():
                     return
                 self._step()
                 self.last_error_type = None
-            except BaseException as error:  # which is all that a panic in a Rust library is
-                # A failed step leaves pages half written, so the whole cache is forgotten.
-                failed, self.scheduler = self._requests(), self._new_scheduler()
-                self._ahead, self.last_error_type = None, type(error).__name__
+            except BaseException as error:  # A panic in a Rust library is not an `Exception`.
+                # A failed step leaves pages half written, so the whole prefix cache is dropped.
+                failed = self._scheduled_requests()
+                self.scheduler = self._build_scheduler()
+                self._next_batch = None
+                self.last_error_type = type(error).__name__
                 for request in failed:
                     request.close(error)
 
-    def _requests(self) -> list[Request]:
-        return [*self.scheduler.running, *self.scheduler.waiting]
-
-    def _gather(self) -> bool:
-        """Take in new requests and drop cancelled ones. False ends the loop."""
-        # The lock is left free meanwhile, since a server's event loop takes it to submit.
-        for request in (arrivals := self._arrivals.copy()):
+    def _update_requests(self) -> bool:
+        """Add new requests, drop cancelled ones, and return whether any are left."""
+        # The lock is not held meanwhile, since a server's event loop takes it to submit.
+        new_requests = self._new_requests.copy()
+        for request in new_requests:
             try:
                 self.scheduler.add(request)
             except Exception as error:
-                self._retire(request, error)
-        for request in self._requests():
+                self._finish(request, error)
+        for request in self._scheduled_requests():
             if request.cancelled or _EXITING.is_set():
-                self._retire(request)
+                self._finish(request)
         with self._lock:
-            del self._arrivals[: len(arrivals)]
-            if not (self._arrivals or self._requests()):
-                self._loop_ended = self._ahead = None
+            del self._new_requests[: len(new_requests)]
+            if not (self._new_requests or self._scheduled_requests()):
+                self._loop_ended = None
+                self._next_batch = None
             return self._loop_ended is not None
 
     def _step(self) -> None:
-        flight = self._ahead or self._planner.launch(self.scheduler)
-        if flight is None:
+        batch = self._next_batch or self._batch_builder.launch(self.scheduler)
+        if batch is None:
             time.sleep(0.001)
             return
-        # A GPU starts on the next step while the host reads this one's results.
-        self._ahead = self._planner.launch_ahead(flight, self.scheduler)
-        predictions, routes = flight.handle.wait(), flight.handle.get_routing()
+        # A GPU starts on the next step while the host reads this one's outputs.
+        self._next_batch = self._batch_builder.launch_ahead(batch, self.scheduler)
+        outputs = batch.handle.wait()
+        routing = batch.handle.get_routing()
         self.stats.num_steps += 1
-        if self._load:
-            self._load.add(routes[: len(routes) // 2])
-        if any(request.needs_routing for request, _ in flight.scheduler_output.scheduled):
-            predictions = _with_experts(predictions, flight.inputs, routes)
-        for (request, count), job, prediction in zip(
-            flight.scheduler_output.scheduled, flight.inputs, predictions, strict=True
+        if self._expert_load:
+            self._expert_load.add(routing.ids)
+        scheduled = batch.scheduler_output.scheduled
+        if any(request.needs_routing for request, _ in scheduled):
+            outputs = _attach_routing(outputs, batch.inputs, routing)
+        for (request, num_tokens), runner_input, output in zip(
+            scheduled, batch.inputs, outputs, strict=True
         ):
             if not request.closed:
-                self._deliver(request, count, job, prediction)
-        self._planner.record_latency(flight)
+                self._deliver(request, num_tokens, runner_input, output)
+        self._batch_builder.record_latency(batch)
 
     def _deliver(
-        self, request: Request, count: int, job: RunnerInput, prediction: RunnerOutput
+        self, request: Request, num_tokens: int, runner_input: RunnerInput, output: RunnerOutput
     ) -> None:
-        """A draft's rows are handed over one by one, for as long as it agrees with the request."""
-        draft = job.chunk.token_ids[count:]
-        certain = job.chunk.num_logits - len(draft)
+        """Give a request its output, and verify its draft tokens for speculative decoding.
+
+        A draft token is accepted if the request has just sampled that very token. The row of logits
+        that follows it is then valid, and is delivered too.
+        """
+        draft = runner_input.chunk.token_ids[num_tokens:]
+        first_draft_row = runner_input.chunk.num_logits - len(draft)
         self.stats.num_draft_tokens += len(draft)
-        self.scheduler.advance(request, count)
+        self.scheduler.advance(request, num_tokens)
         try:
-            request.on_chunk(prediction)
-            if certain:
-                request.on_output(prediction.slice_rows(0, certain))
-            for row, token in enumerate(draft, certain):
-                if (
-                    request.token_ids[request.num_computed_tokens :] != [token]
-                    or not request.is_ready()
-                ):
+            request.on_chunk(output)
+            if first_draft_row:
+                request.on_output(output.slice_rows(0, first_draft_row))
+            for row, draft_token in enumerate(draft, first_draft_row):
+                sampled = request.token_ids[request.num_computed_tokens :]
+                if sampled != [draft_token] or not request.is_ready():
                     break
                 self.stats.num_accepted_tokens += 1
                 self.scheduler.advance(request, 1)
-                request.on_output(prediction.slice_rows(row, row + 1))
+                request.on_output(output.slice_rows(row, row + 1))
         except BaseException as error:
-            self._retire(request, error)
+            self._finish(request, error)
             return
         if request.num_computed_tokens == len(request.token_ids):
-            self._retire(request)
+            self._finish(request)
 
-    def _retire(self, request: Request, error: BaseException | None = None) -> None:
+    def _finish(self, request: Request, error: BaseException | None = None) -> None:
         self.scheduler.remove(request)
         request.closed = True
         request.close(error)
 
 
-def build_runner(model: Transformer, placement: MemoryPlan) -> ModelRunner:
-    if placement.backend.captures_graphs:
-        forbid_forward_hooks(model)
-    if placement.gpu is None:
-        return CpuRunner(model, placement)
-    from moekit.engine.runners.gpu import GpuRunner  # imports Triton, which a CPU may not have
-
-    return GpuRunner(model, placement)
-
-
-def _with_experts(
-    predictions: list[RunnerOutput], jobs: list[RunnerInput], routes: list[np.ndarray]
+def _attach_routing(
+    outputs: list[RunnerOutput], inputs: list[RunnerInput], routing: StepRouting[np.ndarray]
 ) -> list[RunnerOutput]:
-    layers, tokens = (
-        len(routes) // 2,
-        slices_from_lengths([len(job.chunk.token_ids) for job in jobs]),
-    )
-    ids, gates = np.stack(routes[:layers], 1), np.stack(routes[layers:], 1)
+    """Return the outputs, each with the routing of its own chunk's tokens."""
+    ids = np.stack(routing.ids, axis=1)
+    gates = np.stack(routing.gates, axis=1)
+    chunk_rows = slices_from_lengths([len(each.chunk.token_ids) for each in inputs])
     return [
-        p._replace(
-            expert_ids=ids[own.stop - job.chunk.num_logits : own.stop],
-            chunk_routing=(ids[own], gates[own]),
+        output._replace(
+            expert_ids=ids[rows.stop - runner_input.chunk.num_logits : rows.stop],
+            chunk_routing=ChunkRouting(ids[rows], gates[rows]),
         )
-        for p, job, own in zip(predictions, jobs, tokens, strict=True)
+        for output, runner_input, rows in zip(outputs, inputs, chunk_rows, strict=True)
     ]
+
+
+def build_runner(model: Transformer, memory_plan: MemoryPlan) -> ModelRunner:
+    """Return the model runner for the plan's device, with its KV cache allocated."""
+    if memory_plan.backend.captures_graphs:
+        forbid_forward_hooks(model)
+    if memory_plan.gpu is None:
+        return CpuRunner(model, memory_plan)
+    from moekit.engine.runners.gpu import GpuRunner  # It imports Triton, which may be missing.
+
+    return GpuRunner(model, memory_plan)
+
+
+def forbid_forward_hooks(model: nn.Module) -> None:
+    """Make registering a forward hook an error, since a replayed graph would never call it."""
+    for module in model.modules():
+        vars(module).update(
+            register_forward_hook=_refuse_hook, register_forward_pre_hook=_refuse_hook
+        )
+
+
+def _refuse_hook(*_: object, **__: object) -> NoReturn:
+    raise MoekitError(
+        "This model runs as a captured graph, so a hook would never fire. Hook the module that "
+        "moekit.load_model gives, or use return_experts=True to see the routing."
+    )
 
 
 @atexit.register
 def _stop_engines() -> None:
-    """A thread that is inside torch when the interpreter exits would abort the process."""
+    """Stop every loop, since a thread that is inside torch at exit would abort the process."""
     _EXITING.set()
     threads.wait_for_all()
 
 
 @functools.cache
-def _watch_forks() -> None:
+def _register_fork_handlers() -> None:
     def before() -> None:
         for engine in list(_ENGINES):
             engine.before_fork()
 
-    def in_child() -> None:
-        torch.set_num_threads(1)  # as DataLoader does: OpenMP would wait for its lost threads
+    def after_in_child() -> None:
+        torch.set_num_threads(1)  # As in DataLoader, or OpenMP would wait for its lost threads.
         for engine in list(_ENGINES):
             engine.after_fork()
 
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=before, after_in_child=in_child)
-
-
-# Forward hooks on a model whose steps are replayed without running its Python.
-
-
-def forbid_forward_hooks(model: nn.Module) -> None:
-    """CPU kernels and CUDA graphs are recorded once, so a hook added later would never fire."""
-    for module in model.modules():
-        vars(module).update(register_forward_hook=_refuse, register_forward_pre_hook=_refuse)
-
-
-def _refuse(*_: object, **__: object) -> NoReturn:
-    raise MoekitError(
-        "This model runs as recorded kernels, so a hook would never fire. Hook the module that "
-        "moekit.load_model gives, or use return_experts=True to see the routing."
-    )
+        os.register_at_fork(before=before, after_in_child=after_in_child)

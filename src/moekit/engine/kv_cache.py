@@ -1,4 +1,7 @@
-"""Who owns each page of the cache, and which tokens it holds. Integers only."""
+"""The page allocator of the paged KV cache, which is also the prefix cache.
+
+It handles only page numbers and token ids. The keys and values are in `moekit.ops.kv_cache`.
+"""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -6,19 +9,23 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 Parent = int | bytes
-"""The page before, or for a first page, whatever besides the tokens shapes the keys and values."""
+"""The previous page of a sequence or, for its first page, the cache salt.
+
+The salt holds whatever affects the keys and values besides the tokens, such as a routing override.
+"""
 
 Tokens = tuple[int, ...]
-Delimiters = Container[int] | None
-"""The tokens that end a message, if a prefix is reused only in whole pages and whole messages.
 
-Reuse shows in `cached_tokens` and in timing. Were it exact to the token, as it is with `None`, one
-client could read another's prompt by extending a guess a token at a time.
+Delimiters = Container[int] | None
+"""The tokens that end a message. If given, a prefix is reused only in whole pages and messages.
+
+A cache hit shows in `cached_tokens` and in timing. If it were exact to the token, as it is with
+`None`, one client could read another's prompt by extending a guess one token at a time.
 """
 
 
 class PrefixMatch(NamedTuple):
-    """The longest cached prefix: whole pages to share, then the start of one to copy."""
+    """The longest cached prefix. Its whole pages are shared, and its partial page is copied."""
 
     pages: list[int]
     partial_page: int
@@ -26,117 +33,134 @@ class PrefixMatch(NamedTuple):
 
 
 class PrefixCache:
-    """Pages whose contents are known form trees, in which a path from a root spells a prefix.
+    """A prefix cache over reference-counted pages, with least-recently-used eviction.
 
-    A page with no user keeps its contents until its memory is needed. Sequences give up their
-    last page first, so a page is always evicted before its parent.
+    Cached pages form a tree for each cache salt, in which a path from the root spells a prefix. An
+    unreferenced page keeps its contents until its memory is needed. A sequence releases its last
+    page first, so a page is always evicted before its parent.
     """
 
-    def __init__(self, pages: int, page_size: int) -> None:
-        self.num_pages, self.page_size = pages, page_size
-        self._blank = list(reversed(range(pages)))  # a stack, so that touched memory is reused
-        self._idle: dict[int, None] = {}  # least recently used first
-        self._users: Counter[int] = Counter()
-        self._pages: dict[tuple[Parent, Tokens], int] = {}
-        self._contents: dict[int, tuple[Parent, Tokens]] = {}
-        self._children: dict[Parent, list[Tokens]] = {}  # sorted
+    def __init__(self, num_pages: int, page_size: int) -> None:
+        self.num_pages = num_pages
+        self.page_size = page_size
+        self._free = list(reversed(range(num_pages)))  # As a stack, it reuses touched memory first.
+        self._evictable: dict[int, None] = {}  # The least recently used page is first.
+        self._ref_counts: Counter[int] = Counter()
+        self._page_by_key: dict[tuple[Parent, Tokens], int] = {}
+        self._key_by_page: dict[int, tuple[Parent, Tokens]] = {}
+        self._children: dict[Parent, list[Tokens]] = {}  # Each list is sorted.
 
     @property
     def num_available_pages(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._free) + len(self._evictable)
 
     @property
     def num_evictable_pages(self) -> int:
-        """Available pages that still hold a prefix."""
-        return len(self._idle)
+        """The number of available pages that still hold a prefix."""
+        return len(self._evictable)
 
-    def num_pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+    def num_pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
 
     def match_prefix(
-        self, root: bytes, tokens: Sequence[int], delimiters: Delimiters = None
+        self, cache_salt: bytes, token_ids: Sequence[int], delimiters: Delimiters = None
     ) -> PrefixMatch:
+        """Find the longest cached prefix of these tokens, without acquiring its pages."""
         pages: list[int] = []
         while True:
-            parent, start = pages[-1] if pages else root, len(pages) * self.page_size
-            wanted = tuple(tokens[start : start + self.page_size])
-            if len(wanted) < self.page_size or (parent, wanted) not in self._pages:
-                return PrefixMatch(pages, *self._best_partial(parent, wanted, delimiters))
-            pages.append(self._pages[parent, wanted])
+            parent = pages[-1] if pages else cache_salt
+            start = len(pages) * self.page_size
+            tokens = tuple(token_ids[start : start + self.page_size])
+            if len(tokens) < self.page_size or (parent, tokens) not in self._page_by_key:
+                return PrefixMatch(pages, *self._match_partial_page(parent, tokens, delimiters))
+            pages.append(self._page_by_key[parent, tokens])
 
     def in_use(self, page: int) -> bool:
-        return self._users[page] > 0
+        return self._ref_counts[page] > 0
 
     def acquire(self, page: int) -> int:
-        self._idle.pop(page, None)
-        self._users[page] += 1
+        """Add a reference to a page, and return the page."""
+        self._evictable.pop(page, None)
+        self._ref_counts[page] += 1
         return page
 
     def allocate(self) -> int:
-        if not self._blank:
-            self._forget(next(iter(self._idle)))
-        return self.acquire(self._blank.pop())
+        """Acquire a free page, evicting a cached one if there is none."""
+        if not self._free:
+            self._evict(next(iter(self._evictable)))
+        return self.acquire(self._free.pop())
 
     def release(self, page: int) -> None:
-        self._users[page] -= 1
-        if self._users[page] == 0:
-            if page in self._contents:
-                self._idle[page] = None
+        """Drop a reference to a page."""
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page] == 0:
+            if page in self._key_by_page:
+                self._evictable[page] = None
             else:
-                self._blank.append(page)
+                self._free.append(page)
 
     def insert(
-        self, page: int, parent: Parent, tokens: Sequence[int], delimiters: Delimiters = None
+        self, page: int, parent: Parent, token_ids: Sequence[int], delimiters: Delimiters = None
     ) -> int:
-        """Record what a page holds. Returns the page to use from now on, which may be a twin."""
-        held = tuple(tokens)
-        if (parent, held) in self._pages:
+        """Cache a page that holds these tokens, and return the page that the caller must use.
+
+        If an identical page is cached already, the caller's reference moves to that one.
+        """
+        tokens = tuple(token_ids)
+        if (parent, tokens) in self._page_by_key:
             self.release(page)
-            return self.acquire(self._pages[parent, held])
-        for length in _cuts(held, delimiters) if parent in self._children else ():
-            if (outgrown := self._pages.get((parent, held[:length]))) is not None:
-                self._forget(outgrown)  # the new page serves everyone whom it did
-        insort(self._children.setdefault(parent, []), held)
-        self._pages[parent, held], self._contents[page] = page, (parent, held)
+            return self.acquire(self._page_by_key[parent, tokens])
+        if parent in self._children:
+            for length in _reusable_lengths(tokens, delimiters):
+                if (shorter := self._page_by_key.get((parent, tokens[:length]))) is not None:
+                    self._evict(shorter)  # The new page matches everything that this one did.
+        insort(self._children.setdefault(parent, []), tokens)
+        self._page_by_key[parent, tokens] = page
+        self._key_by_page[page] = parent, tokens
         return page
 
-    def _best_partial(
-        self, parent: Parent, wanted: Tokens, delimiters: Delimiters
+    def _match_partial_page(
+        self, parent: Parent, tokens: Tokens, delimiters: Delimiters
     ) -> tuple[int, int]:
-        """The child of `parent` that can give the most of `wanted`, and how many tokens that is."""
-        children = self._children.get(parent, [])
-        for length in reversed(_cuts(wanted, delimiters) if children else ()):
-            start = wanted[:length]
-            # Pages that begin with `start` sort together, and one that holds only that is first.
-            index = bisect_left(children, start)
-            held = children[index] if index < len(children) else ()
-            may_go_on = delimiters is None or start[-1] in delimiters
-            if held == start or (may_go_on and held[:length] == start):
-                return self._pages[parent, held], length
+        """Return the child of `parent` with the longest prefix of `tokens`, and that length."""
+        if not (children := self._children.get(parent)):
+            return 0, 0
+        for length in reversed(_reusable_lengths(tokens, delimiters)):
+            prefix = tokens[:length]
+            # Pages that begin with the prefix sort together, and one that equals it is first.
+            index = bisect_left(children, prefix)
+            child = children[index] if index < len(children) else ()
+            may_be_longer = delimiters is None or prefix[-1] in delimiters
+            if child == prefix or (may_be_longer and child[:length] == prefix):
+                return self._page_by_key[parent, child], length
         return 0, 0
 
-    def _forget(self, page: int) -> None:
-        parent, held = self._contents.pop(page)
-        del self._pages[parent, held], self._idle[page]
+    def _evict(self, page: int) -> None:
+        parent, tokens = self._key_by_page.pop(page)
+        del self._page_by_key[parent, tokens]
+        del self._evictable[page]
         assert page not in self._children
         siblings = self._children[parent]
-        del siblings[bisect_left(siblings, held)]
+        del siblings[bisect_left(siblings, tokens)]
         if not siblings:
             del self._children[parent]
-        self._blank.append(page)
+        self._free.append(page)
 
 
-def count_whole_message_tokens(tokens: Sequence[int], delimiters: Delimiters) -> int:
-    """How many of these tokens lie in messages that have ended."""
+def count_whole_message_tokens(token_ids: Sequence[int], delimiters: Delimiters) -> int:
+    """Return how many of these tokens lie in messages that have ended."""
     if delimiters is None:
-        return len(tokens)
-    return next((i + 1 for i in reversed(range(len(tokens))) if tokens[i] in delimiters), 0)
+        return len(token_ids)
+    for index in reversed(range(len(token_ids))):
+        if token_ids[index] in delimiters:
+            return index + 1
+    return 0
 
 
-def _cuts(tokens: Tokens, delimiters: Delimiters) -> Sequence[int]:
-    """The lengths at which a part of these tokens may be reused, in rising order.
+def _reusable_lengths(tokens: Tokens, delimiters: Delimiters) -> Sequence[int]:
+    """Return the lengths at which a prefix of these tokens may be reused, in ascending order.
 
-    That is after a delimiter, and also before one: an answer's end token is never computed.
+    It may end after a delimiter or before one, since a completion's EOS token is never computed.
     """
     if delimiters is None:
         return range(1, len(tokens) + 1)

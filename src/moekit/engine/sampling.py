@@ -1,4 +1,7 @@
-"""From logits to a token. NumPy does this, as torch's threads would fight the kernels'."""
+"""Sampling parameters, and sampling on the host: penalties, temperature, top-k, top-p and min-p.
+
+This uses NumPy, because torch's threads would compete with those of the CPU kernels.
+"""
 
 import math
 from collections import Counter, deque
@@ -13,7 +16,8 @@ import numpy as np
 from moekit.errors import MoekitError
 from moekit.utils.files import read_json
 
-RANGES: dict[str, tuple[Any, float, float]] = {
+# These checks are written out because importing pydantic would slow every command's start.
+NUMERIC_OPTIONS: dict[str, tuple[Any, float, float]] = {
     "max_tokens": (Integral, 1, math.inf),
     "min_tokens": (Integral, 0, math.inf),
     "temperature": (Real, 0, 100),
@@ -27,22 +31,25 @@ RANGES: dict[str, tuple[Any, float, float]] = {
     "logprobs": (Integral, 0, 100),
     "experts_per_token": (Integral, 1, math.inf),
 }
-INVALID_TOKEN_ID = -1
-"""Chosen in place of a token when the logits are broken."""
-
-BANNED = np.float32(-1e30)
-"""A finite shift, so that a banned token can still be chosen where a grammar allows no other."""
-
+BOOLEAN_OPTIONS = ("ignore_eos", "skip_special_tokens", "echo", "return_experts", "speculate")
 STRUCTURED_OUTPUT_OPTIONS = ("json_schema", "regex", "choice", "grammar")
-SWITCHES = ("ignore_eos", "skip_special_tokens", "echo", "return_experts", "speculate")
-NO_IDS = np.empty(0, np.intp)
+
 GENERATION_CONFIG = "generation_config.json"
-FROM_CHECKPOINT = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+GENERATION_CONFIG_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+INVALID_TOKEN_ID = -1
+"""Sampling returns this in place of a token if the logits are not finite."""
+
+BAN_BIAS = np.float32(-1e30)
+"""This is finite, so that a banned token can still be sampled where a grammar allows no other."""
+
+CDF_SEGMENT_SIZE = 256
+NO_IDS = np.empty(0, np.intp)
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The options of a generation. `docs/usage.md` describes each."""
+    """The validated options of one generation request. `docs/usage.md` describes each."""
 
     max_tokens: int | None = None
     min_tokens: int = 0
@@ -71,13 +78,13 @@ class SamplingParams:
     speculate: bool = True
 
     def __post_init__(self) -> None:
-        for name, (kind, low, high) in RANGES.items():
+        for name, (number_type, low, high) in NUMERIC_OPTIONS.items():
+            if name == "max_tokens" and self.echo:  # A request may then only score its prompt.
+                low = 0
             value = getattr(self, name)
-            low = 0 if name == "max_tokens" and self.echo else low  # to score a prompt
-            if value is not None and not (isinstance(value, kind) and low <= value <= high):
-                what = "a whole number" if kind is Integral else "a number"
-                limits = f" from {low} to {high}" if high < math.inf else f", {low} or more"
-                raise MoekitError(f"{name} is {value!r}. Give {what}{limits * (low > -math.inf)}.")
+            if value is not None and not (isinstance(value, number_type) and low <= value <= high):
+                allowed = _describe_range(number_type, low, high)
+                raise MoekitError(f"{name} is {value!r}. Give {allowed}.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise MoekitError(
                 f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}. "
@@ -85,27 +92,26 @@ class SamplingParams:
             )
         if len(given := self.structured_outputs) > 1:
             raise MoekitError(f"{' and '.join(given)} cannot be combined. Give one of them.")
-        if not isinstance(self.stop, Sequence) or not all(
-            s and isinstance(s, str) for s in self.stop
-        ):
+        if not _is_sequence_of(self.stop, str) or not all(self.stop):
             raise MoekitError(
                 f"stop is {self.stop!r}. Give one or more strings that are not empty."
             )
-        for name in SWITCHES:
-            if getattr(self, name) not in (False, True):
-                raise MoekitError(f"{name} is {getattr(self, name)!r}. Give True or False.")
+        for name in BOOLEAN_OPTIONS:
+            if (value := getattr(self, name)) not in (False, True):
+                raise MoekitError(f"{name} is {value!r}. Give True or False.")
         if not isinstance(self.logit_bias, Mapping) or not all(
             isinstance(token, Integral) and isinstance(bias, Real) and abs(bias) <= 100
             for token, bias in self.logit_bias.items()
         ):
             raise MoekitError("logit_bias must map token ids to numbers from -100 to 100.")
-        ids = self.stop_token_ids
-        if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
-            raise MoekitError(f"stop_token_ids is {ids!r}. Give a list of token ids.")
+        if not _is_sequence_of(self.stop_token_ids, Integral):
+            raise MoekitError(
+                f"stop_token_ids is {self.stop_token_ids!r}. Give a list of token ids."
+            )
 
     @property
     def structured_outputs(self) -> dict[str, Any]:
-        """The options that constrain the answer's text and are set. There is one at most."""
+        """The structured output options that are set. A valid request has one at most."""
         values = {name: getattr(self, name) for name in STRUCTURED_OUTPUT_OPTIONS}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -118,157 +124,186 @@ class SamplingParams:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     @classmethod
-    def from_checkpoint(cls, folder: Path, model: str) -> "SamplingParams":
-        given = read_json(folder / GENERATION_CONFIG)
-        options = {name: given.get(name) for name in FROM_CHECKPOINT}
-        if given.get("do_sample") is False:
+    def from_checkpoint(cls, folder: Path, model_name: str) -> "SamplingParams":
+        """Return the defaults, overridden by the checkpoint's `generation_config.json`."""
+        generation_config = read_json(folder / GENERATION_CONFIG)
+        options = {name: generation_config.get(name) for name in GENERATION_CONFIG_OPTIONS}
+        if generation_config.get("do_sample") is False:
             options["temperature"] = 0
         try:
             return cls().with_overrides(**options)
         except MoekitError as error:
-            raise MoekitError(f"In the {GENERATION_CONFIG} of {model}, {error}") from None
+            raise MoekitError(f"In the {GENERATION_CONFIG} of {model_name}, {error}") from None
 
     def with_overrides(self, **options: Any) -> "SamplingParams":
-        """With these options changed. One that is `None` stays as it is."""
+        """Return a copy with these options changed. An option given as `None` keeps its value."""
         names = [option.name for option in fields(self)]
         if unknown := options.keys() - names:
             raise MoekitError(f"Unknown option {min(unknown)!r}. Use any of: {', '.join(names)}.")
         if isinstance(options.get("stop"), str):
             options["stop"] = [options["stop"]]
-        return replace(self, **{name: v for name, v in options.items() if v is not None})
+        changes = {name: value for name, value in options.items() if value is not None}
+        return replace(self, **changes)
+
+
+def _describe_range(number_type: type, low: float, high: float) -> str:
+    noun = "a whole number" if number_type is Integral else "a number"
+    if high < math.inf:
+        return f"{noun} from {low} to {high}"
+    return f"{noun}, {low} or more" if low > -math.inf else noun
+
+
+def _is_sequence_of(values: object, item_type: type) -> bool:
+    return isinstance(values, Sequence) and all(isinstance(value, item_type) for value in values)
 
 
 class Logprob(NamedTuple):
-    """The model's own log-probabilities, before penalties, temperature and filters."""
+    """A token's logprob under the model itself, before penalties, temperature and filters."""
 
     token_id: int
     logprob: float
-    top: dict[int, float]  # the likeliest tokens, best first
+    top: dict[int, float]  # The logprobs of the most likely tokens, in descending order.
 
 
 class SamplingMetadata(NamedTuple):
-    """All that the choice of one token depends on, besides its logits."""
+    """Everything that sampling one token depends on, besides the logits."""
 
     sampling_params: SamplingParams
-    uniform: float
-    penalized_ids: np.ndarray  # ids that take the repetition penalty
-    bias_ids: np.ndarray  # ids whose logits then move; one may come twice
+    uniform: float  # The random number, in [0, 1).
+    penalized_ids: np.ndarray  # The repetition penalty applies to these tokens.
+    bias_ids: np.ndarray  # `bias_values` are then added to these tokens' logits. Ids may repeat.
     bias_values: np.ndarray
 
 
 class Sampler:
-    """One request's state. Its n-th token takes its n-th random number, whatever else runs."""
+    """One request's sampling state: its random numbers, and the history that penalties need.
+
+    The n-th output token always takes the n-th random number, whatever else is in the batch.
+    """
 
     def __init__(
-        self, options: SamplingParams, prompt: Sequence[int], eos_ids: Iterable[int] = ()
+        self, params: SamplingParams, prompt_token_ids: Sequence[int], eos_ids: Iterable[int] = ()
     ) -> None:
-        self._options = options
-        self._random = np.random.default_rng(
-            None if options.seed is None else int(options.seed) % 2**64
-        )
+        self._params = params
+        self._rng = np.random.default_rng(None if params.seed is None else int(params.seed) % 2**64)
         self._uniforms: deque[float] = deque()
-        biases = options.logit_bias
-        self._biases = np.fromiter(biases, np.intp), np.fromiter(biases.values(), np.float32)
-        self._seen = set(prompt if options.repetition_penalty != 1 else ())
-        self._ends = (
-            np.fromiter({*eos_ids, *options.stop_token_ids}, np.intp)
-            if options.min_tokens
-            else NO_IDS
-        )
-        self._until_end = options.min_tokens  # tokens that must come before one of those
-        self._generated: Counter[int] = Counter()
+        self._bias_ids = np.fromiter(params.logit_bias, np.intp)
+        self._bias_values = np.fromiter(params.logit_bias.values(), np.float32)
+        self._seen_ids = set(prompt_token_ids if params.repetition_penalty != 1 else ())
+        self._output_counts: Counter[int] = Counter()
+        self._min_tokens_left = params.min_tokens
+        self._stop_ids = NO_IDS  # These are banned until `min_tokens` is reached.
+        if params.min_tokens:
+            self._stop_ids = np.fromiter({*eos_ids, *params.stop_token_ids}, np.intp)
 
-    def get_metadata(self, skipped: int = 0) -> SamplingMetadata:
-        """For the next token, or for a later one if no penalty depends on those between."""
-        options, repeated, (shifted, shifts) = self._options, NO_IDS, self._biases
-        while len(self._uniforms) <= skipped:
-            self._uniforms.append(self._random.random())
-        if options.repetition_penalty != 1:
-            repeated = np.fromiter(self._seen, np.intp)
-        if options.presence_penalty or options.frequency_penalty:
-            counts = np.fromiter(self._generated.values(), np.float32)
-            shifted = np.append(shifted, np.fromiter(self._generated, np.intp))
-            shifts = np.append(
-                shifts, -options.presence_penalty - options.frequency_penalty * counts
-            )
-        if skipped < self._until_end:
-            shifted = np.append(shifted, self._ends)
-            shifts = np.append(shifts, np.full(len(self._ends), BANNED))
-        return SamplingMetadata(options, self._uniforms[skipped], repeated, shifted, shifts)
+    def get_metadata(self, lookahead: int = 0) -> SamplingMetadata:
+        """Return the metadata for the next token, or for the one `lookahead` tokens after it.
 
-    def accept(self, token: int) -> None:
-        if token == INVALID_TOKEN_ID:
+        Looking ahead is valid only without penalties, which depend on the tokens in between.
+        """
+        params = self._params
+        while len(self._uniforms) <= lookahead:
+            self._uniforms.append(self._rng.random())
+        penalized_ids = NO_IDS
+        if params.repetition_penalty != 1:
+            penalized_ids = np.fromiter(self._seen_ids, np.intp)
+        bias_ids = self._bias_ids
+        bias_values = self._bias_values
+        if params.presence_penalty or params.frequency_penalty:
+            counts = np.fromiter(self._output_counts.values(), np.float32)
+            penalties = -params.presence_penalty - params.frequency_penalty * counts
+            bias_ids = np.append(bias_ids, np.fromiter(self._output_counts, np.intp))
+            bias_values = np.append(bias_values, penalties)
+        if lookahead < self._min_tokens_left:
+            bias_ids = np.append(bias_ids, self._stop_ids)
+            bias_values = np.append(bias_values, np.full(len(self._stop_ids), BAN_BIAS))
+        uniform = self._uniforms[lookahead]
+        return SamplingMetadata(params, uniform, penalized_ids, bias_ids, bias_values)
+
+    def accept(self, token_id: int) -> None:
+        """Record the token that was sampled, and consume its random number."""
+        if token_id == INVALID_TOKEN_ID:
             raise MoekitError(
-                "The model's logits are not finite. Check that its weights are sound."
+                "The model's logits are not finite. Check that its weights are not corrupt."
             )
         self._uniforms.popleft()
-        self._until_end -= 1
-        self._seen.add(token)
-        self._generated[token] += 1
+        self._min_tokens_left -= 1
+        self._seen_ids.add(token_id)
+        self._output_counts[token_id] += 1
 
 
-def sample_token(logits: np.ndarray, draw: SamplingMetadata) -> int:
-    if len(draw.penalized_ids) or len(draw.bias_ids):
-        logits, penalty = logits.copy(), np.float32(draw.sampling_params.repetition_penalty)
-        logits[draw.penalized_ids] *= penalty ** -np.sign(logits[draw.penalized_ids])
-        np.add.at(logits, draw.bias_ids, draw.bias_values)
-    token = int(logits.argmax())
-    if not math.isfinite(logits[token]):
+def sample_token(logits: np.ndarray, metadata: SamplingMetadata) -> int:
+    """Sample a token from one row of logits, which is left unchanged."""
+    params = metadata.sampling_params
+    if len(metadata.penalized_ids) or len(metadata.bias_ids):
+        logits = logits.copy()
+        penalty = np.float32(params.repetition_penalty)
+        logits[metadata.penalized_ids] *= penalty ** -np.sign(logits[metadata.penalized_ids])
+        np.add.at(logits, metadata.bias_ids, metadata.bias_values)
+    best_id = int(logits.argmax())
+    if not math.isfinite(logits[best_id]):
         return INVALID_TOKEN_ID
-    if draw.sampling_params.is_greedy:
-        return token
-    return _invert(_weights(logits, logits[token], draw.sampling_params), draw.uniform)
+    if params.is_greedy:
+        return best_id
+    return _invert_cdf(_compute_probs(logits, logits[best_id], params), metadata.uniform)
 
 
-def _weights(logits: np.ndarray, top: np.float32, options: SamplingParams) -> np.ndarray:
-    """Each token's weight after temperature, top-k, top-p and min-p, in that order."""
-    weights = logits - top
-    weights *= np.float32(1 / options.temperature)
-    np.exp(weights, out=weights)
-    if options.top_k > 0:
-        _keep(weights, likeliest(logits, options.top_k))
-    if options.top_p < 1:
-        # Weights below this add up to less than top-p leaves out, so they need no sorting.
-        total = float(weights.sum())
-        kept = np.flatnonzero(weights >= min((1 - options.top_p) * total / len(weights), 1))
-        kept = kept[np.argsort(-weights[kept], kind="stable")]
-        last = weights[kept].cumsum(dtype=np.float64).searchsorted(options.top_p * total)
-        _keep(weights, kept[: last + 1])
-    if options.min_p:
-        weights *= weights >= options.min_p
-    return weights
+def _compute_probs(logits: np.ndarray, max_logit: np.float32, params: SamplingParams) -> np.ndarray:
+    """Apply temperature, top-k, top-p and min-p, in that order. The result is not normalised."""
+    probs = logits - max_logit
+    probs *= np.float32(1 / params.temperature)
+    np.exp(probs, out=probs)
+    if params.top_k > 0:
+        _keep_only(probs, _top_k_ids(logits, params.top_k))
+    if params.top_p < 1:
+        total = float(probs.sum())
+        # Tokens below this add up to less than top-p leaves out, so they need no sorting.
+        threshold = min((1 - params.top_p) * total / len(probs), 1)
+        ids = np.flatnonzero(probs >= threshold)
+        ids = ids[np.argsort(-probs[ids], kind="stable")]
+        last = probs[ids].cumsum(dtype=np.float64).searchsorted(params.top_p * total)
+        _keep_only(probs, ids[: last + 1])
+    if params.min_p:
+        probs *= probs >= params.min_p
+    return probs
 
 
-def _keep(weights: np.ndarray, ids: np.ndarray) -> None:
-    kept = weights[ids]
-    weights.fill(0)
-    weights[ids] = kept
+def _keep_only(probs: np.ndarray, ids: np.ndarray) -> None:
+    kept = probs[ids]
+    probs.fill(0)
+    probs[ids] = kept
 
 
-def _invert(weights: np.ndarray, uniform: float, stretch: int = 256) -> int:
-    """Invert the cumulative sum, which is serial, over stretches first and then within one."""
-    index = 0
-    if len(weights) > stretch:
-        sums = np.add.reduceat(weights, np.arange(0, len(weights), stretch)).astype(np.float64)
-        ends = sums.cumsum()
-        chosen = int(ends.searchsorted(uniform * ends[-1], "right"))
-        uniform = min(max(1 - (ends[chosen] - uniform * ends[-1]) / sums[chosen], 0), 1 - 1e-9)
-        index, weights = chosen * stretch, weights[chosen * stretch : (chosen + 1) * stretch]
-    ends = weights.cumsum(dtype=np.float64)
-    return index + int(ends.searchsorted(uniform * ends[-1], "right"))
+def _invert_cdf(probs: np.ndarray, uniform: float) -> int:
+    """Sample an index by inverse transform sampling.
+
+    A cumulative sum is serial, so this finds a segment of the vocabulary first, and then the token.
+    """
+    start = 0
+    if len(probs) > CDF_SEGMENT_SIZE:
+        sums = np.add.reduceat(probs, np.arange(0, len(probs), CDF_SEGMENT_SIZE)).astype(np.float64)
+        cdf = sums.cumsum()
+        target = uniform * cdf[-1]
+        segment = int(cdf.searchsorted(target, "right"))
+        uniform = min(max(1 - (cdf[segment] - target) / sums[segment], 0), 1 - 1e-9)
+        start = segment * CDF_SEGMENT_SIZE
+        probs = probs[start : start + CDF_SEGMENT_SIZE]
+    cdf = probs.cumsum(dtype=np.float64)
+    return start + int(cdf.searchsorted(uniform * cdf[-1], "right"))
 
 
-def likeliest(logits: np.ndarray, count: int) -> np.ndarray:
-    """The ids of the highest logits, best first. Ties go to the lower id."""
-    if not count:
-        return np.empty(0, np.intp)
-    count = min(count, len(logits))
-    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+def _top_k_ids(logits: np.ndarray, k: int) -> np.ndarray:
+    """Return the ids of the `k` highest logits, in descending order. Ties go to the lower id."""
+    if not k:
+        return NO_IDS
+    k = min(k, len(logits))
+    ids = np.flatnonzero(logits >= np.partition(logits, -k)[-k])
+    return ids[np.argsort(-logits[ids], kind="stable")[:k]]
 
 
-def compute_logprobs(logits: np.ndarray, token: int, alternatives: int) -> Logprob:
-    top = logits.max()
-    normaliser = float(top) + math.log(np.exp(logits - top).sum(dtype=np.float64))
-    others = {int(i): float(logits[i]) - normaliser for i in likeliest(logits, alternatives)}
-    return Logprob(token, float(logits[token]) - normaliser, others)
+def compute_logprobs(logits: np.ndarray, token_id: int, num_top: int) -> Logprob:
+    """Return a token's logprob, with those of the `num_top` most likely tokens."""
+    max_logit = logits.max()
+    log_sum_exp = float(max_logit) + math.log(np.exp(logits - max_logit).sum(dtype=np.float64))
+    top = {int(index): float(logits[index]) - log_sum_exp for index in _top_k_ids(logits, num_top)}
+    return Logprob(token_id, float(logits[token_id]) - log_sum_exp, top)

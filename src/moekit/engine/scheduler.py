@@ -1,7 +1,8 @@
-"""Choosing each step's work. Integers only.
+"""The scheduler for continuous batching, with chunked prefill, prefix caching and preemption.
 
-A request knows how many of its tokens are cached, and all of them should be. Prefill, chunking,
-prefix reuse, decoding and recovery from preemption are all ways of closing that gap.
+A sequence knows how many of its tokens are in the KV cache, and all of them should be. Prefill,
+chunking, a prefix cache hit, decoding and recomputation after preemption are all ways of closing
+that gap. The scheduler handles only integers, never tensors.
 """
 
 import math
@@ -14,15 +15,15 @@ from typing import Generic, NamedTuple, TypeVar
 
 from moekit.engine.kv_cache import Delimiters, PrefixCache, PrefixMatch, count_whole_message_tokens
 
-SHORTEST_CHUNK = 16
-OLDEST_SHARE = 0.25
-"""Of a step's prefill budget, the part that the oldest prompt keeps however many are shorter."""
+MIN_CHUNK_TOKENS = 16
+"""The compute budget never cuts a prefill chunk shorter than this."""
 
-_by_priority = attrgetter("priority")
+OLDEST_PROMPT_FRACTION = 0.25
+"""The oldest prompt gets this fraction of the prefill budget, however many shorter ones wait."""
 
 
 class RequestOwner(NamedTuple):
-    """Whom a server computes a sequence for."""
+    """The client and the HTTP request that a server runs a sequence for."""
 
     client: Hashable
     request: Hashable
@@ -30,300 +31,357 @@ class RequestOwner(NamedTuple):
 
 @dataclass(eq=False)
 class Sequence:
+    """The scheduler's view of a request."""
+
     token_ids: list[int]
-    logits_start: int  # the first position whose logits are still wanted
-    num_computed_tokens: int = 0
-    num_cached_tokens: int | None = None  # tokens that were cached already when it first ran
-    page_table: list[int] = field(default_factory=list)
-    cache_salt: bytes = b""  # sequences share a prefix only if this is equal too
-    delimiters: Delimiters = None  # the same for all sequences with one salt
-    skip_prefix_cache: bool = False  # it computes all its own tokens, and leaves none in the cache
-    at_message_end: bool = False  # its next token would be a delimiter
-    paused: bool = False  # it keeps its pages, but gets no work
+    logits_start: int  # The first position whose logits are still needed.
+    num_computed_tokens: int = 0  # These are in the KV cache.
+    num_cached_tokens: int | None = None  # Its prefix cache hit when it was first admitted.
+    page_table: list[int] = field(default_factory=list)  # This is empty unless it is running.
+    cache_salt: bytes = b""  # Sequences share a prefix only if their salts are equal.
+    delimiters: Delimiters = None  # All sequences with one salt must have the same.
+    skip_prefix_cache: bool = False  # It neither reads the prefix cache nor adds to it.
+    at_message_end: bool = False  # Its next token would be a delimiter.
+    paused: bool = False  # It keeps its pages, but is not scheduled.
     owner: RequestOwner | None = None
-    arrival: int = 0  # the scheduler sets this and the next two
-    priority: tuple[int, int] = (0, 0)  # its owner's turn and its arrival; lower is served first
-    expected_cached_tokens: int = 0  # what the prefix cache held of it when it began to wait
+
+    # The scheduler sets these.
+    arrival: int = 0
+    turn: int = 0  # Its round in the round-robin over owners.
+    expected_cached_tokens: int = 0  # What the prefix cache held of it when it began to wait.
+
+    def is_before(self, other: "Sequence") -> bool:
+        """Return whether this sequence has priority over the other."""
+        return (self.turn, self.arrival) < (other.turn, other.arrival)
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        return len(self.token_ids) - (
-            self.num_computed_tokens if self.page_table else self.expected_cached_tokens
-        )
+        """The tokens left to compute. For a waiting sequence, this is an estimate."""
+        num_done = self.num_computed_tokens if self.page_table else self.expected_cached_tokens
+        return len(self.token_ids) - num_done
 
 
-S = TypeVar("S", bound=Sequence)
+SequenceT = TypeVar("SequenceT", bound=Sequence)
 
-
-@dataclass
-class SchedulerOutput(Generic[S]):
-    scheduled: list[tuple[S, int]] = field(
-        default_factory=list
-    )  # how many tokens of each to compute
-    page_copies: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # pages, from and to, done first
+_by_priority = attrgetter("turn", "arrival")
+_by_arrival = attrgetter("arrival")
 
 
 @dataclass
-class SchedulingBudget(Generic[S]):
-    """A step's tokens and compute, as they are given out."""
+class SchedulerOutput(Generic[SequenceT]):
+    """One step's work.
 
-    tokens: int
-    prefill_budget: float  # for prefill, in which a token costs 1 + position / `doubling`
+    `scheduled` pairs each sequence with its number of tokens to compute. `page_copies` holds the
+    source and target of each page to copy before the step runs.
+    """
+
+    scheduled: list[tuple[SequenceT, int]] = field(default_factory=list)
+    page_copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass
+class SchedulingBudget(Generic[SequenceT]):
+    """A step's token budget and prefill compute budget, while they are being allocated."""
+
+    max_num_tokens: int
+    prefill_budget: float  # What is left of it. `Scheduler.schedule` gives the unit.
     attention_crossover: float
-    decodes: set[S]
-    chunks: dict[S, int] = field(default_factory=dict)
+    decodes: set[SequenceT]
+    prefill_chunks: dict[SequenceT, int] = field(default_factory=dict)
 
     @property
-    def tokens_left(self) -> int:
-        return self.tokens - len(self.decodes) - sum(self.chunks.values())
+    def num_tokens_left(self) -> int:
+        return self.max_num_tokens - len(self.decodes) - sum(self.prefill_chunks.values())
 
-    def give(self, prompt: S, share: float = 1.0) -> None:
-        """Lengthen a prompt's chunk with this share of what is left."""
-        had, cost = (
-            self.chunks.get(prompt, 0),
-            1 + prompt.num_computed_tokens / self.attention_crossover,
-        )
-        affordable = max(self.prefill_budget * share / cost, SHORTEST_CHUNK - had, 0)
-        count = math.ceil(
-            min(prompt.num_uncomputed_tokens - had, self.tokens_left * share, affordable)
-        )
-        self.chunks[prompt] = had + count
-        self.prefill_budget -= count * cost
+    def extend_chunk(self, prompt: SequenceT, fraction: float = 1.0) -> None:
+        """Extend a prompt's prefill chunk, spending at most this fraction of what is left."""
+        chunk_size = self.prefill_chunks.get(prompt, 0)
+        token_cost = 1 + prompt.num_computed_tokens / self.attention_crossover
+        affordable = self.prefill_budget * fraction / token_cost
+        affordable = max(affordable, MIN_CHUNK_TOKENS - chunk_size, 0)
+        remaining = prompt.num_uncomputed_tokens - chunk_size
+        num_tokens = math.ceil(min(remaining, self.num_tokens_left * fraction, affordable))
+        self.prefill_chunks[prompt] = chunk_size + num_tokens
+        self.prefill_budget -= num_tokens * token_cost
 
 
-class Scheduler(Generic[S]):
-    """Continuous batching with chunked prefill and preemption.
+class Scheduler(Generic[SequenceT]):
+    """Chooses each step's tokens, and allocates their KV cache pages.
 
-    Pages and places in the batch go by priority: in order of arrival, but with owners taking turns.
-    A sequence may start ahead of its turn, and is then preempted if an earlier one needs the room.
-    Compute goes to decoding, then to prompts much shorter than the oldest, which keeps a share.
+    Pages and places in the batch go by priority, which is the order of arrival with owners taking
+    turns. A sequence may start ahead of its turn, and is then preempted if an earlier one needs the
+    room. Compute goes first to decoding, and then to prompts that are much shorter than the oldest
+    one, although the oldest always keeps a fraction.
     """
 
     def __init__(
         self, prefix_cache: PrefixCache, max_num_batched_tokens: int, max_num_seqs: int = 256
     ) -> None:
-        self.prefix_cache, self.max_num_batched_tokens = prefix_cache, max_num_batched_tokens
+        self.prefix_cache = prefix_cache
+        self.max_num_batched_tokens = max_num_batched_tokens
         self.max_num_seqs = min(max_num_seqs, max_num_batched_tokens)
-        self.waiting: list[S] = []  # both are sorted by priority
-        self.running: list[S] = []
-        self.num_preemptions = self._arrivals = 0
+        # Both queues are sorted by priority.
+        self.waiting: list[SequenceT] = []
+        self.running: list[SequenceT] = []
+        self.num_preemptions = 0
+        self._num_arrivals = 0
         self._owners_changed = False
 
-    def add(self, sequence: S) -> None:
+    def add(self, sequence: SequenceT) -> None:
         if self.prefix_cache.num_pages_for(len(sequence.token_ids)) > self.prefix_cache.num_pages:
             raise ValueError("the sequence is longer than the whole cache")
-        self._arrivals += 1
+        self._num_arrivals += 1
         self._owners_changed |= sequence.owner is not None
-        sequence.arrival, sequence.priority = self._arrivals, (0, self._arrivals)
-        sequence.expected_cached_tokens = self._length(self._match(sequence))
+        sequence.arrival = self._num_arrivals
+        sequence.turn = 0
+        sequence.expected_cached_tokens = self._num_matched_tokens(self._match_prefix(sequence))
         insort(self.waiting, sequence, key=_by_priority)
 
-    def remove(self, sequence: S) -> None:
+    def remove(self, sequence: SequenceT) -> None:
         self._owners_changed |= sequence.owner is not None
         if sequence in self.waiting:
             self.waiting.remove(sequence)
         elif sequence in self.running:
-            self._vacate(sequence)
+            self._free(sequence)
 
     def schedule(
         self, prefill_budget: float = math.inf, attention_crossover: float = math.inf
-    ) -> SchedulerOutput[S]:
-        """Choose a step, whose prefill fits the compute budget `work`.
+    ) -> SchedulerOutput[SequenceT]:
+        """Choose the next step: a token for each decoding sequence, and then prefill chunks.
 
-        A token costs 1 + position / `doubling`, since attention grows with the position.
+        The chunks must fit the compute budget `prefill_budget`. Since attention grows with the
+        position, a token costs 1 + position / `attention_crossover` of it.
         """
-        self._rank()
-        for sequence in self.running:  # which loses its last entries if they are preempted
-            self._grow(sequence)
-        decodes = {s for s in self.running if s.num_uncomputed_tokens == 1 and not s.paused}
+        self._update_priorities()
+        for sequence in self.running:  # Preemption may shorten this list from its end meanwhile.
+            self._allocate_pages(sequence)
+        decodes = {seq for seq in self.running if seq.num_uncomputed_tokens == 1 and not seq.paused}
         budget = SchedulingBudget(
             self.max_num_batched_tokens, prefill_budget, attention_crossover, decodes
         )
-        step: SchedulerOutput[S] = SchedulerOutput()
-        self._prefill(step, budget)
-        counts = dict.fromkeys(budget.decodes, 1) | budget.chunks
-        step.scheduled = [(s, counts[s]) for s in self.running if s in counts]
+        step: SchedulerOutput[SequenceT] = SchedulerOutput()
+        self._schedule_chunked_prefill(step, budget)
+        num_tokens = dict.fromkeys(budget.decodes, 1) | budget.prefill_chunks
+        step.scheduled = [(seq, num_tokens[seq]) for seq in self.running if seq in num_tokens]
         return step
 
-    def reserve_draft_pages(self, sequence: S, extra: int) -> int:
-        """Find pages for up to `extra` tokens past its end, preempting nobody. Returns how many."""
-        needed = self.prefix_cache.num_pages_for(len(sequence.token_ids) + extra)
-        while len(sequence.page_table) < needed and self.prefix_cache.num_available_pages:
-            sequence.page_table.append(self.prefix_cache.allocate())
-        return min(
-            extra, len(sequence.page_table) * self.prefix_cache.page_size - len(sequence.token_ids)
-        )
+    def reserve_draft_pages(self, sequence: SequenceT, num_draft_tokens: int) -> int:
+        """Allocate pages for draft tokens without preemption, and return how many tokens fit."""
+        cache = self.prefix_cache
+        num_pages = cache.num_pages_for(len(sequence.token_ids) + num_draft_tokens)
+        while len(sequence.page_table) < num_pages and cache.num_available_pages:
+            sequence.page_table.append(cache.allocate())
+        capacity = len(sequence.page_table) * cache.page_size
+        return min(num_draft_tokens, capacity - len(sequence.token_ids))
 
-    def schedule_ahead(self, running: SchedulerOutput[S]) -> SchedulerOutput[S] | None:
-        """The step after one that is still running, if it is just the next token of everyone."""
-        self._rank()
-        reached = {
-            sequence: sequence.num_computed_tokens + count for sequence, count in running.scheduled
-        }
-        short = [
-            s
-            for s in self.running
-            if len(s.page_table) < self.prefix_cache.num_pages_for(len(s.token_ids) + 1)
-        ]
-        if (
-            not self.running
-            or (self.waiting and self._has_place_for(self.waiting[0]))
-            or any(reached.get(sequence) != len(sequence.token_ids) for sequence in self.running)
-            or len(short) > self.prefix_cache.num_available_pages
-        ):
+    def schedule_ahead(
+        self, inflight: SchedulerOutput[SequenceT]
+    ) -> SchedulerOutput[SequenceT] | None:
+        """Schedule the step after one that is still running, if it is a plain decode step.
+
+        Return `None` if that step would need any prefill, admission or preemption.
+        """
+        self._update_priorities()
+        if not self.running or (self.waiting and self._has_place_in_batch(self.waiting[0])):
             return None
-        for sequence in short:
-            sequence.page_table.append(self.prefix_cache.allocate())
+        computed_after = {
+            seq: seq.num_computed_tokens + num_tokens for seq, num_tokens in inflight.scheduled
+        }
+        if any(computed_after.get(seq) != len(seq.token_ids) for seq in self.running):
+            return None
+        cache = self.prefix_cache
+        need_a_page = [
+            seq
+            for seq in self.running
+            if len(seq.page_table) < cache.num_pages_for(len(seq.token_ids) + 1)
+        ]
+        if len(need_a_page) > cache.num_available_pages:
+            return None
+        for sequence in need_a_page:
+            sequence.page_table.append(cache.allocate())
         return SchedulerOutput([(sequence, 1) for sequence in self.running])
 
-    def advance(self, sequence: S, count: int) -> None:
-        """Record that `count` more tokens are in the cache."""
-        size = self.prefix_cache.page_size
-        filled = range(
-            sequence.num_computed_tokens // size, (sequence.num_computed_tokens + count) // size
-        )
-        sequence.num_computed_tokens += count
+    def advance(self, sequence: SequenceT, num_tokens: int) -> None:
+        """Record that more tokens are computed, and add the pages they fill to the prefix cache."""
+        page_size = self.prefix_cache.page_size
+        first_page = sequence.num_computed_tokens // page_size
+        sequence.num_computed_tokens += num_tokens
         sequence.logits_start = max(sequence.logits_start, sequence.num_computed_tokens)
-        for index in filled:
-            self._publish(sequence, index)
+        for index in range(first_page, sequence.num_computed_tokens // page_size):
+            self._cache_page(sequence, index)
 
-    def _rank(self) -> None:
-        """Round-robin over clients, and over each one's requests, so that none can take it all."""
+    def _update_priorities(self) -> None:
+        """Order sequences round-robin over clients and their requests, so that none is starved."""
         if not self._owners_changed:
             return
         self._owners_changed = False
-        order = sorted((*self.running, *self.waiting), key=attrgetter("arrival"))
-        for group in (lambda owner: owner, attrgetter("client")):
+        sequences = sorted((*self.running, *self.waiting), key=_by_arrival)
+        # The first pass interleaves the requests, and the second interleaves the clients.
+        for get_group in (lambda owner: owner, attrgetter("client")):
             turns: Counter[Hashable] = Counter()
-            for sequence in order:
+            for sequence in sequences:
                 if sequence.owner:
-                    sequence.priority = turns[group(sequence.owner)], sequence.arrival
-                    turns[group(sequence.owner)] += 1
-            order.sort(key=_by_priority)
+                    group = get_group(sequence.owner)
+                    sequence.turn = turns[group]
+                    turns[group] += 1
+            sequences.sort(key=_by_priority)
         self.running.sort(key=_by_priority)
         self.waiting.sort(key=_by_priority)
 
-    def _prefill(self, step: SchedulerOutput[S], budget: SchedulingBudget[S]) -> None:
-        """Give the rest of the budget to prompts, and admit those that get some."""
-        begun = [s for s in self.running if s.num_uncomputed_tokens > 1 and not s.paused]
-        waiting = [s for s in self.waiting if not s.paused]
-        if not begun and not waiting:
-            return
-        oldest = min(begun + waiting[:1], key=attrgetter("arrival"))
-        if oldest.page_table or self._admit(oldest, step, budget):
-            budget.give(oldest, OLDEST_SHARE)
-        # Prompts of like length keep their order, so a prefix that they share is computed once.
-        others = sorted((s for s in begun + waiting if s is not oldest), key=_by_priority)
-        short = [s for s in others if 2 * s.num_uncomputed_tokens < oldest.num_uncomputed_tokens]
-        short.sort(key=lambda s: (s.priority[0], s.num_uncomputed_tokens))
-        rest = [s for s in others if 2 * s.num_uncomputed_tokens >= oldest.num_uncomputed_tokens]
-        self._fill(step, budget, short)
-        # Where steps are kept short for latency, a short prompt does not wait for a full chunk.
-        if budget.chunks.keys() <= {oldest} or math.isinf(budget.prefill_budget):
-            self._fill(step, budget, [oldest, *rest])
+    # Chunked prefill
 
-    def _fill(
-        self, step: SchedulerOutput[S], budget: SchedulingBudget[S], prompts: list[S]
+    def _schedule_chunked_prefill(
+        self, step: SchedulerOutput[SequenceT], budget: SchedulingBudget[SequenceT]
     ) -> None:
-        refused: S | None = None
+        """Give the rest of the budget to prompts, and admit the waiting ones that get some."""
+        started = [seq for seq in self.running if seq.num_uncomputed_tokens > 1 and not seq.paused]
+        waiting = [seq for seq in self.waiting if not seq.paused]
+        if not started and not waiting:
+            return
+        oldest = min(started + waiting[:1], key=_by_arrival)
+        if oldest.page_table or self._try_admit(oldest, step, budget):
+            budget.extend_chunk(oldest, OLDEST_PROMPT_FRACTION)
+        # Prompts of similar length keep their order, so a prefix that they share is computed once.
+        others = sorted((seq for seq in started + waiting if seq is not oldest), key=_by_priority)
+        oldest_length = oldest.num_uncomputed_tokens
+        short = [seq for seq in others if 2 * seq.num_uncomputed_tokens < oldest_length]
+        long = [seq for seq in others if 2 * seq.num_uncomputed_tokens >= oldest_length]
+        short.sort(key=lambda seq: (seq.turn, seq.num_uncomputed_tokens))
+        self._schedule_chunks(step, budget, short)
+        # Where steps are kept short for latency, a short prompt does not wait for a full chunk.
+        if budget.prefill_chunks.keys() <= {oldest} or math.isinf(budget.prefill_budget):
+            self._schedule_chunks(step, budget, [oldest, *long])
+
+    def _schedule_chunks(
+        self,
+        step: SchedulerOutput[SequenceT],
+        budget: SchedulingBudget[SequenceT],
+        prompts: list[SequenceT],
+    ) -> None:
+        """Give each prompt in turn the longest chunk that the budget allows."""
+        refused: SequenceT | None = None
         for prompt in prompts:
-            if not budget.tokens_left or (budget.prefill_budget <= 0 and len(budget.chunks) > 1):
+            is_out_of_compute = budget.prefill_budget <= 0 and len(budget.prefill_chunks) > 1
+            if not budget.num_tokens_left or is_out_of_compute:
                 return
-            if refused and not prompt.page_table and _needs_more(prompt, refused):
-                continue
-            if prompt.page_table or self._admit(prompt, step, budget):
-                budget.give(prompt)
+            if refused and not prompt.page_table and _is_longer_and_later(prompt, refused):
+                continue  # It is not worth trying where the other found no room.
+            if prompt.page_table or self._try_admit(prompt, step, budget):
+                budget.extend_chunk(prompt)
             else:
                 refused = prompt
 
-    def _match(self, sequence: S) -> PrefixMatch:
-        reusable = sequence.token_ids[: 0 if sequence.skip_prefix_cache else sequence.logits_start]
-        return self.prefix_cache.match_prefix(sequence.cache_salt, reusable, sequence.delimiters)
+    # Admission and preemption
 
-    def _length(self, match: PrefixMatch) -> int:
-        return len(match.pages) * self.prefix_cache.page_size + match.num_partial_tokens
+    def _has_place_in_batch(self, sequence: SequenceT) -> bool:
+        """Return whether the batch has a free place, or one that this sequence may preempt."""
+        return len(self.running) < self.max_num_seqs or sequence.is_before(self.running[-1])
 
-    def _has_place_for(self, sequence: S) -> bool:
-        return (
-            len(self.running) < self.max_num_seqs or self.running[-1].priority > sequence.priority
-        )
-
-    def _admit(self, sequence: S, step: SchedulerOutput[S], budget: SchedulingBudget[S]) -> bool:
-        """Start a waiting sequence, preempting later ones if that makes enough room."""
-        if not self._has_place_for(sequence):
+    def _try_admit(
+        self,
+        sequence: SequenceT,
+        step: SchedulerOutput[SequenceT],
+        budget: SchedulingBudget[SequenceT],
+    ) -> bool:
+        """Start a waiting sequence if it fits, or if preempting later ones makes it fit."""
+        if not self._has_place_in_batch(sequence):
             return False
-        pool, match = self.prefix_cache, self._match(sequence)
-        own = pool.num_pages_for(len(sequence.token_ids))
+        cache = self.prefix_cache
+        match = self._match_prefix(sequence)
+        num_pages = cache.num_pages_for(len(sequence.token_ids))
 
         def fits() -> bool:
-            # A page to spare for each running sequence keeps a newcomer from being preempted.
-            needed = own - sum(map(pool.in_use, match.pages)) + len(self.running)
-            return needed <= pool.num_available_pages and len(self.running) < self.max_num_seqs
+            # A spare page for each running sequence keeps the new one from being preempted at once.
+            needed = num_pages - sum(map(cache.in_use, match.pages)) + len(self.running)
+            return needed <= cache.num_available_pages and len(self.running) < self.max_num_seqs
 
         if not fits():
-            kept = [s for s in self.running if s.priority < sequence.priority or s in budget.chunks]
-            if len(kept) == len(self.running):
+            protected = [
+                seq
+                for seq in self.running
+                if seq.is_before(sequence) or seq in budget.prefill_chunks
+            ]
+            if len(protected) == len(self.running):
                 return False
-            shared = set(match.pages).union(*(s.page_table for s in kept))
-            if len(shared) + own - len(match.pages) + len(kept) > pool.num_pages:
+            kept_pages = set(match.pages).union(*(seq.page_table for seq in protected))
+            num_new_pages = num_pages - len(match.pages)
+            if len(kept_pages) + num_new_pages + len(protected) > cache.num_pages:
                 return False
-            victims = [s for s in self.running if s not in kept]
+            victims = [seq for seq in self.running if seq not in protected]
             while not fits():
-                budget.decodes.discard(victims[-1])
-                self._preempt(victims.pop())
-            match = self._match(sequence)  # they may have replaced its partial page
+                victim = victims.pop()
+                budget.decodes.discard(victim)
+                self._preempt(victim)
+            match = self._match_prefix(sequence)  # A victim may have replaced its partial page.
+
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_by_priority)
-        sequence.page_table = [pool.acquire(page) for page in match.pages]
-        sequence.num_computed_tokens = self._length(match)
+        sequence.page_table = [cache.acquire(page) for page in match.pages]
+        sequence.num_computed_tokens = self._num_matched_tokens(match)
         if match.num_partial_tokens:
-            sequence.page_table.append(pool.allocate())
+            sequence.page_table.append(cache.allocate())
             step.page_copies.append((match.partial_page, sequence.page_table[-1]))
-        self._grow(sequence)
+        self._allocate_pages(sequence)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         return True
 
-    def _grow(self, sequence: S) -> None:
-        """Give a sequence pages for all its tokens, unless it has to make way itself."""
-        while len(sequence.page_table) < self.prefix_cache.num_pages_for(len(sequence.token_ids)):
-            if self.prefix_cache.num_available_pages:
-                sequence.page_table.append(self.prefix_cache.allocate())
+    def _allocate_pages(self, sequence: SequenceT) -> None:
+        """Allocate pages for all of a sequence's tokens.
+
+        If the KV cache is full, this preempts the last running sequence, which may be this one.
+        """
+        cache = self.prefix_cache
+        while len(sequence.page_table) < cache.num_pages_for(len(sequence.token_ids)):
+            if cache.num_available_pages:
+                sequence.page_table.append(cache.allocate())
                 continue
-            self._preempt(last := self.running[-1])
-            if last is sequence:
+            victim = self.running[-1]
+            self._preempt(victim)
+            if victim is sequence:
                 return
 
-    def _preempt(self, sequence: S) -> None:
+    def _preempt(self, sequence: SequenceT) -> None:
+        """Make a sequence wait again. It will recompute whatever the prefix cache has lost."""
         sequence.expected_cached_tokens = sequence.num_computed_tokens
-        self._vacate(sequence)
+        self._free(sequence)
         insort(self.waiting, sequence, key=_by_priority)
         self.num_preemptions += 1
 
-    def _vacate(self, sequence: S) -> None:
+    def _free(self, sequence: SequenceT) -> None:
+        """Take a sequence out of the batch, and release its pages to the prefix cache."""
         self.running.remove(sequence)
-        if sequence.num_computed_tokens % self.prefix_cache.page_size:
-            self._publish(sequence, sequence.num_computed_tokens // self.prefix_cache.page_size)
+        last_page, num_partial = divmod(sequence.num_computed_tokens, self.prefix_cache.page_size)
+        if num_partial:
+            self._cache_page(sequence, last_page)
         for page in reversed(sequence.page_table):
             self.prefix_cache.release(page)
-        sequence.page_table, sequence.num_computed_tokens = [], 0
+        sequence.page_table = []
+        sequence.num_computed_tokens = 0
 
-    def _publish(self, sequence: S, index: int) -> None:
-        start, pages = index * self.prefix_cache.page_size, sequence.page_table
-        tokens = sequence.token_ids[
-            start : min(start + self.prefix_cache.page_size, sequence.num_computed_tokens)
-        ]
-        if len(tokens) < self.prefix_cache.page_size and not sequence.at_message_end:
-            tokens = tokens[: count_whole_message_tokens(tokens, sequence.delimiters)]
-        if tokens and not sequence.skip_prefix_cache:
+    # The prefix cache
+
+    def _match_prefix(self, sequence: SequenceT) -> PrefixMatch:
+        # A token whose logits are needed must be computed, even if it is cached.
+        reusable = [] if sequence.skip_prefix_cache else sequence.token_ids[: sequence.logits_start]
+        return self.prefix_cache.match_prefix(sequence.cache_salt, reusable, sequence.delimiters)
+
+    def _num_matched_tokens(self, match: PrefixMatch) -> int:
+        return len(match.pages) * self.prefix_cache.page_size + match.num_partial_tokens
+
+    def _cache_page(self, sequence: SequenceT, index: int) -> None:
+        """Insert the computed part of the page at this index into the prefix cache."""
+        cache = self.prefix_cache
+        start = index * cache.page_size
+        stop = min(start + cache.page_size, sequence.num_computed_tokens)
+        token_ids = sequence.token_ids[start:stop]
+        if len(token_ids) < cache.page_size and not sequence.at_message_end:
+            token_ids = token_ids[: count_whole_message_tokens(token_ids, sequence.delimiters)]
+        if token_ids and not sequence.skip_prefix_cache:
+            pages = sequence.page_table
             parent = pages[index - 1] if index else sequence.cache_salt
-            pages[index] = self.prefix_cache.insert(
-                pages[index], parent, tokens, sequence.delimiters
-            )
+            pages[index] = cache.insert(pages[index], parent, token_ids, sequence.delimiters)
 
 
-def _needs_more(sequence: Sequence, other: Sequence) -> bool:
-    """Whether it is longer and later, and so is not worth trying where the other found no room."""
-    return len(sequence.token_ids) >= len(other.token_ids) and sequence.priority > other.priority
+def _is_longer_and_later(sequence: Sequence, other: Sequence) -> bool:
+    return len(sequence.token_ids) >= len(other.token_ids) and other.is_before(sequence)

@@ -1,4 +1,4 @@
-"""A model, its cache, and the back end that runs a step over them."""
+"""The interface of a model runner, which owns a model and its KV cache and runs steps on them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,29 +9,44 @@ import numpy as np
 from torch import Tensor
 
 from moekit.engine.memory import MemoryPlan
+from moekit.engine.routing import StepRouting
 from moekit.engine.sampling import SamplingMetadata
 from moekit.ops.batch import Chunk
 
 PageCopies = Sequence[tuple[int, int]]
+"""The source and target of each KV cache page to copy."""
 
 
 class RunnerInput(NamedTuple):
+    """One request's part of a step.
+
+    A runner that samples on its device needs `sampling_metadata` for each row of logits. If that
+    list is empty, or `needs_logits` is set, the logits come back to the host.
+    """
+
     chunk: Chunk
-    sampling_metadata: list[
-        SamplingMetadata
-    ]  # for a runner that samples: one for each wanted row, or none
+    sampling_metadata: list[SamplingMetadata]
     needs_logits: bool
 
 
-class RunnerOutput(NamedTuple):
-    """For one job's wanted rows. The next step may overwrite its arrays."""
+class ChunkRouting(NamedTuple):
+    """The routing of every token in a chunk, as `[num_tokens, num_moe_layers, max_top_k]`."""
 
-    logits: np.ndarray  # no rows if they were not asked for
-    token_ids: list[int]  # one for each draw
-    expert_ids: np.ndarray = np.empty(0)  # if asked for: [rows, layers with experts, most chosen]
-    chunk_routing: tuple[
-        np.ndarray, ...
-    ] = ()  # with those: the ids and the gates of the whole chunk
+    ids: np.ndarray = np.empty(0)
+    gates: np.ndarray = np.empty(0)
+
+
+class RunnerOutput(NamedTuple):
+    """One request's output, with a row for each token that needed logits.
+
+    The next step may overwrite its arrays. The last two fields are empty unless a request in the
+    step needs routing.
+    """
+
+    logits: np.ndarray  # This has no rows if the logits stayed on the device.
+    token_ids: list[int]  # This is empty unless the runner sampled.
+    expert_ids: np.ndarray = np.empty(0)  # [rows, num_moe_layers, max_top_k]
+    chunk_routing: ChunkRouting = ChunkRouting()
 
     def slice_rows(self, start: int, stop: int) -> "RunnerOutput":
         return RunnerOutput(
@@ -41,33 +56,38 @@ class RunnerOutput(NamedTuple):
 
 @dataclass
 class StepHandle:
-    """A step that may still be running."""
+    """A step that has been launched. Both of its functions block until their result is ready."""
 
     wait: Callable[[], list[RunnerOutput]]
-    get_routing: Callable[
-        [], list[np.ndarray]
-    ]  # if traced: each router's ids, and then their gates
-    token_ids: Tensor | None = None  # those of all draws, on the device
+    get_routing: Callable[[], StepRouting[np.ndarray]]  # It is empty without `return_routing`.
+    token_ids: Tensor | None = None  # All of the step's sampled tokens, on the device.
 
 
 class ModelRunner(Protocol):
+    """Runs the engine's steps on a CPU, a GPU or several ranks."""
+
     memory_plan: MemoryPlan
-    samples_on_device: bool  # it chooses tokens itself, so a step can follow without the host
+    samples_on_device: bool  # If so, a step can follow another without waiting for the host.
 
     @property
     def is_lost(self) -> bool:
-        """Whether a device that it needs has gone for good."""
+        """Whether a device that the runner needs is permanently gone."""
 
     def launch(
         self,
-        jobs: Sequence[RunnerInput],
-        copies: PageCopies = (),
+        inputs: Sequence[RunnerInput],
+        page_copies: PageCopies = (),
         previous: tuple[StepHandle, list[int]] | None = None,
         return_routing: bool = False,
     ) -> StepHandle:
-        """Copy these pages, then run. `after` replaces the ids with those of earlier draws."""
+        """Copy the pages, and then launch a step.
+
+        `previous` is an earlier step and indices into its sampled tokens. If it is given, those
+        tokens replace the inputs' token ids.
+        """
 
 
 def slices_from_lengths(lengths: Sequence[int]) -> list[slice]:
-    """Where runs of these lengths lie when they are put end to end."""
-    return [slice(end - n, end) for n, end in zip(lengths, accumulate(lengths), strict=True)]
+    """Return consecutive slices of these lengths, starting at 0."""
+    ends = accumulate(lengths)
+    return [slice(end - length, end) for length, end in zip(lengths, ends, strict=True)]
