@@ -1,9 +1,10 @@
-"""Expert parallelism for training: each rank has its own tokens, and some of the experts.
+"""The all-to-all token dispatcher, which implements expert parallelism for training.
 
-A token goes once to each rank that holds any of its choices, and comes back as the sum over those.
-With two experts on each rank, a token that chose experts (3, 0, 2) is sent as
+Each rank has its own tokens and some of the experts. A token is sent once to each rank that holds
+any of its top-k experts, and comes back as the sum over those experts. With two experts on each
+rank, a token that is routed to experts (3, 0, 2) is sent with these local expert ids:
 
-    to rank 0: (-, 0, -)        to rank 1: (1, -, 0)
+    to rank 0: (-1, 0, -1)        to rank 1: (1, -1, 0)
 """
 
 from typing import Any
@@ -17,56 +18,80 @@ from moekit.ops.interface import Ops, Routing
 
 
 class AllToAllDispatcher:
-    """A dispatcher. Each rank of the group holds `held` consecutive experts, or the last, fewer."""
+    """Dispatches tokens to their experts' ranks, runs the experts, and combines the outputs.
 
-    def __init__(self, group: dist.ProcessGroup, held: int) -> None:
-        self._group, self._held = group, held
+    Each rank of the group holds `experts_per_rank` consecutive experts. The last may hold fewer.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, experts_per_rank: int) -> None:
+        self._group = group
+        self._experts_per_rank = experts_per_rank
 
     def __call__(
-        self, experts: nn.Module, x: Tensor, ops: Ops, routing: Routing, onto: Tensor | None
+        self, experts: nn.Module, x: Tensor, ops: Ops, routing: Routing, add_to: Tensor | None
     ) -> Tensor:
-        homes = routing.ids.div(self._held, rounding_mode="floor")
-        ranks = torch.arange(self._group.size(), device=x.device)
-        is_needed = (homes == ranks[:, None, None]).any(-1)
-        targets, tokens = is_needed.nonzero(as_tuple=True)
-        leaving, arriving = is_needed.sum(1), torch.empty_like(ranks)
-        dist.all_to_all_single(arriving, leaving, group=self._group)
-        there = self._group, leaving.tolist(), arriving.tolist()
-        back = self._group, there[2], there[1]
+        group = self._group
+        expert_ranks = routing.ids.div(self._experts_per_rank, rounding_mode="floor")
+        ranks = torch.arange(group.size(), device=x.device)
+        is_sent = (expert_ranks == ranks[:, None, None]).any(-1)  # [num_ranks, num_tokens]
+        destinations, token_indices = is_sent.nonzero(as_tuple=True)
+        send_counts = is_sent.sum(1)
+        receive_counts = torch.empty_like(ranks)
+        dist.all_to_all_single(receive_counts, send_counts, group=group)
+        send_splits = send_counts.tolist()
+        receive_splits = receive_counts.tolist()
 
-        ids = torch.where(homes[tokens] == targets[:, None], routing.ids[tokens] % self._held, -1)
-        choices = torch.cat([ids.float(), routing.gates[tokens]], 1)
-        choices, rows = _AllToAllFunction.apply(*there, choices, x.index_select(0, tokens))
-        if is_idle := not len(rows):  # the experts still run, for their gradients of zero
-            rows, choices = F.pad(rows, (0, 0, 0, 1)), F.pad(choices, (0, 0, 0, 1), value=-1)
-        ids, gates = choices.chunk(2, 1)
-        y = experts(rows, ops, Routing(ids.detach().long(), gates, routing.scores))
-        (y,) = _AllToAllFunction.apply(*back, y[:0] if is_idle else y)
+        # Dispatch. The ids travel as floats, in one tensor with the gates.
+        is_at_destination = expert_ranks[token_indices] == destinations[:, None]
+        ids = torch.where(
+            is_at_destination, routing.ids[token_indices] % self._experts_per_rank, -1
+        )
+        ids_and_gates = torch.cat([ids.float(), routing.gates[token_indices]], 1)
+        ids_and_gates, hidden = _AllToAllFunction.apply(
+            group, send_splits, receive_splits, ids_and_gates, x.index_select(0, token_indices)
+        )
 
-        total = torch.zeros_like(x) if onto is None else onto.clone()
-        # A rank at a time, so that no two rows meet in one token and the order is fixed.
-        for own, part in zip(tokens.split(there[1]), y.split(there[1]), strict=True):
-            total.index_add_(0, own, part)
-        return total
+        # With no tokens, the experts run on a row of padding, so that they get zero gradients.
+        if is_idle := len(hidden) == 0:
+            hidden = F.pad(hidden, (0, 0, 0, 1))
+            ids_and_gates = F.pad(ids_and_gates, (0, 0, 0, 1), value=-1)
+        ids, gates = ids_and_gates.chunk(2, 1)
+        y = experts(hidden, ops, Routing(ids.detach().long(), gates, routing.scores))
+
+        # Combine, one rank at a time, so that no two rows add to a token at once.
+        # The order of summation is then fixed.
+        (y,) = _AllToAllFunction.apply(group, receive_splits, send_splits, y[:0] if is_idle else y)
+        output = torch.zeros_like(x) if add_to is None else add_to.clone()
+        for indices, rows in zip(
+            token_indices.split(send_splits), y.split(send_splits), strict=True
+        ):
+            output.index_add_(0, indices, rows)
+        return output
 
 
 class _AllToAllFunction(torch.autograd.Function):
-    """The rows of several tables travel at once, so that there is one wait."""
+    """A differentiable all-to-all of the rows of several tensors, which are all sent at once."""
 
     @staticmethod
     def forward(
-        ctx: Any, group: dist.ProcessGroup, leaving: list[int], arriving: list[int], *tables: Tensor
+        ctx: Any,
+        group: dist.ProcessGroup,
+        send_splits: list[int],
+        receive_splits: list[int],
+        *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
-        ctx.way_back = group, arriving, leaving
-        arrived = tuple(table.new_empty(sum(arriving), table.shape[1]) for table in tables)
-        under_way = [
-            dist.all_to_all_single(out, table.contiguous(), arriving, leaving, group, async_op=True)
-            for out, table in zip(arrived, tables, strict=True)
+        ctx.backward_args = group, receive_splits, send_splits
+        received = tuple(each.new_empty(sum(receive_splits), each.shape[1]) for each in tensors)
+        pending = [
+            dist.all_to_all_single(
+                output, tensor.contiguous(), receive_splits, send_splits, group, async_op=True
+            )
+            for output, tensor in zip(received, tensors, strict=True)
         ]
-        for work in under_way:
+        for work in pending:
             work.wait()
-        return arrived
+        return received
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *_AllToAllFunction.apply(*ctx.way_back, *gradients)
+        return None, None, None, *_AllToAllFunction.apply(*ctx.backward_args, *gradients)

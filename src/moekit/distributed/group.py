@@ -1,4 +1,4 @@
-"""The processes of one job, as torchrun describes them, and how they agree."""
+"""The process group: a rank's identity, the rendezvous, and a few collectives."""
 
 import math
 import os
@@ -26,97 +26,113 @@ DISTRIBUTED_TIMEOUT_SECONDS = 600
 
 @dataclass(frozen=True)
 class DistributedContext:
+    """This process's rank in a job. On one rank, its collectives need no process group."""
+
     rank: int = 0
     world_size: int = 1
-    local_world_size: int = 1  # on this machine, itself included
+    local_world_size: int = 1  # The number of ranks on this machine.
 
     @classmethod
     def from_environment(cls) -> "DistributedContext":
-        given = (os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-        index, count, neighbours = given
-        return (
-            cls(int(index), int(count), int(neighbours or 1)) if index and count else SINGLE_PROCESS
-        )
+        """Read the environment variables that torchrun sets."""
+        rank = os.environ.get("RANK")
+        world_size = os.environ.get("WORLD_SIZE")
+        if not (rank and world_size):
+            return SINGLE_PROCESS
+        return cls(int(rank), int(world_size), int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def set_cuda_device(self, device: str) -> None:
-        """The one of this rank's number on its machine, if GPUs are to be used."""
-        if device != "cpu" and (count := torch.cuda.device_count()):
-            if self.local_world_size > count:
+        """Make the GPU at this process's local rank the current one, if GPUs are to be used."""
+        if device != "cpu" and (num_gpus := torch.cuda.device_count()):
+            if self.local_world_size > num_gpus:
                 raise MoekitError(
-                    f"{self.local_world_size} ranks on this machine need a GPU each, and it has {count}. "
-                    "Start fewer, or add --device cpu."
+                    f"{self.local_world_size} ranks on this machine need a GPU each, and it has "
+                    f"{num_gpus}. Start fewer, or add --device cpu."
                 )
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
 
     def init_process_group(
         self,
         on_gpus: bool,
-        seconds: float,
-        meeting: str = "env://",
-        are_coming: Callable[[], bool] = lambda: True,
+        timeout_seconds: float,
+        init_method: str = "env://",
+        peers_are_alive: Callable[[], bool] = lambda: True,
     ) -> None:
-        """From here on, only the leader gives notes."""
+        """Join the default process group, and silence the console on all ranks but the main one."""
         if dist.is_initialized():
             return
         if not self.is_main:
             console.silence()
-        back_end = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
-        timeout = timedelta(seconds=seconds)
+        backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+        timeout = timedelta(seconds=timeout_seconds)
         with explain_lost_rank():
-            store, *_ = next(dist.rendezvous(meeting, self.rank, self.world_size, timeout=timeout))
-            deadline, meeting_steps = time.monotonic() + seconds, self._meet(store)
-            while (prefix := next(meeting_steps)) is None:
-                if time.monotonic() > deadline or not are_coming():
+            rendezvous = dist.rendezvous(init_method, self.rank, self.world_size, timeout=timeout)
+            store, *_ = next(rendezvous)
+            deadline = time.monotonic() + timeout_seconds
+
+            def pause() -> None:
+                if time.monotonic() > deadline or not peers_are_alive():
                     raise MoekitError(
-                        f"Not all {self.world_size} ranks came. See the others' output."
+                        f"Not all {self.world_size} ranks joined. See the others' output."
                     )
                 time.sleep(0.02)
-            fresh = dist.PrefixStore(prefix, store)
-            dist.init_process_group(back_end, None, timeout, self.world_size, self.rank, fresh)
 
-    def _meet(self, store: dist.Store) -> Iterator[str | None]:
-        """Yields until the ranks share a new name, without ever blocking a signal.
+            dist.init_process_group(
+                backend,
+                timeout=timeout,
+                world_size=self.world_size,
+                rank=self.rank,
+                store=dist.PrefixStore(self._agree_on_store_prefix(store, pause), store),
+            )
 
-        torchrun keeps its store over restarts, with the addresses of ranks that are gone. So each
-        rank asks under a name of its own, and the leader answers all with its name.
+    def _agree_on_store_prefix(self, store: dist.Store, pause: Callable[[], None]) -> str:
+        """Return a new key prefix that all ranks share. This polls, so it never blocks a signal.
+
+        torchrun keeps its store across restarts, with the addresses of ranks that are gone. Each
+        worker therefore sends a new random id, and the main rank replies to that id with its own.
         """
-        name, others = uuid.uuid4().hex, [f"asks/{index}" for index in range(1, self.world_size)]
+        own_id = uuid.uuid4().hex
         if self.is_main:
-            while store.add(f"came/{name}", 0) < len(others):
-                for question in (key for key in others if store.check([key])):
-                    store.set(f"answer/{store.get(question).decode()}", name)
-                yield None
-        else:
-            store.set(others[self.rank - 1], name)
-            while not store.check([f"answer/{name}"]):
-                yield None
-            name = store.get(f"answer/{name}").decode()
-            store.add(f"came/{name}", 1)
-        yield name
+            request_keys = [f"request/{rank}" for rank in range(1, self.world_size)]
+            while store.add(f"joined/{own_id}", 0) < len(request_keys):
+                for key in request_keys:
+                    if store.check([key]):
+                        store.set(f"reply/{store.get(key).decode()}", own_id)
+                pause()
+            return own_id
+        store.set(f"request/{self.rank}", own_id)
+        while not store.check([f"reply/{own_id}"]):
+            pause()
+        main_id = store.get(f"reply/{own_id}").decode()
+        store.add(f"joined/{main_id}", 1)
+        return main_id
 
     def barrier(self) -> None:
         self.any_rank(True)
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        """In place."""
+        """Sum a tensor over all ranks in place, and return it."""
         if self.world_size > 1:
             dist.all_reduce(values)
         return values
 
     def any_rank(self, condition: bool) -> bool:
+        """Return whether the condition holds on any rank."""
         return bool(self.all_reduce(torch.tensor(int(condition))))
 
     def all_gather(self, value: T) -> list[T]:
+        """Return every rank's value, which may be any object that can be pickled."""
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def broadcast(self, value: T) -> T:
+        """Return the main rank's value."""
         return self.all_gather(value)[0]
 
 
@@ -125,26 +141,34 @@ SINGLE_PROCESS = DistributedContext()
 
 @contextmanager
 def explain_lost_rank() -> Iterator[None]:
+    """Turn a communication error from torch, gloo or NCCL into a one-line `MoekitError`."""
     try:
         yield
     except RuntimeError as error:
-        text = str(error).partition("\n")[0]
-        if not isinstance(error, dist.DistError) and not re.search("gloo|nccl", text, re.I):
+        first_line, _, _ = str(error).partition("\n")
+        if not isinstance(error, dist.DistError) and not re.search("gloo|nccl", first_line, re.I):
             raise
-        cause = re.sub(r"\[\S+:\d+\] ?", "", text).partition(". ")[0].rstrip(".")
+        without_location = re.sub(r"\[\S+:\d+\] ?", "", first_line)
+        cause = without_location.partition(". ")[0].rstrip(".")
         raise MoekitError(
             f"Lost contact with another rank ({cause}). See its own output, and start again."
         ) from error
 
 
-def build_device_mesh(shape: tuple[int, int], device_type: str, seconds: float) -> DeviceMesh:
-    """The ranks as `[neighbours, others]`. `init_device_mesh` would not keep to the timeout."""
-    grid = torch.arange(math.prod(shape)).view(shape[::-1]).T
-    groups = [
-        dist.new_subgroups_by_enumeration(lines.tolist(), timedelta(seconds=seconds))[0]
-        for lines in (grid.T, grid)
-    ]
-    return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=("neighbours", "others"))
+def build_device_mesh(
+    shape: tuple[int, int], device_type: str, timeout_seconds: float
+) -> DeviceMesh:
+    """Return a mesh with the axes `inner` and `outer`. Ranks are consecutive along `inner`.
+
+    torch's `init_device_mesh` would not apply the timeout to the mesh's groups.
+    """
+    ranks = torch.arange(math.prod(shape)).view(shape[::-1]).T
+    timeout = timedelta(seconds=timeout_seconds)
+    inner_group, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), timeout)
+    outer_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)
+    return DeviceMesh.from_group(
+        [inner_group, outer_group], device_type, ranks, mesh_dim_names=("inner", "outer")
+    )
 
 
 def destroy_process_group() -> None:

@@ -1,4 +1,4 @@
-"""How a model that is being trained lies on the ranks. This is the case of one; see `mesh.py`."""
+"""The parallelism strategy for training in one process. `fsdp.py` extends it to several ranks."""
 
 from collections.abc import Mapping
 
@@ -11,29 +11,32 @@ from moekit.model.transformer import Transformer, parameter_specs_with_lora
 
 
 class SingleDevice:
-    dist_context, shard_spec = SINGLE_PROCESS, ShardSpec()
+    """The interface through which training reaches sharded parameters. Here, none is sharded."""
+
+    dist_context = SINGLE_PROCESS
+    shard_spec = ShardSpec()
 
     def parallelize(self, model: Transformer, device: torch.device) -> None:
-        """Its parameters are those of this rank's `share`, and need hold no values yet."""
+        """Shard a model that was built for `shard_spec`. Its parameters need no values yet."""
         self.parameters: Mapping[str, nn.Parameter] = dict(model.named_parameters())
         self.specs = parameter_specs_with_lora(model)
 
     def to_local(self, tensor: Tensor) -> Tensor:
-        """This rank's part of a parameter or of its gradient."""
+        """Return this rank's shard of a parameter or of a gradient."""
         return tensor.detach()
 
     def get_shard_offset(self, name: str) -> tuple[int, int]:
-        """The matrix and the row at which that part begins."""
+        """Return the matrix and the row at which this rank's shard of a parameter begins."""
         return 0, 0
 
     def to_dtensor(self, name: str, local: Tensor) -> Tensor:
-        """A tensor of the parameter's whole shape, from the parts that the ranks have of it."""
+        """Wrap a tensor that is sharded like this parameter, so that it has the unsharded shape."""
         return local
 
     def gather_parameter(self, name: str) -> Tensor:
-        """All ranks must ask, and in the same order."""
+        """Return a whole parameter. All ranks must call this, with the names in the same order."""
         return self.parameters[name].detach()
 
     def compute_grad_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        """From the local parts, which it first completes where ranks hold copies."""
+        """Return the global norm from the local shards, after summing any replicated gradients."""
         return torch.nn.utils.get_total_norm(gradients.values())
