@@ -1,7 +1,7 @@
-"""Compile the GPU kernels for a chip that need not be here, and list what each one uses.
+"""Compile the Triton kernels for a GPU architecture, and print each one's resource usage as JSON.
 
-Steps of models at their true shapes run on tensors without memory, and each launch only compiles.
-The sizes reach every tile in the tables.
+No GPU is needed. Models run at their true shapes on meta tensors, and each launch only compiles its
+kernel. The batch sizes are chosen to reach every GEMM config in the tables.
 """
 
 import argparse
@@ -11,171 +11,202 @@ import subprocess
 import tempfile
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 import triton
-from shapes import SHAPES, TUNED
+from shapes import SHAPES, TUNED_SHAPES
 from triton.backends.compiler import GPUTarget
 
+from moekit.backends.cuda.backend import CudaBackend
 from moekit.backends.cuda.device import Gpu
-from moekit.backends.cuda.kernels.kv_cache import get_kv_cache_shape
-from moekit.backends.cuda.kernels.sampling import sample_batch
 from moekit.backends.cuda.ops import CudaOps
 from moekit.backends.cuda.train import CudaTrainingOps
-from moekit.backends.cuda.weights import FLOAT_DTYPES, CudaWeight, allocate_weights
-from moekit.checkpoint.formats import get_quant_types
+from moekit.backends.cuda.weights import STORAGE_DTYPES, CudaWeight, allocate_weight
 from moekit.checkpoint.load import build_model
+from moekit.checkpoint.quant_config import get_quant_types
 from moekit.config import ModelConfig
+from moekit.engine.runners.gpu_sampler import sample_batch
 from moekit.engine.sampling import Sampler, SamplingParams
+from moekit.model.transformer import parameter_specs
 from moekit.ops.batch import Batch, Chunk, RoutingOverride
 from moekit.ops.interface import ExpertWeights, LoraWeights
-from moekit.quant import QUANT_BITS
+from moekit.ops.specs import RouterSpec
+from moekit.quant.formats import BLOCK_FORMATS
 
 META = torch.device("meta")
-MULTIPROCESSORS = {80: 108, 86: 84, 89: 128, 90: 132}
+NUM_SMS = {80: 108, 86: 84, 89: 128, 90: 132}
+REPORTED_CONSTANTS = ("N", "K", "BITS", "BLOCK_M", "BLOCK_N", "BLOCK_K", "BLOCK_Q")
+REPORTED_INSTRUCTIONS = ("wgmma", "mma.sync", "dp4a", "cp.async.bulk.tensor", "cp.async.cg")
 
 
-class Absent(Gpu):
+class MetaGpu(Gpu):
+    """A GPU whose tensors have no memory."""
+
     def upload(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(META)
 
-    def torch_compile(self, function: object) -> object:
+    def torch_compile(self, function: Any) -> Any:
         return function
 
 
-def compile_only(architecture: int) -> tuple[Gpu, dict[str, object]]:
-    """From now on a launch compiles its kernel into the returned dict, and does not run it."""
+class Launch(NamedTuple):
+    name: str
+    constants: dict[str, int]
+    kernel: Any
+
+
+def patch_triton_to_compile_only(architecture: int) -> dict[str, Launch]:
+    """Make each later launch compile its kernel without running it. Return them by their hashes."""
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    compiled, run = {}, triton.JITFunction.run
+    launches: dict[str, Launch] = {}
+    run = triton.JITFunction.run
 
-    def warm_up(self: triton.JITFunction, *arguments: object, **options: object) -> None:
-        kernel = run(self, *arguments, **options | {"warmup": True})
-        shown = {
-            k: v
-            for k, v in options.items()
-            if k in ("ROWS", "WIDTH", "BITS", "M", "N", "K", "QUERIES")
-        }
-        kernel.label = f"{self.__module__.rpartition('.')[2]}.{kernel.name}", shown
-        compiled.setdefault(kernel.hash, kernel)
+    def compile_only(self: triton.JITFunction, *args: Any, **kwargs: Any) -> None:
+        kernel = run(self, *args, **kwargs | {"warmup": True})
+        module = self.__module__.rpartition(".")[2]
+        constants = {name: kwargs[name] for name in REPORTED_CONSTANTS if name in kwargs}
+        launches.setdefault(kernel.hash, Launch(f"{module}.{kernel.name}", constants, kernel))
 
-    triton.JITFunction.run = warm_up
-    capability = divmod(architecture, 10)
-    return Absent(META, "absent", capability, MULTIPROCESSORS[architecture]), compiled
+    triton.JITFunction.run = compile_only
+    return launches
 
 
-def step(gpu: Gpu, config: ModelConfig, weights: str, tokens: int, streams: int = 1) -> None:
+def inference_step(
+    gpu: Gpu, config: ModelConfig, quant_type: str, query_len: int, num_seqs: int
+) -> None:
+    """Run the dense layers and one MoE layer, and then sample."""
     config = replace(config, num_layers=1 + len(config.dense_layers))
-    kinds = get_quant_types(config, weights.removesuffix("m"))
-    kinds = {name: weights if kind == "q4" else kind for name, kind in kinds.items()}
-    model = build_model(config, allocate_weights(config, kinds, META))
-    dtype = torch.float32 if weights == "f32" else torch.bfloat16
-    shape = get_kv_cache_shape(64, config.num_layers, config.num_kv_heads, config.head_dim)
-    batch = Batch.from_chunks(
-        [Chunk([0] * tokens, 0, [0])] * streams, torch.empty(shape, dtype=dtype, device=META)
+    # Only a checkpoint can ask for `q4_1`, so it takes the place of `q4` here.
+    weight_format = "q4" if quant_type == "q4_1" else quant_type
+    quant_types = {
+        name: quant_type if default == "q4" else default
+        for name, default in get_quant_types(config, weight_format).items()
+    }
+    backend = CudaBackend(
+        gpu=gpu, config=config, weight_format=weight_format, quant_types=quant_types, num_threads=1
     )
-    indices = {name: v.to(META) for name, v in vars(batch).items() if v is not None}
-    rules = torch.empty(
-        1, config.num_layers, 1 + config.num_experts, dtype=torch.uint8, device=META
-    )
-    steering = RoutingOverride(rules, indices["input_ids"], config.top_k) if streams == 16 else None
-    batch = Batch(**indices | {"logits_indices": None}, routing_override=steering)
+    weights = {
+        name: allocate_weight(spec, quant_types[name], META)
+        for name, spec in parameter_specs(config).items()
+    }
+    model = build_model(config, weights)
+
+    host_batch = Batch.from_chunks([Chunk([0] * query_len, 0, [0])] * num_seqs)
+    indices = {name: t.to(META) for name, t in vars(host_batch).items() if t is not None}
+    batch = Batch(**indices, kv_cache=backend.allocate_kv_cache(64))
+    override = None
+    if num_seqs == 16:  # One size is enough to compile routing with an override.
+        shape = (1, config.num_layers, 1 + config.num_experts)
+        rules = torch.empty(shape, dtype=torch.uint8, device=META)
+        override = RoutingOverride(rules, batch.input_ids, config.top_k)
+    batch = replace(batch, logits_indices=None, routing_override=override)
+    # Decoding is compiled as it is in a CUDA graph, where some rows may be padding.
+    num_actual_tokens = batch.cu_seqlens[:1] if query_len == 1 else None
     with torch.no_grad():
-        logits = model(
-            batch, CudaOps(gpu, dtype, tokens, batch.cu_seqlens[:1] if tokens == 1 else None)
-        )
-    for options in (SamplingParams(), SamplingParams(top_p=0.9)):
-        sample_batch(gpu, logits[:1], [Sampler(options, []).get_metadata()])
+        logits = model(batch, CudaOps(gpu, backend.dtype, query_len, num_actual_tokens))
+    for params in (SamplingParams(), SamplingParams(top_p=0.9)):
+        sample_batch(gpu, logits[:1], [Sampler(params, []).get_metadata()])
 
 
-def adapted_experts(gpu: Gpu, c: ModelConfig, weights: str, tokens: int, rank: int = 64) -> None:
-    """The experts under a LoRA adapter, whose factors are floats whatever the weights are."""
-
-    def stack(kind: str, outputs: int, inputs: int, swiglu: bool = False) -> CudaWeight:
-        return CudaWeight.empty(kind, (c.num_experts, outputs, inputs), META, swiglu, False)
-
-    floats = "f32" if weights == "f32" else "bf16"
-    ops = CudaOps(gpu, FLOAT_DTYPES[floats])
-    gate_up = stack(weights, c.moe_intermediate_size, c.hidden_size, swiglu=True)
-    down = stack(weights, c.hidden_size, c.moe_intermediate_size)
-    factors = [
-        LoraWeights(stack(floats, rank, each.shape[-1]), stack(floats, each.rows, rank))
-        for each in (gate_up, down)
-    ]
-    x = torch.empty(tokens, c.hidden_size, dtype=ops.dtype, device=META)
-    routing = ops.route(
-        x, torch.empty(c.num_experts, c.hidden_size, device=META), c.top_k, "softmax", True
+def empty_experts(config: ModelConfig, quant_type: str) -> tuple[CudaWeight, CudaWeight]:
+    num_experts, hidden_size = config.num_experts, config.hidden_size
+    intermediate_size = config.moe_intermediate_size
+    return (
+        CudaWeight.empty(quant_type, (num_experts, intermediate_size, hidden_size), META, True),
+        CudaWeight.empty(quant_type, (num_experts, hidden_size, intermediate_size), META),
     )
-    ops.experts(x, ExpertWeights(gate_up, gate_up, down, None, *factors), routing)
 
 
-def training_step(gpu: Gpu, c: ModelConfig, weights: str, tokens: int) -> None:
-    """The experts, forward and backward: under an adapter if they are blocks, and else trained."""
+def experts_with_lora(
+    gpu: Gpu, config: ModelConfig, quant_type: str, num_tokens: int, lora_rank: int = 64
+) -> None:
+    """Run the experts with LoRA weights, which are floats whatever the base weights are."""
+    float_type = "f32" if quant_type == "f32" else "bf16"
+    ops = CudaOps(gpu, STORAGE_DTYPES[float_type])
 
-    def trained(*shape: int) -> torch.Tensor:
-        return torch.empty(c.num_experts, *shape, device=META, requires_grad=True)
-
-    ops = CudaTrainingOps(gpu, torch.float32 if weights == "f32" else torch.bfloat16)
-    first, last = (
-        (2 * c.moe_intermediate_size, c.hidden_size),
-        (c.hidden_size, c.moe_intermediate_size),
-    )
-    gate_up, down, factors = trained(*first), trained(*last), []
-    if weights in QUANT_BITS:
-        gate_up = CudaWeight.empty(
-            weights, (c.num_experts, c.moe_intermediate_size, c.hidden_size), META, True, False
+    def empty_lora(weight: CudaWeight) -> LoraWeights:
+        return LoraWeights(
+            CudaWeight.empty(float_type, (config.num_experts, lora_rank, weight.shape[-1]), META),
+            CudaWeight.empty(float_type, (config.num_experts, weight.num_rows, lora_rank), META),
         )
-        down = CudaWeight.empty(weights, (c.num_experts, *last), META, False, False)
-        factors = [
-            LoraWeights(trained(8, width), trained(rows, 8)) for rows, width in (first, last)
-        ]
-    x = torch.empty(tokens, c.hidden_size, dtype=ops.dtype, device=META, requires_grad=True)
-    routing = ops.route(x, trained(c.hidden_size), c.top_k, "softmax", True)
-    ops.experts(x, ExpertWeights(gate_up, gate_up, down, None, *factors), routing).sum().backward()
+
+    gate_up, down = empty_experts(config, quant_type)
+    weights = ExpertWeights(gate_up, down, None, empty_lora(gate_up), empty_lora(down))
+    x = torch.empty(num_tokens, config.hidden_size, dtype=ops.dtype, device=META)
+    router = torch.empty(config.num_experts, config.hidden_size, device=META)
+    ops.experts(x, weights, ops.route(x, router, RouterSpec(config.top_k)))
 
 
-def usage(kernel: object) -> dict[str, object]:
+def training_step(gpu: Gpu, config: ModelConfig, quant_type: str, num_tokens: int) -> None:
+    """Run the experts forward and backward. Quantised ones train LoRA, and floats train in full."""
+
+    def trainable(*shape: int) -> torch.Tensor:
+        return torch.empty(config.num_experts, *shape, device=META, requires_grad=True)
+
+    hidden_size, intermediate_size = config.hidden_size, config.moe_intermediate_size
+    if quant_type in BLOCK_FORMATS:
+        gate_up, down = empty_experts(config, quant_type)
+        gate_up_lora = LoraWeights(trainable(8, hidden_size), trainable(2 * intermediate_size, 8))
+        down_lora = LoraWeights(trainable(8, intermediate_size), trainable(hidden_size, 8))
+        weights = ExpertWeights(gate_up, down, None, gate_up_lora, down_lora)
+    else:
+        weights = ExpertWeights(
+            trainable(2 * intermediate_size, hidden_size), trainable(hidden_size, intermediate_size)
+        )
+    ops = CudaTrainingOps(gpu, torch.float32 if quant_type == "f32" else torch.bfloat16)
+    x = torch.empty(num_tokens, hidden_size, dtype=ops.dtype, device=META, requires_grad=True)
+    routing = ops.route(x, trainable(hidden_size), RouterSpec(config.top_k))
+    ops.experts(x, weights, routing).sum().backward()
+
+
+def get_resource_usage(launch: Launch) -> dict[str, object]:
+    """`overlaps` says whether an asynchronous dot may run on into the next iteration."""
+    kernel = launch.kernel
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
-    features = ("wgmma", "mma.sync", "dp4a", "cp.async.bulk.tensor", "cp.async.cg")
+    registers, stack_bytes = re.findall(r"REG:(\d+) STACK:(\d+)", report)[0]
     return {
-        "kernel": kernel.label[0],
-        "sizes": kernel.label[1],
+        "kernel": launch.name,
+        "sizes": launch.constants,
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
-        "registers": registers,
-        "spilled": stack,
+        "registers": int(registers),
+        "spilled": int(stack_bytes),
         "overlaps": bool(re.search(r"pendings = [1-9]", kernel.asm["ttgir"])),
-        "uses": [feature for feature in features if feature in kernel.asm["ptx"]],
+        "uses": [name for name in REPORTED_INSTRUCTIONS if name in kernel.asm["ptx"]],
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("architecture", type=int, choices=MULTIPROCESSORS)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=TUNED)
-    parser.add_argument("--weights", nargs="+", default=["bf16", "q8", "q4", "q4m", "fp8", "f32"])
+    parser.add_argument("architecture", type=int, choices=NUM_SMS, help="such as 90 for sm_90")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=TUNED_SHAPES)
+    parser.add_argument("--weights", nargs="+", default=["bf16", "q8", "q4", "q4_1", "fp8", "f32"])
     args = parser.parse_args()
-    gpu, compiled = compile_only(args.architecture)
+    launches = patch_triton_to_compile_only(args.architecture)
+    gpu = MetaGpu(META, "meta", divmod(args.architecture, 10), NUM_SMS[args.architecture])
     for shape in args.shapes:
-        for weights in args.weights:
-            if weights != "fp8" or gpu.has_fp8:
-                for tokens, streams in ((1, 1), (1, 16), (1, 64), (512, 1), (4096, 1)):
-                    step(gpu, SHAPES[shape], weights, tokens, streams)
-                for tokens in (16, 128, 4096):
-                    adapted_experts(gpu, SHAPES[shape], weights, tokens)
-            for tokens in (32, 128, 8192) if weights != "fp8" else ():
-                training_step(gpu, SHAPES[shape], weights, tokens)
-    for kernel in compiled.values():
-        print(json.dumps(usage(kernel)))
+        config = SHAPES[shape]
+        for quant_type in args.weights:
+            if quant_type != "fp8" or gpu.has_fp8:
+                for query_len, num_seqs in ((1, 1), (1, 16), (1, 64), (512, 1), (4096, 1)):
+                    inference_step(gpu, config, quant_type, query_len, num_seqs)
+                for num_tokens in (16, 128, 4096):
+                    experts_with_lora(gpu, config, quant_type, num_tokens)
+            if quant_type != "fp8":
+                for num_tokens in (32, 128, 8192):
+                    training_step(gpu, config, quant_type, num_tokens)
+    for launch in launches.values():
+        print(json.dumps(get_resource_usage(launch)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The true shapes of the models that the benchmarks use."""
+"""The configs of the real models whose shapes the benchmarks use with random weights."""
 
 from moekit.config import ModelConfig
 
@@ -37,5 +37,5 @@ SHAPES = {
     ),
 }  # fmt: skip
 
-TUNED = ["mixtral", "deepseek", "granite"]
-"""Those that the kernels were tuned on."""
+TUNED_SHAPES = ["mixtral", "deepseek", "granite"]
+"""The shapes for which the kernels were tuned."""

@@ -1,4 +1,4 @@
-"""Experts from disk give the logits of experts in memory."""
+"""Expert offload to disk gives the same logits as keeping every expert in memory."""
 
 import json
 import os
@@ -15,32 +15,34 @@ import moekit
 from moekit import MoekitError
 from moekit.backends.offload.disk import SECTOR_SIZE, DiskExpertCache, LayerExtent
 from moekit.backends.offload.policy import EvictionPolicy, ExpertPrefetcher
-from moekit.checkpoint.families import read_config
+from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.resolve import resolve_source
 from moekit.engine.args import EngineArgs
 from moekit.engine.memory import MemoryPlan
+from moekit.ops import PAGE_SIZE
 from moekit.utils import hardware
 
-CONTEXT, IDS = 256, tokens(150)
+CONTEXT = 256
+IDS = tokens(150)
 
 
-def budget(folder, weights, slots):
-    """For the always-on weights, the cache, and so many experts."""
-    p = MemoryPlan(
-        read_config(resolve_source(folder)), EngineArgs(), weights, None, 0, offloads_experts=True
-    )
-    return p.min_weight_bytes + CONTEXT // 64 * p.page_bytes + (slots - 1) * p.slot_bytes
+def memory_budget(folder, weights, num_slots):
+    """Return the bytes for the resident weights, the KV cache, and this many experts."""
+    config = read_config(resolve_source(folder))
+    plan = MemoryPlan(config, EngineArgs(), weights, None, 0, offloads_experts=True)
+    kv_cache_bytes = CONTEXT // PAGE_SIZE * plan.backend.page_bytes
+    return plan.min_weight_bytes + kv_cache_bytes + (num_slots - 1) * plan.backend.expert_slot_bytes
 
 
-def paged(folder, weights, slots, **options):
-    memory = budget(folder, weights, slots)
+def load_offloaded(folder, weights, num_slots, **options):
+    memory = memory_budget(folder, weights, num_slots)
     llm = moekit.load(folder, weights, context=CONTEXT, memory=memory, **options)
-    assert llm.engine.runner.memory_plan.num_slots == slots
+    assert llm.engine.runner.memory_plan.num_slots == num_slots
     return llm
 
 
 @pytest.mark.parametrize(
-    ("family", "weights", "slots"),
+    ("family", "weights", "num_slots"),
     [
         ("mixtral", "q8", 1),
         ("mixtral", "q4", 8),
@@ -49,19 +51,21 @@ def paged(folder, weights, slots, **options):
         ("olmoe", "q4", 30),
     ],
 )
-def test_paged_equals_resident(small, family, weights, slots):
+def test_offloaded_equals_resident(small, family, weights, num_slots):
     folder = small(family, **{"num_hidden_layers": 6} if family == "olmoe" else {}).folder
     resident = moekit.load(folder, weights)
-    llm = paged(folder, weights, slots, step_tokens=64)
+    llm = load_offloaded(folder, weights, num_slots, step_tokens=64)
     assert torch.equal(llm.logits(IDS), resident.logits(IDS))
-    prompts, options = [IDS[:9], IDS[50:70]], {"max_tokens": 30, "seed": 1, "experts_per_token": 4}
-    ours, theirs = (each.generate(prompts, **options) for each in (llm, resident))
-    assert [done.token_ids for done in ours] == [done.token_ids for done in theirs]
-    assert llm.paging["misses"] > 0 == resident.paging["misses"]
+    prompts = [IDS[:9], IDS[50:70]]
+    options = {"max_tokens": 30, "seed": 1, "experts_per_token": 4}
+    actual, expected = (each.generate(prompts, **options) for each in (llm, resident))
+    assert [done.token_ids for done in actual] == [done.token_ids for done in expected]
+    assert llm.paging["misses"] > 0
+    assert resident.paging["misses"] == 0
 
 
 def test_a_chunk_reads_each_expert_once(small):
-    llm = paged(small().folder, "q8", 2)
+    llm = load_offloaded(small().folder, "q8", 2)
     llm.logits(IDS)
     assert llm.paging == {"hits": 0, "misses": 16}
 
@@ -69,12 +73,12 @@ def test_a_chunk_reads_each_expert_once(small):
 def test_an_adapter_stays_with_its_expert(talker, tmp_path):
     pairs = [{"prompt": "Hi", "completion": "Hello there"}] * 4
     moekit.sft(pairs, tmp_path / "tuned", model=talker.folder, steps=2, lr=1e-2, held_out=0)
-    tuned = paged(talker.folder, "q8", 3, adapter=tmp_path / "tuned").logits(IDS)
+    tuned = load_offloaded(talker.folder, "q8", 3, adapter=tmp_path / "tuned").logits(IDS)
     assert torch.equal(tuned, moekit.load(tmp_path / "tuned").logits(IDS))
     assert not torch.equal(tuned, moekit.load(talker.folder).logits(IDS))
 
 
-def test_a_small_machine_pages_by_default(small, monkeypatch):
+def test_a_small_machine_offloads_by_default(small, monkeypatch):
     folder = small(num_local_experts=64).folder
     expected = moekit.load(folder).logits(IDS)
     monkeypatch.setattr(hardware, "available_memory", lambda: 2_500_000)
@@ -85,11 +89,12 @@ def test_a_small_machine_pages_by_default(small, monkeypatch):
 
 @pytest.mark.slow
 def test_info_and_bench_under_a_budget(talker):
-    options = "-m", talker.folder, "--memory", budget(talker.folder, "q8", 4), "--context", CONTEXT
-    facts = json.loads(succeed("info", *options, "--json").stdout)
-    assert [place["where"] for place in facts["places"]] == ["memory", "memory", "disk", "memory"]
-    assert 3 * facts["places"][1]["bytes"] == facts["places"][2]["bytes"]
-    assert facts["expected_tokens_per_second"]["decode"] > 0
+    memory = memory_budget(talker.folder, "q8", 4)
+    options = "-m", talker.folder, "--memory", memory, "--context", CONTEXT
+    info = json.loads(succeed("info", *options, "--json").stdout)
+    assert [place["where"] for place in info["places"]] == ["memory", "memory", "disk", "memory"]
+    assert 3 * info["places"][1]["bytes"] == info["places"][2]["bytes"]
+    assert info["expected_tokens_per_second"]["decode"] > 0
     measured = json.loads(succeed("bench", *options, "--random", "--repeats", 1, "--json").stdout)
     assert 0 < measured["results"][0]["hit_rate"] < 1
     assert "the budget is 1 MB" in refuse("generate", "a", "-m", talker.folder, "--memory", "1MB")
@@ -97,36 +102,40 @@ def test_info_and_bench_under_a_budget(talker):
 
 
 @pytest.fixture(scope="module")
-def records(tmp_path_factory):
-    """Three layers of five experts, each filled with its number."""
-    path = tmp_path_factory.mktemp("store") / "experts"
+def expert_file(tmp_path_factory):
+    """A file and its extents: three layers of five experts, each filled with its own number."""
+    path = tmp_path_factory.mktemp("offload") / "experts"
     np.arange(15, dtype=np.uint8).repeat(SECTOR_SIZE).tofile(path)
     return path, [LayerExtent(5 * layer * SECTOR_SIZE, SECTOR_SIZE) for layer in range(3)]
 
 
 @given(
-    slots=st.integers(1, 15),
+    num_slots=st.integers(1, 15),
     steps=st.lists(st.dictionaries(st.integers(0, 4), st.integers(1, 200)), max_size=30),
 )
-def test_every_expert_arrives_once_and_whole(records, slots, steps):
-    random = np.random.default_rng(slots)
-    foresight = ExpertPrefetcher(random.normal(size=(3, 5, 4)), np.ones((3, 4)), 2)
-    store = DiskExpertCache(*records, EvictionPolicy(3, 5, 2, slots), foresight)
-    for index, rows in enumerate(steps):
-        layer, seen = index % 3, []
-        for wave in store.fetch(layer, rows, random.normal(size=(1 + index % 2, 4))):
-            seen += wave
-            held = store.slot_buffer[store.policy.slot_table[layer, wave]]
-            assert (5 * layer + np.array(wave) == held.T).all()
-        assert sorted(seen) == sorted(rows)
+def test_every_expert_arrives_once_and_whole(expert_file, num_slots, steps):
+    rng = np.random.default_rng(num_slots)
+    prefetcher = ExpertPrefetcher(rng.normal(size=(3, 5, 4)), np.ones((3, 4)), top_k=2)
+    cache = DiskExpertCache(*expert_file, EvictionPolicy(3, 5, 2, num_slots), prefetcher)
+    for index, token_counts in enumerate(steps):
+        layer = index % 3
+        seen = []
+        for experts in cache.fetch(layer, token_counts, rng.normal(size=(1 + index % 2, 4))):
+            seen += experts
+            contents = cache.slot_buffer[cache.policy.slot_table[layer, experts]]
+            assert (5 * layer + np.array(experts) == contents.T).all()
+        assert sorted(seen) == sorted(token_counts)
 
 
-def test_a_failed_read_is_reported_and_never_used(records, tmp_path):
-    (path := tmp_path / "experts").write_bytes(data := records[0].read_bytes())
-    store = DiskExpertCache(path, records[1], EvictionPolicy(3, 5, 2, 4))
+def test_a_failed_read_is_reported_and_never_used(expert_file, tmp_path):
+    original, extents = expert_file
+    data = original.read_bytes()
+    path = tmp_path / "experts"
+    path.write_bytes(data)
+    cache = DiskExpertCache(path, extents, EvictionPolicy(3, 5, 2, 4))
     os.truncate(path, 6 * SECTOR_SIZE)
     with pytest.raises(MoekitError, match="cut off"):
-        list(store.fetch(1, {0: 1, 1: 1, 2: 1}, np.ones((1, 4))))
+        list(cache.fetch(1, {0: 1, 1: 1, 2: 1}, np.ones((1, 4))))
     path.write_bytes(data)
-    list(store.fetch(1, {2: 1}, np.ones((1, 4))))
-    assert (store.slot_buffer[store.policy.slot_table[1, 2]] == 7).all()
+    list(cache.fetch(1, {2: 1}, np.ones((1, 4))))
+    assert (cache.slot_buffer[cache.policy.slot_table[1, 2]] == 7).all()

@@ -11,26 +11,26 @@ pytest.importorskip("triton")
 
 
 @pytest.fixture(scope="session")
-def chips():
-    """One with Hopper's descriptors and tiles, if possible, and one with plain loads."""
+def gpus():
+    """A GPU with Hopper's TMA descriptors and configs if possible, and one with plain loads."""
     if torch.cuda.is_available():
         gpu = find_gpu(None)
         return gpu, replace(gpu, capability=min(gpu.capability, ADA))
     import interpreter
 
-    interpreter.complete()
-    return interpreter.chip(HOPPER), interpreter.chip(ADA)
+    interpreter.patch_interpreter()
+    return interpreter.make_gpu(HOPPER), interpreter.make_gpu(ADA)
 
 
 @pytest.fixture
-def gpu(chips, monkeypatch):
-    """Loading finds it. Fresh tensors hold NaN, to expose a read of what was never written."""
-    monkeypatch.setattr("moekit.engine.memory.find_gpu", lambda index: chips[0])
+def gpu(gpus, monkeypatch):
+    """The GPU that loading finds. New tensors hold NaN, to expose reads of uninitialised memory."""
+    monkeypatch.setattr("moekit.engine.memory.find_gpu", lambda index: gpus[0])
     torch.use_deterministic_algorithms(True, warn_only=True)
-    yield chips[0]
+    yield gpus[0]
     torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(params=["descriptors", "plain loads"])
-def each_gpu(request, gpu, chips):
-    return chips[request.param == "plain loads"]
+def each_gpu(request, gpu, gpus):
+    return gpus[0] if request.param == "descriptors" else gpus[1]

@@ -1,8 +1,7 @@
-"""A stand-in for a GPU: Triton's interpreter, with the pieces that it lacks."""
+"""A stand-in for a GPU: Triton's interpreter, patched to support bf16, fp8 and inline PTX."""
 
 import contextlib
 import re
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,15 +12,18 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from moekit.backends.cuda.device import Gpu
 
-NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
+NARROW_FLOATS = {
+    tl.bfloat16: (torch.bfloat16, np.uint16),
+    tl.float8e4nv: (torch.float8_e4m3fn, np.uint8),
+}
+"""For each narrow float type, torch's type and the integer type that holds its bits."""
 
 
-@dataclass(frozen=True)
-class Interpreted(Gpu):
-    memory: int = 4 * 2**30
+class InterpretedGpu(Gpu):
+    """A `Gpu` whose tensors are on the CPU."""
 
     def get_free_memory(self):
-        return self.memory
+        return 4 * 2**30
 
     def device_guard(self):
         return contextlib.nullcontext()
@@ -37,41 +39,42 @@ class Interpreted(Gpu):
         return function
 
     def capture_graph(self, step):
-        """As with a graph, every replay has the same arguments and writes to the same place."""
+        """As with a CUDA graph, every replay has the same arguments and output buffers."""
         results = step()
         return lambda: tuple(old.copy_(new) for old, new in zip(results, step(), strict=True))
 
 
-def chip(capability, multiprocessors=2, device="cpu", **options):
-    return Interpreted(torch.device(device), "a stand-in", capability, multiprocessors, **options)
+def make_gpu(capability):
+    return InterpretedGpu(torch.device("cpu"), "a stand-in", capability, num_sms=2)
 
 
-def _widened(handle):
+def _to_float32(handle):
     """The interpreter holds narrow floats as their bits, and would multiply those."""
-    if handle.dtype.scalar not in NARROW:
+    if handle.dtype.scalar not in NARROW_FLOATS:
         return handle
-    dtype, bits = NARROW[handle.dtype.scalar]
+    dtype, bits = NARROW_FLOATS[handle.dtype.scalar]
     values = torch.from_numpy(np.array(handle.data).view(bits)).view(dtype)
     return TensorHandle(values.float().numpy(), tl.float32)
 
 
 def _cast(self, source, target, rounding=None):
-    values = _widened(source).data
-    if target.scalar not in NARROW:
+    values = _to_float32(source).data
+    if target.scalar not in NARROW_FLOATS:
         return TensorHandle(values.astype(interpreter._get_np_dtype(target)), target.scalar)
-    dtype, bits = NARROW[target.scalar]
+    dtype, bits = NARROW_FLOATS[target.scalar]
     rounded = torch.from_numpy(np.array(values, np.float32)).to(dtype)
     return TensorHandle(rounded.view(getattr(torch, bits.__name__)).numpy(), target.scalar)
 
 
-def _dot(self, a, b, sums, *_):
+def _dot(self, a, b, acc, *_):
     assert a.dtype.scalar == b.dtype.scalar
-    return TensorHandle(_widened(a).data @ _widened(b).data + sums.data, sums.dtype.scalar)
+    result = _to_float32(a).data @ _to_float32(b).data + acc.data
+    return TensorHandle(result, acc.dtype.scalar)
 
 
-def _arithmetic(self, a, b, operation, original=InterpreterBuilder.binary_op):
-    result = original(self, _widened(a), _widened(b), operation)
-    return _cast(self, result, a.dtype) if a.dtype.scalar in NARROW else result
+def _binary_op(self, a, b, operation, original=InterpreterBuilder.binary_op):
+    result = original(self, _to_float32(a), _to_float32(b), operation)
+    return _cast(self, result, a.dtype) if a.dtype.scalar in NARROW_FLOATS else result
 
 
 def _lop3(a, b, c, table):
@@ -80,7 +83,7 @@ def _lop3(a, b, c, table):
     return sum((a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in rows)
 
 
-def _fma_pairs(*words):
+def _fma_bf16x2(*words):
     a, b, c = (
         torch.from_numpy(np.array(x)[..., None].view(np.int16)).view(torch.bfloat16).double()
         for x in words
@@ -93,11 +96,11 @@ def _dp4a(a, b, c):
     return (a * b).sum(-1, dtype=np.int32).view(np.uint32) + c
 
 
-PTX = {"mov.b32": np.copy, "lop3.b32": _lop3, "fma.rn.bf16x2": _fma_pairs, "dp4a.s32.s32": _dp4a}
+PTX = {"mov.b32": np.copy, "lop3.b32": _lop3, "fma.rn.bf16x2": _fma_bf16x2, "dp4a.s32.s32": _dp4a}
 
 
-def _assembly(self, text, constraints, operands, *_):
-    """Runs the kernels' PTX itself."""
+def _inline_asm(self, text, constraints, operands, *_):
+    """Interpret the kernels' own PTX text, one instruction at a time."""
     words = (np.ascontiguousarray(operand.data).view(np.uint32) for operand in operands)
     registers = {f"${index}": values for index, values in enumerate(words, 1)}
     for name, target, sources in re.findall(r"(\w+\.[\w.]+) ([$\w]+), ([^;]+);", text):
@@ -109,16 +112,17 @@ def _assembly(self, text, constraints, operands, *_):
     return SimpleNamespace(get_result=lambda _: result)
 
 
-def _constant(cls, value=None):
+def _new_constexpr(cls, value=None):
     """The interpreter's loops count in Python, so a constant may be added to a tensor."""
     return value if isinstance(value, tl.tensor) else object.__new__(cls)
 
 
-def complete():
+def patch_interpreter():
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
-    InterpreterBuilder.create_dot, InterpreterBuilder.binary_op = _dot, _arithmetic
-    InterpreterBuilder.create_inline_asm = _assembly
-    tl.constexpr.__new__ = _constant
+    InterpreterBuilder.create_dot = _dot
+    InterpreterBuilder.binary_op = _binary_op
+    InterpreterBuilder.create_inline_asm = _inline_asm
+    tl.constexpr.__new__ = _new_constexpr
     # The language is patched for a whole launch. Doing it again in each call is most of the time.
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
     launch_patch = interpreter._patch_lang

@@ -1,4 +1,4 @@
-"""The kernels compile for each generation of chips, and fit in their shared memory."""
+"""The kernels compile for each GPU architecture, and fit in its shared memory."""
 
 import json
 import os
@@ -24,16 +24,21 @@ def test_mixtral_in_every_format(architecture):
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert not [k for k in kernels if k["shared"] > SHARED_MEMORY[architecture]]
 
-    assert {"gradients._outer", "gradients._expand"} <= {k["kernel"] for k in kernels}
-    products = [k for k in kernels if k["kernel"] == "gemm._multiply"]
+    training_kernels = {"gradients._grouped_wgrad_kernel", "gradients._dequantize_kernel"}
+    assert training_kernels <= {k["kernel"] for k in kernels}
+    gemms = [k for k in kernels if k["kernel"] == "gemm._grouped_gemm_kernel"]
     table = configs.HOPPER_GEMM_CONFIGS if architecture == 90 else configs.DEFAULT_GEMM_CONFIGS
-    kinds = table.keys() - ({"fp8"} if architecture == 80 else set())
-    reached = {(k["sizes"]["M"], k["sizes"]["N"], k["sizes"]["K"]) for k in products}
-    assert reached >= {tile[:3] for kind in kinds for tile in table[kind].values()}
-    # Weights that are expanded in registers must not be overwritten by the next step.
-    assert not [k for k in products if k["sizes"]["BITS"] and k["overlaps"]]
-    fast_load = "cp.async.bulk.tensor" if architecture == 90 else "cp.async.cg"
-    # An adapter's second factor takes a single step, so it has nothing to load ahead.
-    looping = [k for k in products if k["sizes"]["WIDTH"] > k["sizes"]["K"]]
-    assert all({fast_load, "cp.async.cg"} & set(k["uses"]) for k in looping)
-    assert any(fast_load in k["uses"] for k in products)
+    weight_types = table.keys() - ({"fp8"} if architecture == 80 else set())
+    reached = {tuple(k["sizes"][f"BLOCK_{axis}"] for axis in "MNK") for k in gemms}
+    assert reached >= {
+        (config.block_m, config.block_n, config.block_k)
+        for weight_type in weight_types
+        for config in table[weight_type].values()
+    }
+    # Weights that are dequantised in registers must not be overwritten by the next iteration.
+    assert not [k for k in gemms if k["sizes"]["BITS"] and k["overlaps"]]
+    async_load = "cp.async.bulk.tensor" if architecture == 90 else "cp.async.cg"
+    # LoRA's expand matmul has a single iteration, so it has nothing to load ahead.
+    pipelined = [k for k in gemms if k["sizes"]["K"] > k["sizes"]["BLOCK_K"]]
+    assert all({async_load, "cp.async.cg"} & set(k["uses"]) for k in pipelined)
+    assert any(async_load in k["uses"] for k in gemms)

@@ -1,4 +1,4 @@
-"""The engine's GPU path on tiny models: loading, buckets, padding, sampling and running ahead."""
+"""The engine's GPU path on tiny models: loading, CUDA graphs, sampling and expert offload."""
 
 import numpy as np
 import pytest
@@ -7,36 +7,38 @@ from checkpoints import FAMILIES, Small, edit_tensors, error_of, tokens
 
 import moekit
 from moekit.backends.cuda import graphs
-from moekit.backends.cuda.kernels.sampling import sample_batch
 from moekit.backends.offload.hybrid import OffloadCosts
-from moekit.checkpoint.families import read_config
 from moekit.checkpoint.lora import LoraAdapter
+from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.peft import write_adapter
 from moekit.checkpoint.resolve import resolve_source
 from moekit.engine.args import EngineArgs
 from moekit.engine.memory import MemoryPlan
 from moekit.engine.request import GenerationRequest
+from moekit.engine.runners.gpu_sampler import sample_batch
 from moekit.engine.sampling import INVALID_TOKEN_ID, Sampler, SamplingParams, sample_token
 
 pytestmark = pytest.mark.slow
 
-VOCABULARY = 23
-SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 8}
+VOCAB_SIZE = 23
+SIZES = {"vocab_size": VOCAB_SIZE, "hidden_size": 16, "intermediate_size": 8}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-WIDTHS = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 16}
+EXPERT_SIZES = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 16}
 
 
 @pytest.fixture
 def tiny(small):
     def make(family="mixtral", **config):
-        narrow = {name: size for name, size in WIDTHS.items() if name in FAMILIES[family]}
-        return small(family, **SIZES | narrow | config)
+        expert_sizes = {
+            name: size for name, size in EXPERT_SIZES.items() if name in FAMILIES[family]
+        }
+        return small(family, **SIZES | expert_sizes | config)
 
     return make
 
 
 def prompt(length, seed=0):
-    return tokens(length, seed, VOCABULARY)
+    return tokens(length, seed, VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("family", ["deepseek", "granitemoe", "olmoe", "qwen2_moe", "qwen3_moe"])
@@ -47,15 +49,13 @@ def test_families_match_transformers(gpu, tiny, family):
 
 @pytest.mark.parametrize(("weights", "tolerance"), [("auto", 0.02), ("q4", 0.02), ("fp8", 0.1)])
 def test_formats(gpu, tiny, weights, tolerance, capsys):
-    """Blocks are compared with the CPU's, whose values they share."""
+    """`q4` is compared with the CPU's `q4`, since both have the same quantised values."""
     if weights == "fp8" and not gpu.has_fp8:
         pytest.skip("this GPU has no fp8")
     model, ids = tiny(num_local_experts=2, num_hidden_layers=1), prompt(3)
     llm = moekit.load(model.folder, weights)
-    assert (
-        f"{'bf16' if weights == 'auto' else weights} on {gpu.device} ({gpu.name})"
-        in capsys.readouterr().err
-    )
+    weight_format = "bf16" if weights == "auto" else weights
+    assert f"{weight_format} on {gpu.device} ({gpu.name})" in capsys.readouterr().err
     expected = moekit.load(model.folder, "q4" if weights == "q4" else "f32", "cpu").logits(ids)
     first = llm.logits(ids)
     assert error_of(first, expected) < tolerance
@@ -63,7 +63,7 @@ def test_formats(gpu, tiny, weights, tolerance, capsys):
 
 
 def test_chunks_batches_and_prefixes_match_the_cpu(gpu, tiny, monkeypatch):
-    """Eager chunks, one without logits, then graphs with padding, and a copied page."""
+    """This covers eager chunks, one without logits, padded graphs, and a copied page."""
     monkeypatch.setattr(graphs, "MAX_GRAPH_QUERY_LEN", 4)
     folder = tiny(num_hidden_layers=1, sliding_window=40).folder
     options = {"temperature": 1, "seed": 5, "top_k": 9, "logprobs": 2, "ignore_eos": True}
@@ -72,30 +72,29 @@ def test_chunks_batches_and_prefixes_match_the_cpu(gpu, tiny, monkeypatch):
         llm = moekit.load(folder, "f32", device, step_tokens=40, context=256)
         first = llm.generate([prompt(62), prompt(2, 1), prompt(3, 2)], max_tokens=4, **options)
         again = llm.generate([*prompt(30), 0, 1], max_tokens=2, presence_penalty=1, **options)
-        assert (again.cached_tokens, llm.engine.scheduler.prefix_cache.num_available_pages) == (
-            30,
-            4,
-        )
+        assert again.cached_tokens == 30
+        assert llm.engine.scheduler.prefix_cache.num_available_pages == 4
         results[device] = [entry for done in (*first, again) for entry in done.logprobs]
-    for ours, expected in zip(*results.values(), strict=True):
-        assert (ours.token_id, list(ours.top)) == (expected.token_id, list(expected.top))
-        assert ours.logprob == pytest.approx(expected.logprob, abs=1e-4)
+    for actual, expected in zip(*results.values(), strict=True):
+        assert (actual.token_id, list(actual.top)) == (expected.token_id, list(expected.top))
+        assert actual.logprob == pytest.approx(expected.logprob, abs=1e-4)
 
 
-@pytest.mark.parametrize("longest", [2, 32], ids=["eager", "graphs"])
-def test_steering_matches_the_cpu(gpu, tiny, longest, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_GRAPH_QUERY_LEN", longest)
-    folder, options = tiny().folder, {"max_tokens": 1, "temperature": 0, "return_experts": True}
+@pytest.mark.parametrize("max_query_len", [2, 32], ids=["eager", "graphs"])
+def test_routing_override_matches_the_cpu(gpu, tiny, max_query_len, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPH_QUERY_LEN", max_query_len)
+    folder = tiny().folder
+    options = {"max_tokens": 1, "temperature": 0, "return_experts": True}
     rules = [{"experts_per_token": 3, "disabled_experts": {1: [0, 1, 2, 3]}}, {}]
     results = []
     for device in ("cuda", "cpu"):
         llm = moekit.load(folder, "f32", device)
-        generations = [
+        requests = [
             GenerationRequest(llm.prepare_request(prompt(3), False, options | rule))
             for rule in rules
         ]
-        llm.engine.submit(generations)
-        results.append([generation.result() for generation in generations])
+        llm.engine.submit(requests)
+        results.append([request.result() for request in requests])
     assert results[0] == results[1]
 
 
@@ -116,9 +115,9 @@ def test_running_out_of_memory_is_one_line(gpu, tiny, monkeypatch):
         llm.generate([1], max_tokens=1)
 
 
-@pytest.mark.parametrize("vocabulary", [5, 20000])
-def test_sampling_matches_the_hosts(gpu, vocabulary):
-    choices = [
+@pytest.mark.parametrize("vocab_size", [5, 20000])
+def test_sampling_matches_the_cpu(gpu, vocab_size):
+    settings = [
         {"temperature": 0},
         {"temperature": 0, "repetition_penalty": 3.0, "frequency_penalty": 1.5},
         {"temperature": 1.5},
@@ -127,23 +126,25 @@ def test_sampling_matches_the_hosts(gpu, vocabulary):
         {"top_p": 0.0},
         {"temperature": 2.0, "top_k": 400, "top_p": 0.8, "min_p": 0.1},
     ]
-    random = np.random.default_rng(0)
-    # Rounded, so that many tie at each cut.
-    logits = random.normal(0, 3, (3 * len(choices), vocabulary)).round().astype(np.float32)
-    logits[-1, 1], logits[-2, 2], logits[-3, :3] = np.nan, np.inf, -np.inf
-    draws = []
+    rng = np.random.default_rng(0)
+    # The logits are rounded, so that many tie at the top-k and top-p cut-offs.
+    logits = rng.normal(0, 3, (3 * len(settings), vocab_size)).round().astype(np.float32)
+    logits[-1, 1] = np.nan
+    logits[-2, 2] = np.inf
+    logits[-3, :3] = -np.inf
+    metadata = []
     for seed, row in enumerate(logits):
-        sampler = Sampler(SamplingParams(seed=seed, **choices[seed % len(choices)]), [0, 4])
+        sampler = Sampler(SamplingParams(seed=seed, **settings[seed % len(settings)]), [0, 4])
         sampler.get_metadata()
         sampler.accept(int(row.argmax()))
-        draws.append(sampler.get_metadata())
-    expected = [sample_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
-    assert sample_batch(gpu, torch.tensor(logits, device=gpu.device), draws).tolist() == expected
+        metadata.append(sampler.get_metadata())
+    expected = [sample_token(row, each) for row, each in zip(logits, metadata, strict=True)]
+    assert sample_batch(gpu, torch.tensor(logits, device=gpu.device), metadata).tolist() == expected
     assert expected[-2:] == [INVALID_TOKEN_ID] * 2
 
 
 @pytest.mark.parametrize("copy_seconds", [0, 0.5, 1e9])
-def test_experts_beside_the_gpu_are_copied_or_computed_on_the_cpu(gpu, tmp_path, copy_seconds):
+def test_offloaded_experts_are_copied_or_computed_on_the_cpu(gpu, tmp_path, copy_seconds):
     model = Small(tmp_path / "base", "deepseek", vocab_size=300)
     config = read_config(resolve_source(model.folder))
     adapter = LoraAdapter({}, 1.0).with_all_targets(config, 16, torch.Generator().manual_seed(0))
@@ -152,18 +153,16 @@ def test_experts_beside_the_gpu_are_copied_or_computed_on_the_cpu(gpu, tmp_path,
     (tmp_path / "adapter").mkdir()
     write_adapter(tmp_path / "adapter", adapter, config, resolve_source(model.folder), "")
     options = {"weights": "q4", "adapter": tmp_path / "adapter", "context": 64, "step_tokens": 32}
-    p = MemoryPlan(config, EngineArgs(), "q4", gpu, 0, offloads_experts=True)
-    budget = p.min_weight_bytes + p.page_bytes + 2 * p.slot_bytes
+    plan = MemoryPlan(config, EngineArgs(), "q4", gpu, 0, offloads_experts=True)
+    budget = plan.min_weight_bytes + plan.backend.page_bytes + 2 * plan.backend.expert_slot_bytes
     llm = moekit.load(model.folder, memory=budget, **options)
     assert "25% of the experts, the rest in the host's memory" in str(llm.engine.runner.memory_plan)
     experts = llm.model.layers[1].ffn.experts
     experts.costs = OffloadCosts(copy_seconds, 0.01, 0.1)
 
     ids = tokens(33)
-    logits, expected = (
-        llm.logits(ids),
-        moekit.load(model.folder, device="cpu", **options).logits(ids),
-    )
+    logits = llm.logits(ids)
+    expected = moekit.load(model.folder, device="cpu", **options).logits(ids)
     assert (logits - expected).abs().amax(1).median() < 0.02 * (expected.max() - expected.min())
     assert (experts.policy.slot_table[0, :3] >= 0).all() == (copy_seconds == 1e9)
     assert llm.paging["misses"] > 0

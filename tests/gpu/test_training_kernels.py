@@ -1,4 +1,4 @@
-"""The GPU's training back end."""
+"""Training on a GPU against the reference and the CPU, and serving what was trained."""
 
 import gradients
 import pytest
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("routing", "rank", "dtype"),
+    ("routing", "lora_rank", "dtype"),
     [
         ("spread", 8, torch.bfloat16),
         ("spread", 3, torch.float32),
@@ -22,17 +22,17 @@ pytestmark = pytest.mark.slow
         ("all skipped", 0, torch.bfloat16),
     ],
 )
-def test_experts(each_gpu, routing, rank, dtype):
-    gradients.check_experts(CudaTrainingOps(each_gpu, dtype), routing, rank)
+def test_experts(each_gpu, routing, lora_rank, dtype):
+    gradients.check_experts(CudaTrainingOps(each_gpu, dtype), routing, lora_rank)
 
 
-def test_experts_of_many_tiles(each_gpu):
+def test_experts_with_many_tiles(each_gpu):
     ops = CudaTrainingOps(each_gpu, torch.bfloat16)
     gradients.check_experts(ops, "spread", 0, tokens=150, width=264, hidden=136, experts=3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_rows_and_loss(gpu, dtype):
+def test_rowwise_ops_and_loss(gpu, dtype):
     gradients.check_rows(CudaTrainingOps(gpu, dtype))
     gradients.check_loss(CudaTrainingOps(gpu, dtype))
 
@@ -58,14 +58,14 @@ def tiny(tmp_path_factory):
     ("task", "weights", "full", "tolerance"),
     [("sft", "f32", True, 1e-3), ("dpo", "q8", False, 0.05), ("sft", "q4", False, 0.05)],
 )
-def test_a_run_is_the_cpus(gpu, tiny, tmp_path, task, weights, full, tolerance):
+def test_training_run_matches_the_cpu(gpu, tiny, tmp_path, task, weights, full, tolerance):
     settings = {"model": tiny, "weights": weights, "full": full, "steps": 2, "batch_size": 2}
-    ours, expected = (
+    actual, expected = (
         getattr(moekit, task)(PAIRS, tmp_path / device, device=device, lr=1e-3, **settings)
         for device in ("cuda", "cpu")
     )
     for name in ("loss", "balance_loss", "grad_norm"):
-        assert ours[name] == pytest.approx(expected[name], tolerance)
+        assert actual[name] == pytest.approx(expected[name], tolerance)
 
 
 @pytest.mark.parametrize(("weights", "tolerance"), [("f32", 1e-4), ("q8", 0.03)])
@@ -74,13 +74,15 @@ def test_an_adapter_is_served(gpu, tiny, tmp_path, weights, tolerance, length):
     moekit.sft(PAIRS, tmp_path, model=tiny, device="cpu", lr=0.05, steps=1, batch_size=2)
     ids = tokens(length)
     expected, base = (moekit.load(each, "f32", "cpu").logits(ids) for each in (tmp_path, tiny))
-    ours = moekit.load(tmp_path, weights, "cuda").logits(ids)
-    assert error_of(ours, expected) < tolerance < error_of(base, expected) / 3
+    actual = moekit.load(tmp_path, weights, "cuda").logits(ids)
+    assert error_of(actual, expected) < tolerance < error_of(base, expected) / 3
 
 
 @pytest.mark.parametrize("settings", [{"architecture": "hash"}, {"bias_rate": 0.05}])
 def test_hashed_and_biased_routers_are_served(gpu, tmp_path, settings):
     shape = {"width": 32, "layers": 1, "experts": 4, "vocab_size": 258, "context": 16}
     moekit.train(PAIRS, tmp_path, device="cpu", steps=3, init_std=0.1, **shape, **settings)
-    ours, expected = (moekit.load(tmp_path, "f32", on).logits(tokens(9)) for on in ("cuda", "cpu"))
-    assert error_of(ours, expected) < 1e-4
+    actual, expected = (
+        moekit.load(tmp_path, "f32", device).logits(tokens(9)) for device in ("cuda", "cpu")
+    )
+    assert error_of(actual, expected) < 1e-4

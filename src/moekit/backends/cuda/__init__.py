@@ -1,1 +1,1 @@
-"""The operations as Triton kernels, for NVIDIA GPUs from Ampere on."""
+"""The CUDA backend: Triton kernels for NVIDIA GPUs from Ampere on."""

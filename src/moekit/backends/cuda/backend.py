@@ -1,4 +1,4 @@
-"""The backend for NVIDIA GPUs. It imports no kernel, so a machine without Triton can plan for it."""
+"""The backend for NVIDIA GPUs. It imports no kernel, so memory planning does not need Triton."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ class CudaBackend(Backend):
 
     @property
     def captures_graphs(self) -> bool:
-        """Offloading asks the host in the middle of a step, which a CUDA graph cannot do."""
+        """Expert offload waits for the host in the middle of a step, which a graph cannot do."""
         return not self.offloads_experts
 
     @property

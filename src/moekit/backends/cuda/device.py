@@ -1,4 +1,4 @@
-"""A GPU: what it can do, and every call into CUDA other than a kernel's launch."""
+"""Finds a GPU, and makes every call into CUDA other than a kernel launch."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -11,17 +11,22 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-Results = TypeVar("Results")
+T = TypeVar("T")
 
-AMPERE, ADA, HOPPER = (8, 0), (8, 9), (9, 0)
+# Compute capabilities
+AMPERE = (8, 0)
+ADA = (8, 9)
+HOPPER = (9, 0)
 
 
 class GpuUnavailableError(Exception):
-    """Why the Triton kernels cannot run here."""
+    """The Triton kernels cannot run on this machine's GPU. The message says why."""
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """One CUDA device. Tests replace it with a subclass that runs without a GPU."""
+
     device: torch.device
     name: str
     capability: tuple[int, int]
@@ -32,23 +37,25 @@ class Gpu:
         return self.capability >= ADA
 
     def get_free_memory(self) -> int:
-        """Includes what torch holds in reserve, such as the memory of a model that was dropped."""
+        """Return the free bytes, including any that torch has cached, as from a deleted model."""
         if torch.cuda.memory_allocated(self.device):
             gc.collect()
-        reserve = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return torch.cuda.mem_get_info(self.device)[0] + reserve
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        free, _ = torch.cuda.mem_get_info(self.device)
+        return free + cached
 
     def device_guard(self) -> AbstractContextManager[object]:
-        """Triton launches on the calling thread's current device."""
+        """Make this the calling thread's current device, on which Triton launches its kernels."""
         return torch.cuda.device(self.device)
 
     def upload(self, values: Tensor) -> Tensor:
-        """A copy that does not wait for the kernels queued before it."""
+        """Queue a copy to the GPU, without waiting for the kernels that are already queued."""
         return values.pin_memory().to(self.device, non_blocking=True)
 
     def download(self, values: Tensor) -> Callable[[], Tensor]:
-        """Queue a copy to the host. The result waits for it, and not for anything queued later."""
-        copy, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
+        """Queue a copy to the host. Return a function that waits for it, but for no later work."""
+        copy = values.to("cpu", non_blocking=True)
+        copied = torch.cuda.Event()
         copied.record()
 
         def wait() -> Tensor:
@@ -57,23 +64,27 @@ class Gpu:
 
         return wait
 
-    def torch_compile(self, function: Callable[..., Results]) -> Callable[..., Results]:
-        """Plain torch operations, as the few kernels that torch's compiler makes of them."""
-        return _compiled(function)
+    def torch_compile(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Fuse a function's torch operations into a few kernels with `torch.compile`."""
+        return _compile_once(function)
 
-    def capture_graph(self, step: Callable[[], Results]) -> Callable[[], Results]:
-        """`step` as a CUDA graph. Replaying any of this GPU's graphs may overwrite its result."""
-        graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
+    def capture_graph(self, step: Callable[[], T]) -> Callable[[], T]:
+        """Capture `step` as a CUDA graph, and return a function that replays it.
+
+        This GPU's graphs share a memory pool, so replaying any of them may overwrite the result.
+        """
+        graph = torch.cuda.CUDAGraph()
+        stream = self._capture_stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            step()  # compiles and loads its kernels, which a capture cannot do
+            step()  # This warm-up compiles and loads the kernels, which a capture cannot do.
         with (
-            _no_collection(),
+            _gc_disabled(),
             torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"),
         ):
             result = step()
 
-        def replay() -> Results:
+        def replay() -> T:
             graph.replay()
             return result
 
@@ -89,13 +100,13 @@ class Gpu:
 
 
 @cache
-def _compiled(function: Callable[..., Results]) -> Callable[..., Results]:
+def _compile_once(function: Callable[..., T]) -> Callable[..., T]:
     return torch.compile(function)
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing another model's graph in the middle of a capture would invalidate it."""
+def _gc_disabled() -> Iterator[None]:
+    """A capture would be invalid if the collector freed another model's graph during it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -106,7 +117,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def find_gpu(index: int | None) -> Gpu | None:
-    """The GPU of this index, else the current one. `None` if torch sees no GPU of any kind."""
+    """Return the GPU with this index, or the current one, or `None` if torch sees no GPU at all."""
     if not torch.cuda.is_available():
         if torch.backends.mps.is_available():
             raise GpuUnavailableError("Triton does not run on Apple's GPUs")
@@ -116,17 +127,17 @@ def find_gpu(index: int | None) -> Gpu | None:
     if index is not None and index >= torch.cuda.device_count():
         raise GpuUnavailableError(f"the last GPU is cuda:{torch.cuda.device_count() - 1}")
     device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
-    chip = torch.cuda.get_device_properties(device)
-    if (chip.major, chip.minor) < AMPERE:
-        raise GpuUnavailableError(f"{chip.name} is older than Ampere")
+    props = torch.cuda.get_device_properties(device)
+    if (props.major, props.minor) < AMPERE:
+        raise GpuUnavailableError(f"{props.name} is older than Ampere")
     if not find_spec("triton"):
         raise GpuUnavailableError("Triton is not installed")
     import triton
 
     try:
-        triton.runtime.driver.active.get_current_target()  # builds Triton's launcher
+        triton.runtime.driver.active.get_current_target()  # This builds Triton's launcher.
     except Exception as error:
         raise GpuUnavailableError(
             f"Triton needs a C compiler and Python's headers ({error})"
         ) from error
-    return Gpu(device, chip.name, (chip.major, chip.minor), chip.multi_processor_count)
+    return Gpu(device, props.name, (props.major, props.minor), props.multi_processor_count)

@@ -1,4 +1,4 @@
-"""Running a step: small ones as CUDA graphs, padded to a bucket, and large ones eagerly."""
+"""Runs small steps as CUDA graphs, padded to a fixed set of sizes, and large steps eagerly."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,134 +7,163 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moekit.backends.base import Forward
 from moekit.backends.cuda.device import Gpu
 from moekit.backends.cuda.ops import CudaOps, NotCapturableError
 from moekit.ops.batch import Batch, Chunk, RoutingLimits, RoutingOverride
-from moekit.ops.interface import Ops
 from moekit.ops.kv_cache import KVCache
 
-BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+"""The numbers of tokens for which graphs are captured. A step is padded to the next one."""
+
 MAX_GRAPH_QUERY_LEN = 32
-"""In a graph, whose attention has the tiles for decoding."""
+"""The longest chunk in a graph, whose attention kernel has the tile size for decoding."""
 
-
-Results = tuple[Tensor, ...]
+StepOutputs = tuple[Tensor, ...]
 
 
 class CudaGraphRunner:
-    """`step` returns the logits and then anything else that has a row for each token.
+    """Runs a model's steps, and captures each size of graph when it is first needed.
 
-    One that asks the host in the middle cannot have `graphs`.
+    If a step turns out to need the host part of the way through, all later steps run eagerly.
     """
 
     def __init__(
         self,
-        step: Callable[[Batch, Ops], Results],
+        forward: Forward,
         gpu: Gpu,
-        cache: KVCache,
+        kv_cache: KVCache,
         dtype: torch.dtype,
         limits: RoutingLimits,
         use_cuda_graphs: bool = True,
     ) -> None:
-        self._step, self._gpu, self._cache, self._may_record = step, gpu, cache, use_cuda_graphs
+        self._forward = forward
+        self._gpu = gpu
+        self._kv_cache = kv_cache
         self._dtype = dtype
-        self._graphs: dict[tuple[int, int], Callable[[], Results]] = {}
-        size = _starts(BUCKETS[-1], BUCKETS[-1])["page_table"] + BUCKETS[-1] * cache.num_pages
-        self._inputs = cache.pages.new_empty(size, dtype=torch.int64)
-        self._picks = cache.pages.new_full((BUCKETS[-1],), -1, dtype=torch.int64)
-        self._rules = cache.pages.new_zeros(
-            BUCKETS[-1], limits.num_layers, 1 + limits.num_experts, dtype=torch.uint8
+        self._use_cuda_graphs = use_cuda_graphs
+        self._graphs: dict[tuple[int, int], Callable[[], StepOutputs]] = {}
+
+        # Every graph reads its inputs from these static buffers.
+        max_tokens = CAPTURE_SIZES[-1]
+        page_table_offset = _field_offsets(max_tokens, max_tokens)["page_table"]
+        size = page_table_offset + max_tokens * kv_cache.num_pages
+        self._inputs = kv_cache.pages.new_empty(size, dtype=torch.int64)
+        self._rule_indices = kv_cache.pages.new_full((max_tokens,), -1, dtype=torch.int64)
+        self._rules = kv_cache.pages.new_zeros(
+            max_tokens, limits.num_layers, 1 + limits.num_experts, dtype=torch.uint8
         )
 
-    def __call__(self, chunks: Sequence[Chunk], ids: Tensor | None = None) -> Results:
-        """With the wanted rows' logits, until the next step. `ids` replace the chunks' own."""
-        batch, longest = Batch.from_chunks(chunks), max(len(chunk.token_ids) for chunk in chunks)
-        tokens, wanted = len(batch.input_ids), sum(chunk.num_logits for chunk in chunks)
-        replayed = self._may_record and tokens <= BUCKETS[-1] and longest <= MAX_GRAPH_QUERY_LEN
-        rows = next(bucket for bucket in BUCKETS if bucket >= tokens) if replayed else tokens
-        sequences, steering = rows if replayed else len(chunks), batch.routing_override
-        packed = self._gpu.upload(_pack(batch, rows, sequences))
-        if ids is not None:
-            packed[:tokens] = ids
-        if steering:
-            steering = RoutingOverride(
-                self._gpu.upload(steering.rules),
-                self._gpu.upload(steering.rule_indices),
-                steering.max_top_k,
-            )
-        batch = _unpack(packed, rows, sequences, self._cache)
-        assert batch.logits_indices is not None
-        # In the middle of a prompt no row is wanted, but a kernel needs one.
-        wanted_rows = batch.logits_indices[: max(wanted, 1)]
+    def __call__(self, chunks: Sequence[Chunk], input_ids: Tensor | None = None) -> StepOutputs:
+        """Return the logits that the chunks ask for, and then any outputs for every token.
 
-        if replayed:
-            try:
-                logits, *others = self._replay(rows, packed, steering)
-            except NotCapturableError:  # The warm-up raises it, before any capture has begun.
-                self._may_record = False
-                return self(chunks, ids)
-            logits = logits if wanted == tokens else logits.index_select(0, wanted_rows)
+        The next step may overwrite them. `input_ids`, on the GPU, replace the chunks' own.
+        """
+        batch = Batch.from_chunks(chunks)
+        num_tokens = len(batch.input_ids)
+        num_logits = sum(chunk.num_logits for chunk in chunks)
+        max_query_len = max(len(chunk.token_ids) for chunk in chunks)
+        use_graph = (
+            self._use_cuda_graphs
+            and num_tokens <= CAPTURE_SIZES[-1]
+            and max_query_len <= MAX_GRAPH_QUERY_LEN
+        )
+        if use_graph:
+            padded_tokens = num_seqs = next(size for size in CAPTURE_SIZES if size >= num_tokens)
         else:
-            ops = CudaOps(self._gpu, self._dtype, longest)
-            logits, *others = self._step(
-                replace(batch, logits_indices=wanted_rows, routing_override=steering), ops
-            )
-        return logits[:wanted], *(other[:tokens] for other in others)
+            padded_tokens, num_seqs = num_tokens, len(chunks)
 
-    def _replay(self, rows: int, packed: Tensor, steering: RoutingOverride | None) -> Results:
+        packed = self._gpu.upload(_pack_batch(batch, padded_tokens, num_seqs))
+        if input_ids is not None:
+            packed[:num_tokens] = input_ids
+        override = batch.routing_override
+        if override:
+            rules = self._gpu.upload(override.rules)
+            rule_indices = self._gpu.upload(override.rule_indices)
+            override = RoutingOverride(rules, rule_indices, override.max_top_k)
+        batch = _unpack_batch(packed, padded_tokens, num_seqs, self._kv_cache)
+        assert batch.logits_indices is not None
+        # A chunk in the middle of a prompt asks for no logits, but a kernel needs at least one row.
+        logits_indices = batch.logits_indices[: max(num_logits, 1)]
+
+        if use_graph:
+            try:
+                logits, *per_token = self._replay(padded_tokens, packed, override)
+            except NotCapturableError:  # The warm-up raises it, before any capture has begun.
+                self._use_cuda_graphs = False
+                return self(chunks, input_ids)
+            if num_logits != num_tokens:
+                logits = logits.index_select(0, logits_indices)
+        else:
+            batch = replace(batch, logits_indices=logits_indices, routing_override=override)
+            ops = CudaOps(self._gpu, self._dtype, max_query_len)
+            logits, *per_token = self._forward(batch, ops)
+        return logits[:num_logits], *(output[:num_tokens] for output in per_token)
+
+    def _replay(self, size: int, packed: Tensor, override: RoutingOverride | None) -> StepOutputs:
         self._inputs[: len(packed)] = packed
-        if steering:
-            self._rules[: len(steering.rules)] = steering.rules
-            self._picks[: len(steering.rule_indices)] = steering.rule_indices
-        key = rows, steering.max_top_k if steering else 0
-        if key not in self._graphs:
-            self._graphs[key] = self._record(*key)
-        return self._graphs[key]()
+        if override:
+            self._rules[: len(override.rules)] = override.rules
+            self._rule_indices[: len(override.rule_indices)] = override.rule_indices
+        max_top_k = override.max_top_k if override else 0
+        if (size, max_top_k) not in self._graphs:
+            self._graphs[size, max_top_k] = self._capture(size, max_top_k)
+        return self._graphs[size, max_top_k]()
 
-    def _record(self, rows: int, most: int) -> Callable[[], Results]:
-        """All rows get logits: at these sizes, the head's time goes on reading its weights."""
-        steering = RoutingOverride(self._rules, self._picks, most) if most else None
-        batch = replace(
-            _unpack(self._inputs, rows, rows, self._cache),
-            logits_indices=None,
-            routing_override=steering,
-        )
-        ops, step = (
-            CudaOps(self._gpu, self._dtype, num_actual_tokens=batch.cu_seqlens[-1:]),
-            self._step,
-        )
-        return self._gpu.capture_graph(lambda: step(batch, ops))
+    def _capture(self, size: int, max_top_k: int) -> Callable[[], StepOutputs]:
+        """Capture a step of `size` tokens. If `max_top_k` is 0, it has no routing override."""
+        override = None
+        if max_top_k:
+            override = RoutingOverride(self._rules, self._rule_indices, max_top_k)
+        batch = _unpack_batch(self._inputs, size, size, self._kv_cache)
+        # Every row gets logits. At these sizes, the LM head's time goes on reading its weights.
+        batch = replace(batch, logits_indices=None, routing_override=override)
+        ops = CudaOps(self._gpu, self._dtype, num_actual_tokens=batch.cu_seqlens[-1:])
+        forward = self._forward  # The closure must not refer to `self`, which keeps the graph.
+        return self._gpu.capture_graph(lambda: forward(batch, ops))
 
 
-def _lengths(rows: int, sequences: int) -> dict[str, int]:
-    return {"input_ids": rows, "positions": rows, "logits_indices": rows} | dict.fromkeys(
-        ("cu_seqlens", "page_indptr"), sequences + 1
-    )
+def _field_lengths(num_tokens: int, num_seqs: int) -> dict[str, int]:
+    """Return the length of each index tensor in a `Batch`, apart from the page table."""
+    return {
+        "input_ids": num_tokens,
+        "positions": num_tokens,
+        "logits_indices": num_tokens,
+        "cu_seqlens": num_seqs + 1,
+        "page_indptr": num_seqs + 1,
+    }
 
 
-def _starts(rows: int, sequences: int) -> dict[str, int]:
-    """Fields start on 16 bytes, or Triton would compile a kernel for each alignment."""
-    starts, end = {}, 0
-    for name, length in _lengths(rows, sequences).items():
-        starts[name], end = end, end + length + length % 2
-    return starts | {"page_table": end}
+def _field_offsets(num_tokens: int, num_seqs: int) -> dict[str, int]:
+    """Align each field to 16 bytes, or Triton would compile a kernel for each alignment."""
+    offsets = {}
+    end = 0
+    for name, length in _field_lengths(num_tokens, num_seqs).items():
+        offsets[name] = end
+        end += length + length % 2
+    offsets["page_table"] = end
+    return offsets
 
 
-def _pack(batch: Batch, rows: int, sequences: int) -> Tensor:
-    """All indices as one tensor, for one copy. The sequences that pad it are empty."""
-    starts = _starts(rows, sequences)
-    fields = {name: getattr(batch, name).numpy() for name in starts}
-    packed = np.zeros(starts["page_table"] + len(fields["page_table"]), np.int64)
+def _pack_batch(batch: Batch, num_tokens: int, num_seqs: int) -> Tensor:
+    """Put all indices into one tensor, so that one copy uploads them. Pad with empty sequences."""
+    offsets = _field_offsets(num_tokens, num_seqs)
+    fields = {name: getattr(batch, name).numpy() for name in offsets}
+    packed = np.zeros(offsets["page_table"] + len(fields["page_table"]), np.int64)
     for name, values in fields.items():
+        target = packed[offsets[name] :]
         if name in ("cu_seqlens", "page_indptr"):
-            packed[starts[name] :][: sequences + 1] = values[-1]
-        packed[starts[name] :][: len(values)] = values
+            target[: num_seqs + 1] = values[-1]
+        target[: len(values)] = values
     return torch.from_numpy(packed)
 
 
-def _unpack(packed: Tensor, rows: int, sequences: int, cache: KVCache) -> Batch:
-    starts, lengths = _starts(rows, sequences), _lengths(rows, sequences)
-    fields = {name: packed[starts[name] : starts[name] + n] for name, n in lengths.items()}
-    return Batch(
-        **fields, page_table=packed[starts["page_table"] :], kv_cache=cache, routing_override=None
-    )
+def _unpack_batch(packed: Tensor, num_tokens: int, num_seqs: int, kv_cache: KVCache) -> Batch:
+    """Return a batch whose fields are views of `packed`."""
+    offsets = _field_offsets(num_tokens, num_seqs)
+    fields = {
+        name: packed[offsets[name] : offsets[name] + length]
+        for name, length in _field_lengths(num_tokens, num_seqs).items()
+    }
+    page_table = packed[offsets["page_table"] :]
+    return Batch(**fields, page_table=page_table, kv_cache=kv_cache, routing_override=None)

@@ -1,4 +1,4 @@
-"""The operations, as launches of kernels. None of them waits for the GPU."""
+"""The model's operations as Triton kernel launches, which do not wait for the GPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,20 +36,23 @@ from moekit.ops.specs import SWIGLU, AttentionSpec, RouterSpec
 
 Matmul = Callable[[Tensor, CudaWeight], Tensor]
 
-REREAD_BYTES = 2**25
-"""A router is too narrow to fill the chip with tiles. Up to this much, each token reads it anew."""
+MAX_ROUTER_GEMV_BYTES = 2**25
+"""A router has too few outputs to fill the GPU with GEMM tiles. It runs as a GEMV, which reads its
+weights again for each token, as long as that reads no more than this in total."""
 
 
 class NotCapturableError(NotImplementedError):
-    """The step needs the host in the middle, so it cannot be a CUDA graph."""
+    """The step needs the host part of the way through, so it cannot be a CUDA graph."""
 
 
 @dataclass(frozen=True)
 class CudaOps(ReferenceFallback):
+    """Implements `Ops` for one step of inference."""
+
     gpu: Gpu
-    dtype: torch.dtype  # of activations
-    max_query_len: int = 1  # the tokens in the step's longest chunk, to choose attention's tile
-    num_actual_tokens: Tensor | None = None  # in a graph, the number of rows that are not padding
+    dtype: torch.dtype  # The type of the activations.
+    max_query_len: int = 1  # The step's longest chunk, which chooses attention's tile size.
+    num_actual_tokens: Tensor | None = None  # In a CUDA graph, the rows that are not padding.
 
     def embed(self, ids: Tensor, table: CudaWeight, scale: float) -> Tensor:
         return rowwise.embed(ids, table, scale)
@@ -65,7 +68,7 @@ class CudaOps(ReferenceFallback):
         weight: Tensor,
         eps: float,
     ) -> tuple[Tensor, Tensor]:
-        return rowwise.add_norm(residual, hidden, residual_scale, weight, eps, self.dtype)
+        return rowwise.add_rms_norm(residual, hidden, residual_scale, weight, eps, self.dtype)
 
     def linear(
         self,
@@ -81,8 +84,8 @@ class CudaOps(ReferenceFallback):
         dtype = torch.float32 if weight.fp32_output else self.dtype
         if len(x) <= MAX_GEMV_TOKENS:
             return grouped_gemv(x, weight, dtype, None, bias, float(scale))
-        tile = get_gemm_config(self.gpu, weight.quant_type, len(x))
-        return grouped_gemm(self.gpu, tile, x, weight, dtype, None, bias, float(scale))
+        config = get_gemm_config(self.gpu, weight.quant_type, len(x))
+        return grouped_gemm(self.gpu, config, x, weight, dtype, None, bias, float(scale))
 
     def attention(
         self,
@@ -104,7 +107,7 @@ class CudaOps(ReferenceFallback):
         override: RoutingOverride | None = None,
     ) -> Routing:
         matrix = CudaWeight("f32", tuple(weight.shape), weight, fp32_output=True)
-        if len(x) * weight.nbytes <= REREAD_BYTES:
+        if len(x) * weight.nbytes <= MAX_ROUTER_GEMV_BYTES:
             logits = grouped_gemv(x, matrix, torch.float32)
         else:
             logits = self.linear(x, matrix)
@@ -117,34 +120,27 @@ class CudaOps(ReferenceFallback):
         routing: Routing | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        down, slots = weights.down, weights.expert_map
-        if not weights.gate_up.swiglu:
-            raise ValueError("this operation needs the gate's and up projection's rows interleaved")
+        if not weights.gate_up.gated:
+            raise ValueError("the rows of the gate and up projections must be interleaved")
         if routing is None:
-            y = _network(self.linear, self.linear, x, weights)
+            y = _gated_ffn(self.linear, self.linear, x, weights)
             return y if add_to is None else add_to + y
 
-        choices = ExpertSelection(
-            routing.ids, slots, down.num_matrices if slots is None else len(slots)
-        )
+        num_slots = weights.down.num_matrices
+        num_experts = num_slots if weights.expert_map is None else len(weights.expert_map)
+        selection = ExpertSelection(routing.ids, weights.expert_map, num_experts)
         if len(x) <= MAX_GEMV_TOKENS:
-            groups = None
-            multiply = multiply_factor = partial(
-                grouped_gemv, out_dtype=self.dtype, selection=choices
-            )
+            layout = None
+            matmul = lora_matmul = partial(grouped_gemv, out_dtype=self.dtype, selection=selection)
         else:
-            tile = get_gemm_config(
-                self.gpu,
-                down.quant_type,
-                EXPERT_IMBALANCE_FACTOR * routing.ids.numel() / down.num_matrices,
-            )
-            x, groups = permute_tokens(x, choices, down.num_matrices, tile.block_m)
-            multiply, multiply_factor = (
-                partial(grouped_gemm, self.gpu, each, out_dtype=self.dtype, groups=groups)
-                for each in (tile, get_lora_gemm_config(tile.block_m))
-            )
-        y = _network(multiply, multiply_factor, x, weights)
-        return unpermute_tokens(y, choices, down.num_matrices, groups, routing.gates, add_to)
+            rows_per_expert = EXPERT_IMBALANCE_FACTOR * routing.ids.numel() / num_slots
+            config = get_gemm_config(self.gpu, weights.down.quant_type, rows_per_expert)
+            x, layout = permute_tokens(x, selection, num_slots, config.block_m)
+            gemm = partial(grouped_gemm, self.gpu, out_dtype=self.dtype, layout=layout)
+            matmul = partial(gemm, config)
+            lora_matmul = partial(gemm, get_lora_gemm_config(config.block_m))
+        y = _gated_ffn(matmul, lora_matmul, x, weights)
+        return unpermute_tokens(y, selection, num_slots, layout, routing.gates, add_to)
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
@@ -171,26 +167,24 @@ def dequantize(weight: CudaWeight) -> Tensor:
         values = dequantize_weight(weight)
     else:
         values = weight.values if weight.scales is None else weight.values.float() * weight.scales
-        if weight.swiglu:
+        if weight.gated:
             values = values.view(weight.num_matrices, -1, 2, weight.shape[-1]).transpose(1, 2)
-    return values.reshape(*weight.shape[:-2], weight.rows, weight.shape[-1])
+    return values.reshape(*weight.shape[:-2], weight.num_rows, weight.shape[-1])
 
 
-def _network(
-    multiply: Matmul, multiply_factor: Matmul, x: Tensor, weights: ExpertWeights
-) -> Tensor:
-    def adapted(rows: Tensor, weight: CudaWeight, factors: LoraWeights | None) -> Tensor:
-        y = multiply(rows, weight)
-        if factors:
-            y += multiply_factor(multiply_factor(rows, factors.a), factors.b)
+def _gated_ffn(matmul: Matmul, lora_matmul: Matmul, x: Tensor, weights: ExpertWeights) -> Tensor:
+    def project(rows: Tensor, weight: CudaWeight, lora: LoraWeights | None) -> Tensor:
+        y = matmul(rows, weight)
+        if lora:
+            y += lora_matmul(lora_matmul(rows, lora.a), lora.b)
         return y
 
     if weights.activation != SWIGLU:
         note_fallback(weights.activation.function)
     if weights.activation == SWIGLU and not weights.gate_up_lora:
-        hidden = multiply(x, weights.gate_up)
+        hidden = matmul(x, weights.gate_up)
     else:
         # The matmul's epilogue has only SwiGLU, and LoRA must be added before the activation.
-        pairs = adapted(x, weights.gate_up.unfused(), weights.gate_up_lora)
-        hidden = weights.activation(pairs[:, 0::2], pairs[:, 1::2])
-    return adapted(hidden, weights.down, weights.down_lora)
+        gate_up = project(x, weights.gate_up.unfused(), weights.gate_up_lora)
+        hidden = weights.activation(gate_up[:, 0::2], gate_up[:, 1::2])
+    return project(hidden, weights.down, weights.down_lora)

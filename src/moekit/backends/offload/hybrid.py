@@ -1,7 +1,7 @@
-"""A GPU that holds some of each layer's experts, beside a host that holds them all.
+"""Hybrid CPU and GPU inference: the host holds every routed expert, and the GPU caches some.
 
-An expert that the GPU lacks is computed on the CPU while the GPU does the others, unless copying
-it over is cheaper: because it has many rows now, or because it will often be wanted again.
+An expert that the GPU lacks is computed on the CPU while the GPU computes the others. It is copied
+to the GPU instead if that is cheaper, because it has many tokens or will often be needed again.
 """
 
 import time
@@ -26,44 +26,52 @@ from moekit.model.moe import MoE
 from moekit.model.transformer import Transformer
 from moekit.ops.interface import ExpertWeights, LoraWeights, Ops, Routing
 
-HORIZON = 16
-"""The tokens over which a copy has to pay for itself."""
+PAYBACK_TOKENS = 16
+"""Copying an expert to the GPU has to pay for itself within this many tokens."""
 
-TIMED_ROWS = 32
+PROFILE_TOKENS = 32
+"""The CPU's cost per token is measured with this many."""
+
+CpuForward = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes the host's `x`, expert ids and gates, and returns the sum of the gated outputs."""
 
 
 class OffloadCosts(NamedTuple):
-    """For one expert, in seconds."""
+    """The measured times for one expert."""
 
     copy_seconds: float
-    cpu_read_seconds: float  # on the CPU, where this is the time to read it
+    cpu_read_seconds: float  # The CPU's time for one token, which goes on reading the weights.
     cpu_seconds_per_token: float
 
 
 class GpuExpertSlots:
-    """One layer's room on the GPU."""
+    """The GPU memory that holds some of one layer's experts, with their LoRA weights."""
 
     def __init__(
         self, host: ExpertWeights, num_slots: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._host, self._device, self._dtype, self.count = host, device, dtype, num_slots
+        self.num_slots = num_slots
+        self._host = host
+        self._device = device
+        self._dtype = dtype
 
-        def allocate(weight: PackedWeight) -> CudaWeight:
+        def allocate(weight: PackedWeight, gated: bool) -> CudaWeight:
             shape = get_part_shape((num_slots, *weight.shape[1:]), weight.num_parts)
-            return CudaWeight.empty(weight.quant_type, shape, device, weight is host.gate_up, False)
+            return CudaWeight.empty(weight.quant_type, shape, device, gated)
 
         gate_up_lora, down_lora = self._upload_lora(torch.zeros(num_slots, dtype=torch.int64))
-        self.weights = ExpertWeights(
-            allocate(host.gate_up), allocate(host.down), None, gate_up_lora, down_lora
-        )
+        gate_up = allocate(host.gate_up, gated=True)
+        down = allocate(host.down, gated=False)
+        self.weights = ExpertWeights(gate_up, down, None, gate_up_lora, down_lora)
 
     def fill(self, slot: int, expert: int) -> None:
+        """Copy an expert from the host into a slot."""
         upload_packed_matrix(self._host.gate_up.data[expert], self.weights.gate_up, slot)
         upload_packed_matrix(self._host.down.data[expert], self.weights.down, slot)
-        pools = self.weights.gate_up_lora, self.weights.down_lora
-        for lora, pool in zip(self._upload_lora(torch.tensor([expert])), pools, strict=True):
-            for source, target in zip(lora or (), pool or (), strict=True):
-                target.values[target.row_slice(slot, 0, target.rows)] = source.values
+        stacks = self.weights.gate_up_lora, self.weights.down_lora
+        for lora, stack in zip(self._upload_lora(torch.tensor([expert])), stacks, strict=True):
+            for source, target in zip(lora or (), stack or (), strict=True):
+                target.values[target.row_slice(slot, 0, target.num_rows)] = source.values
 
     def _upload_lora(self, experts: Tensor) -> tuple[LoraWeights | None, LoraWeights | None]:
         def upload(lora: LoraWeights | None, gated: bool) -> LoraWeights | None:
@@ -72,57 +80,109 @@ class GpuExpertSlots:
             selected = LoraWeights(lora.a[experts], lora.b[experts])
             return upload_lora_weights(selected, gated, self._device, self._dtype)
 
-        return upload(self._host.gate_up_lora, True), upload(self._host.down_lora, False)
+        host = self._host
+        return upload(host.gate_up_lora, gated=True), upload(host.down_lora, gated=False)
+
+
+class CpuExpertExecutor:
+    """Runs only the routed experts on the CPU's kernels, for tokens that come from the GPU."""
+
+    def __init__(
+        self, layers: Sequence[ExpertWeights], max_num_tokens: int, max_top_k: int, num_threads: int
+    ) -> None:
+        self._inputs = GraphInputs(max_num_tokens, None, None)
+        ops = CpuOps(self._inputs, jit.load_microkernels(jit.select_isa()))
+        buffers = BufferPool(max_num_tokens)
+        num_tokens = self._inputs.num_tokens
+        x = buffers.new_tensor(num_tokens, layers[0].gate_up.shape[-1])
+        ids = buffers.new_tensor(num_tokens, max_top_k, np.int64)
+        gates = buffers.new_tensor(num_tokens, max_top_k)
+        self._x, self._ids, self._gates = x.rows, ids.rows, gates.rows
+        # All layers are captured into one graph. Each has a range of its nodes, and an output.
+        self._layers: list[tuple[int, int, RowBuffer]] = []
+        for weights in layers:
+            start = len(ops.nodes)
+            out = ops.experts(x, weights, Routing(ids, gates, gates)).rows  # type: ignore[attr-defined]
+            self._layers.append((start, len(ops.nodes), out))
+        self._thread_pool = ThreadPool(ops.nodes, num_threads, ops.scratch_floats)
+
+    def get_layer_forward(self, index: int) -> CpuForward:
+        """Return one layer's function. Its result is valid until any layer's is called again."""
+        start, stop, out = self._layers[index]
+
+        def forward(x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+            self._inputs.num_tokens[0] = len(x)
+            view_live_rows(self._ids)[:] = -1  # `ids` may have fewer than `max_top_k` columns.
+            for buffer, values in ((self._x, x), (self._ids, ids), (self._gates, gates)):
+                view_live_rows(buffer)[:, : values.shape[1]] = values.numpy()
+            self._thread_pool.run(start, stop)
+            return torch.from_numpy(view_live_rows(out))
+
+        return forward
 
 
 class OffloadedExperts(nn.Module):
+    """Replaces a layer's routed experts, and divides each step's work between GPU and CPU.
+
+    The layer has an eviction policy to itself, in which it is layer 0.
+    """
+
     def __init__(
         self,
         slots: GpuExpertSlots,
-        residency: EvictionPolicy,
-        on_cpu: Callable[[Tensor, Tensor, Tensor], Tensor],
+        policy: EvictionPolicy,
+        cpu_forward: CpuForward,
         costs: OffloadCosts,
     ) -> None:
         super().__init__()
-        self.policy, self.costs = residency, costs
-        self._slots, self._on_cpu = slots, on_cpu
-        self._copy(list(range(slots.count)))
+        self.policy = policy
+        self.costs = costs
+        self._slots = slots
+        self._cpu_forward = cpu_forward
+        self._copy_to_gpu(list(range(slots.num_slots)))
 
     def forward(
         self, x: Tensor, ops: Ops, routing: Routing, add_to: Tensor | None = None
     ) -> Tensor:
         ids = routing.ids.cpu()
-        rows = Counter(ids[ids >= 0].tolist())
-        missing = self.policy.record_access(0, rows)
-        copied = [expert for expert in missing if self._is_worth_copying(expert, rows[expert])]
-        left = torch.tensor([expert for expert in missing if expert not in copied])
-        inputs = (x.float().cpu(), routing.gates.cpu()) if len(left) else None
+        token_counts = Counter(ids[ids >= 0].tolist())
+        missing = self.policy.record_access(0, token_counts)
+        to_copy = [e for e in missing if self._is_worth_copying(e, token_counts[e])]
+        cpu_experts = torch.tensor([expert for expert in missing if expert not in to_copy])
+        # Download these before queueing the GPU's experts, or the copy would wait for them.
+        cpu_inputs = (x.float().cpu(), routing.gates.cpu()) if len(cpu_experts) else None
 
-        def add(experts: list[int], add_to: Tensor | None) -> Tensor:
-            table = torch.full((self.policy.slot_table.shape[1],), -1)
-            table[experts] = torch.from_numpy(self.policy.slot_table[0, experts])
-            return ops.experts(
-                x, self._slots.weights._replace(expert_map=table.to(x.device)), routing, add_to
-            )
+        def run_on_gpu(experts: list[int], add_to: Tensor | None) -> Tensor:
+            expert_map = torch.full((self.policy.slot_table.shape[1],), -1)
+            expert_map[experts] = torch.from_numpy(self.policy.slot_table[0, experts])
+            weights = self._slots.weights._replace(expert_map=expert_map.to(x.device))
+            return ops.experts(x, weights, routing, add_to)
 
         # The GPU works in order, so a copy may take the slot of an expert that is still queued.
-        y = add([expert for expert in rows if expert not in missing], add_to)
-        while copied:
-            wave = self._copy(copied)
-            y, copied = add(wave, y), copied[len(wave) :]
-        if inputs:
-            y += self._on_cpu(inputs[0], ids.where(torch.isin(ids, left), -1), inputs[1]).to(y)
+        y = run_on_gpu([expert for expert in token_counts if expert not in missing], add_to)
+        while to_copy:
+            copied = self._copy_to_gpu(to_copy)
+            y = run_on_gpu(copied, y)
+            to_copy = to_copy[len(copied) :]
+        if cpu_inputs:
+            cpu_x, cpu_gates = cpu_inputs
+            cpu_ids = ids.where(torch.isin(ids, cpu_experts), -1)
+            y += self._cpu_forward(cpu_x, cpu_ids, cpu_gates).to(y)
         return y
 
-    def _is_worth_copying(self, expert: int, rows: int) -> bool:
-        odds, (copy, first_row, each_row) = self.policy.routing_probs[0], self.costs
-        spared = HORIZON * (odds[expert] - odds[self.policy.slot_table[0] >= 0].min())
-        return bool(max(first_row, rows * each_row) + spared * first_row > copy)
+    def _is_worth_copying(self, expert: int, num_tokens: int) -> bool:
+        """Compare a copy with the CPU's time in this step, plus the misses that it should save."""
+        costs, probs = self.costs, self.policy.routing_probs[0]
+        least_resident_prob = probs[self.policy.slot_table[0] >= 0].min()
+        misses_saved = PAYBACK_TOKENS * (probs[expert] - least_resident_prob)
+        cpu_seconds = max(costs.cpu_read_seconds, num_tokens * costs.cpu_seconds_per_token)
+        return bool(cpu_seconds + misses_saved * costs.cpu_read_seconds > costs.copy_seconds)
 
-    def _copy(self, experts: list[int]) -> list[int]:
+    def _copy_to_gpu(self, experts: list[int]) -> list[int]:
+        """Copy as many of `experts` as there are slots, in order, and return those."""
         admitted = self.policy.admit([(0, expert) for expert in experts], pinned=())
-        for key in admitted:
-            self._slots.fill(int(self.policy.slot_table[key]), key[1])
+        for _, expert in admitted:
+            self._slots.fill(int(self.policy.slot_table[0, expert]), expert)
         return experts[: len(admitted)]
 
 
@@ -139,67 +199,35 @@ def offload_experts(
     """Give each MoE layer, whose routed experts are packed for the CPU, its slots on the GPU."""
     moe_layers = [layer.ffn for layer in model.layers if isinstance(layer.ffn, MoE)]
     weights = [moe.experts.weights for moe in moe_layers]
-    on_cpu = CpuExpertExecutor(weights, max(max_num_tokens, TIMED_ROWS), max_top_k, num_threads)
-    slots = [GpuExpertSlots(each, policies[0].num_slots, device, dtype) for each in weights]
-    costs = _measure(slots[0], on_cpu.get_layer_forward(0), model.config.hidden_size)
+    cpu = CpuExpertExecutor(weights, max(max_num_tokens, PROFILE_TOKENS), max_top_k, num_threads)
+    slots = [GpuExpertSlots(host, policies[0].num_slots, device, dtype) for host in weights]
+    costs = _measure_costs(slots[0], cpu.get_layer_forward(0), model.config.hidden_size)
     for index, (moe, policy) in enumerate(zip(moe_layers, policies, strict=True)):
-        experts = OffloadedExperts(slots[index], policy, on_cpu.get_layer_forward(index), costs)
+        experts = OffloadedExperts(slots[index], policy, cpu.get_layer_forward(index), costs)
         moe.add_module("experts", experts)
 
 
-def _measure(
-    slots: GpuExpertSlots, on_cpu: Callable[[Tensor, Tensor, Tensor], Tensor], width: int
+def _measure_costs(
+    slots: GpuExpertSlots, cpu_forward: CpuForward, hidden_size: int
 ) -> OffloadCosts:
-    def seconds(work: Callable[[], object]) -> float:
-        work()
+    def time_second_call(function: Callable[[], object]) -> float:
+        function()
         start = time.perf_counter()
-        work()
+        function()
         return time.perf_counter() - start
 
-    def copy() -> object:
+    def copy() -> None:
         slots.fill(0, 0)
-        return slots.weights.down.values[0, 0].item()
+        slots.weights.down.values[0, 0].item()  # Reading a value waits for the GPU.
 
-    def compute(rows: int) -> float:
-        ids = torch.zeros(rows, 1, dtype=torch.int64)
-        return seconds(lambda: on_cpu(torch.ones(rows, width), ids, torch.ones(rows, 1)))
-
-    return OffloadCosts(seconds(copy), compute(1), compute(TIMED_ROWS) / TIMED_ROWS)
-
-
-# The CPU's experts by themselves, for rows that come from another device.
-
-
-class CpuExpertExecutor:
-    def __init__(
-        self, layers: Sequence[ExpertWeights], capacity: int, most_chosen: int, threads: int
-    ) -> None:
-        self._inputs = inputs = GraphInputs(capacity, None, None)
-        recorder, buffers = (
-            CpuOps(inputs, jit.load_microkernels(jit.select_isa())),
-            BufferPool(capacity),
+    def time_cpu(num_tokens: int) -> float:
+        ids = torch.zeros(num_tokens, 1, dtype=torch.int64)
+        return time_second_call(
+            lambda: cpu_forward(torch.ones(num_tokens, hidden_size), ids, torch.ones(num_tokens, 1))
         )
-        x = buffers.new_tensor(inputs.num_tokens, layers[0].gate_up.shape[-1])
-        ids = buffers.new_tensor(inputs.num_tokens, most_chosen, np.int64)
-        gates = buffers.new_tensor(inputs.num_tokens, most_chosen)
-        self._operands = x.rows, ids.rows, gates.rows
-        self._spans: list[tuple[int, int, RowBuffer]] = []
-        for weights in layers:
-            start = len(recorder.nodes)
-            out = recorder.experts(x, weights, Routing(ids, gates, gates)).rows  # type: ignore[attr-defined]
-            self._spans.append((start, len(recorder.nodes), out))
-        self._team = ThreadPool(recorder.nodes, threads, recorder.scratch_floats)
 
-    def get_layer_forward(self, index: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        """From rows, ids and gates to the gated sums, which last until the next call of any."""
-        start, stop, out = self._spans[index]
-
-        def run(*operands: Tensor) -> Tensor:
-            self._inputs.num_tokens[0] = len(operands[0])
-            view_live_rows(self._operands[1])[:] = -1
-            for rows, given in zip(self._operands, operands, strict=True):
-                view_live_rows(rows)[:, : given.shape[1]] = given.numpy()
-            self._team.run(start, stop)
-            return torch.from_numpy(view_live_rows(out))
-
-        return run
+    return OffloadCosts(
+        copy_seconds=time_second_call(copy),
+        cpu_read_seconds=time_cpu(1),
+        cpu_seconds_per_token=time_cpu(PROFILE_TOKENS) / PROFILE_TOKENS,
+    )

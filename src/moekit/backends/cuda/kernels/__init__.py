@@ -1,1 +1,1 @@
-"""The Triton kernels."""
+"""The Triton kernels. Each module has its launch functions first, and then its kernels."""

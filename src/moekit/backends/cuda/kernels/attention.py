@@ -1,7 +1,8 @@
-"""Causal attention over the cache's pages, for prefill and decode alike.
+"""Paged causal attention in the style of FlashAttention, for both prefill and decode.
 
-A program takes a tile of one sequence's tokens, with all the query heads that share a key head.
-When that makes too few programs, each tile's pages are split among several, and merged after.
+A program computes one tile of a sequence's tokens, for all the query heads that share a KV head.
+If that gives too few programs to fill the GPU, each tile's pages are split among several programs
+(split-KV, as in Flash-Decoding), and a second kernel merges their results.
 """
 
 import math
@@ -17,124 +18,148 @@ from moekit.backends.cuda.kernels.kv_cache import PAGE_SIZE, find_sequence_index
 from moekit.ops.batch import Batch
 from moekit.ops.specs import AttentionSpec
 
-MOST_SPLITS = 32
-PROGRAMS_EACH = 3
-"""For each multiprocessor: enough loads in flight to fill the memory's bandwidth."""
+MAX_KV_SPLITS = 32
 
-LOWEST = tl.constexpr(-1e30)
-"""Finite, so that a query that sees no key of a page takes no infinity from another."""
+PROGRAMS_PER_SM = 3
+"""This many programs on each SM keep enough loads in flight to use the memory's bandwidth."""
+
+MIN_SCORE = tl.constexpr(-1e30)
+"""The initial running maximum. With -inf, a fully masked page would give -inf - -inf = NaN."""
 
 
 def paged_attention(
     gpu: Gpu, queries: Tensor, batch: Batch, spec: AttentionSpec, max_query_len: int
 ) -> Tensor:
-    """`longest` is the number of tokens in a chunk that the tiles are chosen for."""
+    """Attend over the KV cache, which must already hold this step's keys and values.
+
+    `max_query_len` only chooses the tile size, so the result is correct for longer chunks too.
+    """
     assert batch.kv_cache is not None
     cache = batch.kv_cache.layers[spec.layer]
-    tokens, sequences, group = (
-        len(queries),
-        len(batch.cu_seqlens) - 1,
-        spec.num_heads // spec.num_kv_heads,
-    )
-    span = max(triton.next_power_of_2(spec.head_dim), 16)
-    tile = get_attention_config(gpu, max_query_len, group, span * queries.itemsize)
-    tile_tokens = tile.block_q // group
-    programs = max(tokens // tile_tokens, sequences) * spec.num_kv_heads
-    splits = min(max(PROGRAMS_EACH * gpu.num_sms // programs, 1), MOST_SPLITS)
+    num_tokens = len(queries)
+    num_seqs = len(batch.cu_seqlens) - 1
+    group_size = spec.num_heads // spec.num_kv_heads
+    block_d = max(triton.next_power_of_2(spec.head_dim), 16)
+    config = get_attention_config(gpu, max_query_len, group_size, block_d * queries.itemsize)
+    num_full_tiles = num_tokens // (config.block_q // group_size)
+    num_busy_programs = max(num_full_tiles, num_seqs) * spec.num_kv_heads
+    num_splits = min(max(PROGRAMS_PER_SM * gpu.num_sms // num_busy_programs, 1), MAX_KV_SPLITS)
 
-    out, partials, totals = torch.empty_like(queries), None, None
-    if splits > 1:
-        totals = queries.new_empty(tokens, spec.num_heads, splits, dtype=torch.float32)
-        partials = totals.new_empty(*totals.shape, spec.head_dim)
-    _attend[(tokens // tile_tokens + sequences) * spec.num_kv_heads, splits](
-        queries, cache, out if partials is None else partials, totals,
-        batch.positions, batch.cu_seqlens, batch.page_table, batch.page_indptr, sequences,
-        spec.scale * math.log2(math.e), PAGE_STRIDE=cache.stride(0), KV_HEADS=spec.num_kv_heads,
-        GROUP=group, SIZE=spec.head_dim, WINDOW=spec.sliding_window, QUERIES=tile.block_q, SPAN=span,
-        num_warps=tile.num_warps, num_stages=tile.num_stages,
+    out = torch.empty_like(queries)
+    partial_out, lse = out, None
+    if num_splits > 1:
+        lse = queries.new_empty(num_tokens, spec.num_heads, num_splits, dtype=torch.float32)
+        partial_out = lse.new_empty(*lse.shape, spec.head_dim)
+    _paged_attention_kernel[(num_full_tiles + num_seqs) * spec.num_kv_heads, num_splits](
+        queries, cache, partial_out, lse, batch.positions, batch.cu_seqlens, batch.page_table,
+        batch.page_indptr, num_seqs, spec.scale * math.log2(math.e),
+        PAGE_STRIDE=cache.stride(0), NUM_KV_HEADS=spec.num_kv_heads, GROUP_SIZE=group_size,
+        HEAD_DIM=spec.head_dim, SLIDING_WINDOW=spec.sliding_window, BLOCK_Q=config.block_q,
+        BLOCK_D=block_d, num_warps=config.num_warps, num_stages=config.num_stages,
     )  # fmt: skip
-    if splits > 1:
-        _merge[(tokens * spec.num_heads,)](
-            partials, totals, out, splits, spec.head_dim, span, MOST_SPLITS
-        )
+    if num_splits > 1:
+        _merge_splits_kernel[(num_tokens * spec.num_heads,)](
+            partial_out, lse, out, num_splits,
+            HEAD_DIM=spec.head_dim, BLOCK_D=block_d, MAX_SPLITS=MAX_KV_SPLITS,
+        )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["sequences"])
-def _attend(
-    queries: tl.tensor, cache: tl.tensor, out: tl.tensor, totals: tl.tensor, positions: tl.tensor,
-    bounds: tl.tensor, pages: tl.tensor, page_bounds: tl.tensor, sequences: tl.tensor,
-    scale: tl.tensor, PAGE_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    SIZE: tl.constexpr, WINDOW: tl.constexpr, QUERIES: tl.constexpr, SPAN: tl.constexpr,
+@triton.jit(do_not_specialize=["num_seqs"])
+def _paged_attention_kernel(
+    q_ptr: tl.tensor, cache_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor,
+    positions_ptr: tl.tensor, cu_seqlens_ptr: tl.tensor, page_table_ptr: tl.tensor,
+    page_indptr_ptr: tl.tensor, num_seqs: tl.tensor, qk_scale: tl.tensor,
+    PAGE_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, SLIDING_WINDOW: tl.constexpr, BLOCK_Q: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Sequence s owns the tiles from bounds[s] // TOKENS + s, of which the last may be empty.
-    # Late tiles see the most keys, so they start first.
-    TOKENS: tl.constexpr = QUERIES // GROUP
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    tile, kv_head = program // KV_HEADS, program % KV_HEADS
-    sequence = find_sequence_index(tile, bounds, sequences, TOKENS, 1)
-    start = tl.load(bounds + sequence)
-    first = start + (tile - start // TOKENS - sequence) * TOKENS
-    count = tl.minimum(tl.load(bounds + sequence + 1) - first, TOKENS).to(tl.int32)
-    if count > 0:
-        lanes, columns = tl.arange(0, QUERIES), tl.arange(0, SPAN)[None, :]
-        tokens = lanes // GROUP
-        heads = ((first + tokens) * KV_HEADS + kv_head) * GROUP + lanes % GROUP
-        inside = (tokens < count)[:, None] & (columns < SIZE)
-        q = tl.load(queries + heads[:, None] * SIZE + columns, inside, 0.0)
+    """The online softmax works in base 2, so `qk_scale` includes a factor of log2(e)."""
+    # Sequence s has the tiles from cu_seqlens[s] // TILE_TOKENS + s on. Its last may be empty.
+    # Late tiles attend to the most keys, so they are scheduled first.
+    TILE_TOKENS: tl.constexpr = BLOCK_Q // GROUP_SIZE
+    pid = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = pid // NUM_KV_HEADS, pid % NUM_KV_HEADS
+    seq = find_sequence_index(tile, cu_seqlens_ptr, num_seqs, TILE_TOKENS, 1)
+    seq_start = tl.load(cu_seqlens_ptr + seq)
+    first_token = seq_start + (tile - seq_start // TILE_TOKENS - seq) * TILE_TOKENS
+    q_len = tl.minimum(tl.load(cu_seqlens_ptr + seq + 1) - first_token, TILE_TOKENS).to(tl.int32)
+    if q_len > 0:
+        offs_q = tl.arange(0, BLOCK_Q)
+        offs_d = tl.arange(0, BLOCK_D)[None, :]
+        offs_token = offs_q // GROUP_SIZE
+        # A row is one head of one token.
+        group_start = ((first_token + offs_token) * NUM_KV_HEADS + kv_head) * GROUP_SIZE
+        rows = group_start + offs_q % GROUP_SIZE
+        q_mask = (offs_token < q_len)[:, None] & (offs_d < HEAD_DIM)
+        q = tl.load(q_ptr + rows[:, None] * HEAD_DIM + offs_d, q_mask, 0.0)
 
-        position = tl.load(positions + first).to(tl.int32)
-        length = position + count
-        oldest = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // PAGE_SIZE
-        split, splits, newest = tl.program_id(1), tl.num_programs(1), tl.cdiv(length, PAGE_SIZE)
-        share = tl.cdiv(newest - oldest, splits)
-        low = oldest + split * share
-        high = tl.minimum(low + share, newest)
-        # Every query sees all of the pages before this one, so they need no mask.
-        edge = tl.minimum(tl.maximum(position // PAGE_SIZE, low), high) if WINDOW is None else low
+        first_pos = tl.load(positions_ptr + first_token).to(tl.int32)
+        kv_len = first_pos + q_len
+        if SLIDING_WINDOW is None:
+            first_page = 0
+        else:
+            first_page = tl.maximum(first_pos - SLIDING_WINDOW + 1, 0) // PAGE_SIZE
+        split, num_splits = tl.program_id(1), tl.num_programs(1)
+        end_page = tl.cdiv(kv_len, PAGE_SIZE)
+        pages_per_split = tl.cdiv(end_page - first_page, num_splits)
+        lo = first_page + split * pages_per_split
+        hi = tl.minimum(lo + pages_per_split, end_page)
+        # Every query sees all of the pages before `mid`, so they need no mask.
+        if SLIDING_WINDOW is None:
+            mid = tl.minimum(tl.maximum(first_pos // PAGE_SIZE, lo), hi)
+        else:
+            mid = lo
 
-        keys, pages = cache + kv_head * PAGE_SIZE * SIZE, pages + tl.load(page_bounds + sequence)
-        top, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
-        result = tl.zeros((QUERIES, SPAN), tl.float32)
-        for masked in tl.static_range(2):
-            for index in range(tl.maximum(edge, low) if masked else low, high if masked else edge):
-                slots = tl.arange(0, PAGE_SIZE)
-                at = keys + tl.load(pages + index) * PAGE_STRIDE + slots[:, None] * SIZE + columns
-                written = columns < SIZE
-                if masked:
-                    written &= (index * PAGE_SIZE + slots < length)[:, None]
-                k = tl.load(at, written, 0.0)
-                v = tl.load(at + KV_HEADS * PAGE_SIZE * SIZE, written, 0.0)
-                scores = tl.dot(q, k.T, input_precision="tf32x3") * scale
-                if masked:
-                    ages = (position + tokens)[:, None] - (index * PAGE_SIZE + slots)[None, :]
-                    seen = ages >= 0 if WINDOW is None else (ages >= 0) & (ages < WINDOW)
-                    scores = tl.where(seen, scores, -float("inf"))
-                higher = tl.maximum(top, tl.max(scores, 1))
-                weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-                top, total = higher, total * fading + tl.sum(weights, 1)
-                result = tl.dot(
-                    weights.to(v.dtype), v, result * fading[:, None], input_precision="tf32x3"
-                )
+        k_ptr = cache_ptr + kv_head * PAGE_SIZE * HEAD_DIM
+        page_table_ptr += tl.load(page_indptr_ptr + seq)
+        m_i = tl.full((BLOCK_Q,), MIN_SCORE, tl.float32)
+        l_i = tl.zeros((BLOCK_Q,), tl.float32)
+        acc = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+        for MASKED in tl.static_range(2):
+            for i in range(tl.maximum(mid, lo) if MASKED else lo, hi if MASKED else mid):
+                offs_n = tl.arange(0, PAGE_SIZE)
+                page_ptr = k_ptr + tl.load(page_table_ptr + i) * PAGE_STRIDE
+                k_ptrs = page_ptr + offs_n[:, None] * HEAD_DIM + offs_d
+                kv_mask = offs_d < HEAD_DIM
+                if MASKED:
+                    kv_mask &= (i * PAGE_SIZE + offs_n < kv_len)[:, None]
+                k = tl.load(k_ptrs, kv_mask, 0.0)
+                v = tl.load(k_ptrs + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM, kv_mask, 0.0)
+                qk = tl.dot(q, k.T, input_precision="tf32x3") * qk_scale
+                if MASKED:
+                    distance = (first_pos + offs_token)[:, None] - (i * PAGE_SIZE + offs_n)[None, :]
+                    visible = distance >= 0
+                    if SLIDING_WINDOW is not None:
+                        visible &= distance < SLIDING_WINDOW
+                    qk = tl.where(visible, qk, -float("inf"))
+                m_ij = tl.maximum(m_i, tl.max(qk, 1))
+                p = tl.exp2(qk - m_ij[:, None])
+                alpha = tl.exp2(m_i - m_ij)
+                m_i = m_ij
+                l_i = l_i * alpha + tl.sum(p, 1)
+                acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="tf32x3")
 
-        total = tl.maximum(total, 1.0)  # which is less only if the query saw no key
-        if totals is not None:
-            heads = heads * splits + split
-            tl.store(totals + heads, top + tl.log2(total), tokens < count)
-        tl.store(out + heads[:, None] * SIZE + columns, result / total[:, None], inside)
+        l_i = tl.maximum(l_i, 1.0)  # It is below one only if the query saw no key.
+        if lse_ptr is not None:
+            rows = rows * num_splits + split
+            tl.store(lse_ptr + rows, m_i + tl.log2(l_i), offs_token < q_len)
+        tl.store(out_ptr + rows[:, None] * HEAD_DIM + offs_d, acc / l_i[:, None], q_mask)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    partials: tl.tensor, totals: tl.tensor, out: tl.tensor, splits: tl.tensor,
-    SIZE: tl.constexpr, SPAN: tl.constexpr, MOST_SPLITS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge_splits_kernel(
+    partial_ptr: tl.tensor, lse_ptr: tl.tensor, out_ptr: tl.tensor, num_splits: tl.tensor,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, MAX_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`totals` holds the logarithm of each split's weight."""
-    head, columns = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN)
-    parts, used = head * splits + tl.arange(0, MOST_SPLITS), tl.arange(0, MOST_SPLITS) < splits
-    logarithms = tl.load(totals + parts, used, LOWEST)
-    weights = tl.exp2(logarithms - tl.max(logarithms))
-    inside = used[:, None] & (columns < SIZE)[None, :]
-    results = tl.load(partials + parts[:, None] * SIZE + columns[None, :], inside, 0.0)
-    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + head * SIZE + columns, merged, columns < SIZE)
+    """Average one row's partial outputs, weighted by each split's log-sum-exp in base 2."""
+    row = tl.program_id(0).to(tl.int64)
+    offs_d = tl.arange(0, BLOCK_D)
+    offs_split = row * num_splits + tl.arange(0, MAX_SPLITS)
+    split_mask = tl.arange(0, MAX_SPLITS) < num_splits
+    lse = tl.load(lse_ptr + offs_split, split_mask, MIN_SCORE)
+    weights = tl.exp2(lse - tl.max(lse))
+    mask = split_mask[:, None] & (offs_d < HEAD_DIM)[None, :]
+    partials = tl.load(partial_ptr + offs_split[:, None] * HEAD_DIM + offs_d[None, :], mask, 0.0)
+    merged = tl.sum(partials * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out_ptr + row * HEAD_DIM + offs_d, merged, offs_d < HEAD_DIM)

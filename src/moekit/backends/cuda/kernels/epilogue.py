@@ -1,4 +1,4 @@
-"""What both kinds of product do with their sums."""
+"""The matmul epilogue, which the GEMM and GEMV kernels share."""
 
 import triton
 import triton.language as tl
@@ -6,14 +6,14 @@ import triton.language as tl
 
 @triton.jit
 def apply_epilogue(
-    sums: tl.tensor, bias: tl.tensor, outputs: tl.tensor, scale: tl.tensor, SWIGLU: tl.constexpr
+    acc: tl.tensor, bias_ptr: tl.tensor, offs_n: tl.tensor, scale: tl.tensor, SWIGLU: tl.constexpr
 ) -> tl.tensor:
-    """SwiGLU of each pair of columns, or else a bias and a scale."""
+    """Apply SwiGLU to each pair of columns, or else add any bias and multiply by `scale`."""
     if SWIGLU:
-        gate, up = sums.reshape(sums.shape[0], sums.shape[1] // 2, 2).split()
+        gate, up = acc.reshape(acc.shape[0], acc.shape[1] // 2, 2).split()
         result = gate * tl.sigmoid(gate) * up
-    elif bias is not None:
-        result = (sums + tl.load(bias + outputs)[None, :]) * scale
+    elif bias_ptr is not None:
+        result = (acc + tl.load(bias_ptr + offs_n)[None, :]) * scale
     else:
-        result = sums * scale
+        result = acc * scale
     return result

@@ -1,4 +1,8 @@
-"""Products with a few rows: one vector for each choice of an expert, at the speed of memory."""
+"""Grouped GEMV for a few tokens, where reading the weights is what takes the time.
+
+Each choice of an expert is one matrix-vector multiplication. With block-quantised weights, the
+activations are quantised to int8 blocks first, and the dot products use `dp4a`.
+"""
 
 import torch
 import triton
@@ -16,11 +20,11 @@ from moekit.backends.cuda.kernels.epilogue import apply_epilogue
 from moekit.backends.cuda.kernels.moe_permute import ExpertSelection, lookup_slot
 from moekit.backends.cuda.weights import CudaWeight
 
-OUTPUTS = tl.constexpr(4)
-"""Rows of the weights in one program."""
+BLOCK_N = tl.constexpr(4)
+"""The rows of the weights that one program reads. `_dot_quantized` is unrolled for four."""
 
-LOAD_BYTES = 16
-ROUNDED_BLOCKS = 8
+BYTES_PER_LOAD = 16
+QUANT_BLOCKS_PER_PROGRAM = 8
 
 
 def grouped_gemv(
@@ -31,135 +35,159 @@ def grouped_gemv(
     bias: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """A row for each choice, unless it is skipped. `x` has a row for each token or choice."""
-    vectors = len(x) if selection is None else selection.ids.numel()
-    out = x.new_empty(vectors, weight.shape[-2], dtype=out_dtype)
-    values, x_scales = weight.values, None
+    """Return a row for each choice in `selection`, or without one, for each row of `x`.
+
+    `x` has a row for each token or for each choice. A skipped choice's output is left unwritten.
+    """
+    num_vectors = len(x) if selection is None else selection.ids.numel()
+    out = x.new_empty(num_vectors, weight.shape[-2], dtype=out_dtype)
+    w_stride, itemsize = weight.values.shape[1], weight.values.itemsize
+    x_scales = None
     if weight.bits:
-        x, x_scales = _rounded(x, values.shape[1] // weight.bits, weight.bits)
-    loads = triton.cdiv(values.shape[1] * values.itemsize, LOAD_BYTES)
-    threads = min(max(triton.next_power_of_2(loads), 32), 128)
-    ids, slots, experts = selection or (None, None, 1)
-    _multiply[(vectors * triton.cdiv(weight.rows, OUTPUTS.value),)](
-        x, x_scales, values, weight.scales, weight.mins, bias, scale, out, ids, slots, vectors,
-        EXPERTS=experts, MATRICES=weight.num_matrices, SHARING=vectors // len(x), ROWS=weight.rows,
-        WIDTH=values.shape[1], BITS=weight.bits, SWIGLU=weight.swiglu,
-        DEPTH=threads * LOAD_BYTES // values.itemsize, num_warps=threads // 32,
+        x, x_scales = _quantize_to_int8(x, w_stride // weight.bits, weight.bits)
+    loads_per_row = triton.cdiv(w_stride * itemsize, BYTES_PER_LOAD)
+    num_threads = min(max(triton.next_power_of_2(loads_per_row), 32), 128)
+    ids, expert_map, num_experts = selection or (None, None, 1)
+    _grouped_gemv_kernel[(num_vectors * triton.cdiv(weight.num_rows, BLOCK_N.value),)](
+        x, x_scales, weight.values, weight.scales, weight.mins, bias, scale, out, ids, expert_map,
+        num_vectors, NUM_EXPERTS=num_experts, NUM_SLOTS=weight.num_matrices,
+        VECTORS_PER_INPUT=num_vectors // len(x), N=weight.num_rows, W_STRIDE=w_stride,
+        BITS=weight.bits, SWIGLU=weight.gated, BLOCK_K=num_threads * BYTES_PER_LOAD // itemsize,
+        num_warps=num_threads // 32,
     )  # fmt: skip
     return out
 
 
-def _rounded(x: Tensor, blocks: int, bits: int) -> tuple[Tensor, Tensor]:
-    """Int8 blocks, as words in the order of the weights' codes, and their scales."""
-    padded = blocks * BLOCK_SIZE.value
-    codes = x.new_empty(len(x), padded, dtype=torch.int8)
-    scales = x.new_empty(len(x), blocks, dtype=torch.float32)
-    grid = triton.cdiv(blocks, ROUNDED_BLOCKS), len(x)
-    _round[grid](x, codes, scales, x.shape[1], padded, bits, ROUNDED_BLOCKS)
+def _quantize_to_int8(x: Tensor, num_blocks: int, weight_bits: int) -> tuple[Tensor, Tensor]:
+    """Return int8 codes, as words in the order of the weights' codes, and each block's scale."""
+    padded_k = num_blocks * BLOCK_SIZE.value
+    codes = x.new_empty(len(x), padded_k, dtype=torch.int8)
+    scales = x.new_empty(len(x), num_blocks, dtype=torch.float32)
+    _quantize_int8_kernel[triton.cdiv(num_blocks, QUANT_BLOCKS_PER_PROGRAM), len(x)](
+        x, codes, scales,
+        K=x.shape[1], PADDED_K=padded_k, BITS=weight_bits, NUM_BLOCKS=QUANT_BLOCKS_PER_PROGRAM,
+    )  # fmt: skip
     return codes.view(torch.int32), scales
 
 
 @triton.jit
-def _round(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, BITS: tl.constexpr, BLOCKS: tl.constexpr,
+def _quantize_int8_kernel(
+    x_ptr: tl.tensor, codes_ptr: tl.tensor, scales_ptr: tl.tensor,
+    K: tl.constexpr, PADDED_K: tl.constexpr, BITS: tl.constexpr, NUM_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, blocks = tl.program_id(1), tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
-    columns = blocks[:, None] * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
-    sources = blocks[:, None] * BLOCK_SIZE + byte_to_column(BITS)[None, :]
-    values = tl.load(x + row * WIDTH + sources, sources < WIDTH, 0.0).to(tl.float32)
-    # The sum carries a NaN into the scale, which the maximum would drop.
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / 127 + tl.sum(values * 0, 1)
-    levels = tl.floor(values / scale[:, None] + 0.5)
-    tl.store(codes + row * PADDED + columns, levels.to(tl.int8), columns < PADDED)
-    tl.store(scales + row * (PADDED // BLOCK_SIZE) + blocks, scale, blocks < PADDED // BLOCK_SIZE)
+    ROW_BLOCKS: tl.constexpr = PADDED_K // BLOCK_SIZE
+    row = tl.program_id(1)
+    blocks = tl.program_id(0) * NUM_BLOCKS + tl.arange(0, NUM_BLOCKS)
+    dst_cols = blocks[:, None] * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
+    src_cols = blocks[:, None] * BLOCK_SIZE + byte_to_column(BITS)[None, :]
+    x = tl.load(x_ptr + row * K + src_cols, src_cols < K, 0.0).to(tl.float32)
+    # The maximum would drop a NaN, so the sum carries it into the scale.
+    scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) / 127 + tl.sum(x * 0, 1)
+    codes = tl.floor(x / scale[:, None] + 0.5)
+    tl.store(codes_ptr + row * PADDED_K + dst_cols, codes.to(tl.int8), dst_cols < PADDED_K)
+    tl.store(scales_ptr + row * ROW_BLOCKS + blocks, scale, blocks < ROW_BLOCKS)
 
 
-@triton.jit(do_not_specialize=["vectors"])
-def _multiply(
-    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, minima: tl.tensor,
-    bias: tl.tensor, scale: tl.tensor, out: tl.tensor, ids: tl.tensor, slots: tl.tensor,
-    vectors: tl.tensor, EXPERTS: tl.constexpr, MATRICES: tl.constexpr, SHARING: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr, SWIGLU: tl.constexpr,
-    DEPTH: tl.constexpr,
+@triton.jit(do_not_specialize=["num_vectors"])
+def _grouped_gemv_kernel(
+    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, w_ptr: tl.tensor, scales_ptr: tl.tensor,
+    mins_ptr: tl.tensor, bias_ptr: tl.tensor, scale: tl.tensor, out_ptr: tl.tensor,
+    ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, num_vectors: tl.tensor,
+    NUM_EXPERTS: tl.constexpr, NUM_SLOTS: tl.constexpr, VECTORS_PER_INPUT: tl.constexpr,
+    N: tl.constexpr, W_STRIDE: tl.constexpr, BITS: tl.constexpr, SWIGLU: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Vectors vary fastest, so two that chose one expert read it from memory once.
-    vector, tile = tl.program_id(0) % vectors, tl.program_id(0) // vectors
+    """`W_STRIDE` and `BLOCK_K` count stored elements, which are words if `BITS` is not zero."""
+    # The vector varies fastest, so two that chose the same expert read it from memory once.
+    vector, pid_n = tl.program_id(0) % num_vectors, tl.program_id(0) // num_vectors
     slot = tl.zeros((), tl.int64)
-    if ids is not None:
-        slot = lookup_slot(tl.load(ids + vector), slots, EXPERTS, MATRICES)
+    if ids_ptr is not None:
+        slot = lookup_slot(tl.load(ids_ptr + vector), expert_map_ptr, NUM_EXPERTS, NUM_SLOTS)
     if slot >= 0:
-        outputs = tl.minimum(tile * OUTPUTS + tl.arange(0, OUTPUTS), ROWS - 1)
-        rows, source = slot * ROWS + outputs, vector // SHARING
+        offs_n = tl.minimum(pid_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+        w_rows = slot * N + offs_n
+        x_row = vector // VECTORS_PER_INPUT
         if BITS:
-            BLOCKS: tl.constexpr = WIDTH // BITS
-            y = _dot_blocks(
-                x + source * BLOCKS * (BLOCK_SIZE // 4), x_scales + source * BLOCKS, weights, scales,
-                minima, slot * ROWS + tile * OUTPUTS, slot * ROWS + ROWS - 1, WIDTH, BITS, DEPTH,
+            ROW_BLOCKS: tl.constexpr = W_STRIDE // BITS
+            acc = _dot_quantized(
+                x_ptr + x_row * ROW_BLOCKS * (BLOCK_SIZE // 4), x_scales_ptr + x_row * ROW_BLOCKS,
+                w_ptr, scales_ptr, mins_ptr, slot * N + pid_n * BLOCK_N, slot * N + N - 1,
+                W_STRIDE, BITS, BLOCK_K,
             )  # fmt: skip
         else:
-            y = _dot_floats(x + source * WIDTH, weights, rows, WIDTH, DEPTH)
-            if scales is not None:
-                y *= tl.load(scales + rows)
-        result = apply_epilogue(y[None, :], bias, outputs, scale, SWIGLU)
-        RESULTS: tl.constexpr = ROWS // (1 + SWIGLU)
-        columns = tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-        tl.store(out + vector * RESULTS + columns, result, columns < RESULTS)
+            acc = _dot_float(x_ptr + x_row * W_STRIDE, w_ptr, w_rows, W_STRIDE, BLOCK_K)
+            if scales_ptr is not None:
+                acc *= tl.load(scales_ptr + w_rows)
+        result = apply_epilogue(acc[None, :], bias_ptr, offs_n, scale, SWIGLU)
+        OUT_N: tl.constexpr = N // (1 + SWIGLU)
+        offs_out = pid_n * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+        tl.store(out_ptr + vector * OUT_N + offs_out, result, offs_out < OUT_N)
 
 
 @triton.jit
-def _dot_floats(
-    x: tl.tensor, weights: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr
+def _dot_float(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, rows: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    sums = tl.zeros((rows.shape[0], DEPTH), tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        columns = start + tl.arange(0, DEPTH)[None, :]
-        inside = columns < WIDTH
-        w = tl.load(
-            weights + rows[:, None] * WIDTH + columns, inside, 0.0, eviction_policy="evict_first"
-        )
-        sums += w.to(tl.float32) * tl.load(x + columns, inside, 0.0).to(tl.float32)
-    return tl.sum(sums, 1)
+    acc = tl.zeros((rows.shape[0], BLOCK_K), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        offs_k = start + tl.arange(0, BLOCK_K)[None, :]
+        mask = offs_k < K
+        w = tl.load(w_ptr + rows[:, None] * K + offs_k, mask, 0.0, eviction_policy="evict_first")
+        acc += w.to(tl.float32) * tl.load(x_ptr + offs_k, mask, 0.0).to(tl.float32)
+    return tl.sum(acc, 1)
 
 
 @triton.jit
-def _dot_blocks(
-    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, minima: tl.tensor,
-    first: tl.tensor, last: tl.tensor, WORDS: tl.constexpr, BITS: tl.constexpr, DEPTH: tl.constexpr,
+def _dot_quantized(
+    x_ptr: tl.tensor, xs_ptr: tl.tensor, w_ptr: tl.tensor, scales_ptr: tl.tensor,
+    mins_ptr: tl.tensor, row: tl.tensor, last_row: tl.tensor,
+    W_STRIDE: tl.constexpr, BITS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Each thread takes one run of codes from each of four rows.
+    """Multiply `x` by the four rows from `row` on. Each thread takes one run of codes in each.
 
-    The rows are loaded one by one. As an axis, Triton may deal them to other threads than `x`.
+    The rows are loaded one by one. If they were an axis of a tensor, Triton might give them to
+    threads other than those that hold `x`. `xs_ptr` points to the scales of `x`.
     """
-    sums = tl.zeros((DEPTH // 4, 2, 2), tl.float32)
-    for start in range(0, WORDS // 4, DEPTH // 4):
-        runs = start + tl.arange(0, DEPTH // 4)
-        a = _dot_runs(x, x_scales, weights, scales, minima, first, runs, WORDS, BITS)
-        b = _dot_runs(x, x_scales, weights, scales, minima, min(first + 1, last), runs, WORDS, BITS)
-        c = _dot_runs(x, x_scales, weights, scales, minima, min(first + 2, last), runs, WORDS, BITS)
-        d = _dot_runs(x, x_scales, weights, scales, minima, min(first + 3, last), runs, WORDS, BITS)
-        sums += tl.join(tl.join(a, c), tl.join(b, d))
-    return tl.sum(sums, 0).reshape(4) / (1 if BITS == 8 else 16)
+    acc = tl.zeros((BLOCK_K // 4, 2, 2), tl.float32)
+    for start in range(0, W_STRIDE // 4, BLOCK_K // 4):
+        runs = start + tl.arange(0, BLOCK_K // 4)
+        dot0 = _dot_runs(x_ptr, xs_ptr, w_ptr, scales_ptr, mins_ptr, row, runs, W_STRIDE, BITS)
+        row1 = min(row + 1, last_row)
+        dot1 = _dot_runs(x_ptr, xs_ptr, w_ptr, scales_ptr, mins_ptr, row1, runs, W_STRIDE, BITS)
+        row2 = min(row + 2, last_row)
+        dot2 = _dot_runs(x_ptr, xs_ptr, w_ptr, scales_ptr, mins_ptr, row2, runs, W_STRIDE, BITS)
+        row3 = min(row + 3, last_row)
+        dot3 = _dot_runs(x_ptr, xs_ptr, w_ptr, scales_ptr, mins_ptr, row3, runs, W_STRIDE, BITS)
+        acc += tl.join(tl.join(dot0, dot2), tl.join(dot1, dot3))
+    # Unpacked 4-bit codes are 16 times too large.
+    return tl.sum(acc, 0).reshape(4) / (1 if BITS == 8 else 16)
 
 
 @triton.jit
 def _dot_runs(
-    x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, minima: tl.tensor,
-    row: tl.tensor, runs: tl.tensor, WORDS: tl.constexpr, BITS: tl.constexpr,
+    x_ptr: tl.tensor, x_scales_ptr: tl.tensor, w_ptr: tl.tensor, scales_ptr: tl.tensor,
+    mins_ptr: tl.tensor, row: tl.tensor, runs: tl.tensor,
+    W_STRIDE: tl.constexpr, BITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    HALVES: tl.constexpr = 8 // BITS  # of a block, in a run
-    blocks, inside, at = runs * HALVES // 2, runs < WORDS // 4, 4 * runs[:, None]
-    four, within = tl.arange(0, 4)[None, :], inside[:, None]
-    w = tl.load(weights + row * WORDS + at + four, within, 0, eviction_policy="evict_first")
-    dots, sums = tl.zeros_like(w), tl.zeros_like(w)
-    for half in tl.static_range(HALVES):
-        levels = tl.load(x + HALVES * at + 4 * half + four, within, 0)
-        dots += dp4a(w if BITS == 8 else unpack_nibbles_x16(w, half), levels)
-        if minima is not None:
-            sums += dp4a(tl.full(w.shape, 0x10101010, tl.int32), levels)
-    scale = tl.load(scales + row * (WORDS // BITS) + blocks, inside, 0.0).to(tl.float32)
-    result = tl.sum(dots, 1).to(tl.float32) * scale
-    if minima is not None:
-        minimum = tl.load(minima + row * (WORDS // BITS) + blocks, inside, 0.0)
-        result += tl.sum(sums, 1).to(tl.float32) * zero_code_value(scale, minimum)
-    return result * tl.load(x_scales + blocks, inside, 0.0)
+    """Return the scaled dot product with `x` of each run of four words in one row."""
+    HALF_BLOCKS: tl.constexpr = 8 // BITS  # A run is half a block of 8 bits, or a whole one of 4.
+    blocks = runs * HALF_BLOCKS // 2
+    mask = runs < W_STRIDE // 4
+    run_starts = 4 * runs[:, None]
+    offs_word = tl.arange(0, 4)[None, :]
+    word_mask = mask[:, None]
+    w_ptrs = w_ptr + row * W_STRIDE + run_starts + offs_word
+    w = tl.load(w_ptrs, word_mask, 0, eviction_policy="evict_first")
+    dots = tl.zeros_like(w)
+    x_sums = tl.zeros_like(w)
+    for half in tl.static_range(HALF_BLOCKS):
+        x = tl.load(x_ptr + HALF_BLOCKS * run_starts + 4 * half + offs_word, word_mask, 0)
+        dots += dp4a(w if BITS == 8 else unpack_nibbles_x16(w, half), x)
+        if mins_ptr is not None:
+            x_sums += dp4a(tl.full(w.shape, 0x10101010, tl.int32), x)
+    scales = tl.load(scales_ptr + row * (W_STRIDE // BITS) + blocks, mask, 0.0).to(tl.float32)
+    result = tl.sum(dots, 1).to(tl.float32) * scales
+    if mins_ptr is not None:
+        mins = tl.load(mins_ptr + row * (W_STRIDE // BITS) + blocks, mask, 0.0)
+        result += tl.sum(x_sums, 1).to(tl.float32) * zero_code_value(scales, mins)
+    return result * tl.load(x_scales_ptr + blocks, mask, 0.0)

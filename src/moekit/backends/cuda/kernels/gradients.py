@@ -1,4 +1,4 @@
-"""The kernels that only training needs: weights' gradients, and blocks expanded to bf16."""
+"""Kernels for training: the grouped weight gradient (wgrad), and dequantising whole weights."""
 
 import torch
 import triton
@@ -15,62 +15,69 @@ from moekit.backends.cuda.kernels.gemm import (
 )
 from moekit.backends.cuda.weights import ROW_ALIGNMENT, CudaWeight
 
-EXPANDED_ROWS = 32
+DEQUANTIZE_BLOCK_N = 32
 
 
-def grouped_wgrad(gpu: Gpu, tile: GemmConfig, left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """`left.T @ right` over each group of rows. The groups end on multiples of `tile.depth`."""
-    out = left.new_empty(len(ends), left.shape[1], right.shape[1])
-    grid = (
-        triton.cdiv(out.shape[2], tile.block_n),
-        triton.cdiv(out.shape[1], tile.block_m),
-        len(out),
-    )
-    _outer[grid](
-        make_tile_descriptor(gpu, left, tile.block_k, tile.block_m), make_tile_descriptor(gpu, right, tile.block_k, tile.block_n), ends,
-        out, ROWS=out.shape[1], COLUMNS=out.shape[2], M=tile.block_m, N=tile.block_n, K=tile.block_k,
-        num_warps=tile.num_warps, num_stages=tile.num_stages,
+def grouped_wgrad(
+    gpu: Gpu, config: GemmConfig, left: Tensor, right: Tensor, expert_ends: Tensor
+) -> Tensor:
+    """Return `left.T @ right` over each expert's rows, which end on multiples of `block_k`."""
+    num_experts, m, n = len(expert_ends), left.shape[1], right.shape[1]
+    out = left.new_empty(num_experts, m, n)
+    left_desc = make_tile_descriptor(gpu, left, config.block_k, config.block_m)
+    right_desc = make_tile_descriptor(gpu, right, config.block_k, config.block_n)
+    grid = triton.cdiv(n, config.block_n), triton.cdiv(m, config.block_m), num_experts
+    _grouped_wgrad_kernel[grid](
+        left_desc, right_desc, expert_ends, out,
+        M=m, N=n, BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k,
+        num_warps=config.num_warps, num_stages=config.num_stages,
     )  # fmt: skip
     return out
 
 
 def dequantize_weight(weight: CudaWeight) -> Tensor:
-    """A stack of blocks in bf16, with a gate's rows before the up projection's."""
-    rows, width = len(weight.values), weight.shape[-1]
-    out = weight.values.new_empty(weight.num_matrices, weight.rows, width, dtype=torch.bfloat16)
-    _expand[triton.cdiv(rows, EXPANDED_ROWS), triton.cdiv(width, ROW_ALIGNMENT)](
-        weight.values, weight.scales, weight.mins, out, rows, ROWS=weight.rows, WIDTH=width,
-        STORED=weight.values.shape[1], BITS=weight.bits, SWIGLU=weight.swiglu, M=EXPANDED_ROWS,
-        K=ROW_ALIGNMENT,
+    """Dequantise a stack to bf16, with any gate projection's rows before the up projection's."""
+    total_rows, k = len(weight.values), weight.shape[-1]
+    out = weight.values.new_empty(weight.num_matrices, weight.num_rows, k, dtype=torch.bfloat16)
+    _dequantize_kernel[triton.cdiv(total_rows, DEQUANTIZE_BLOCK_N), triton.cdiv(k, ROW_ALIGNMENT)](
+        weight.values, weight.scales, weight.mins, out, total_rows,
+        N=weight.num_rows, K=k, W_STRIDE=weight.values.shape[1], BITS=weight.bits,
+        GATED=weight.gated, BLOCK_N=DEQUANTIZE_BLOCK_N, BLOCK_K=ROW_ALIGNMENT,
     )  # fmt: skip
     return out
 
 
 @triton.jit
-def _outer(
-    left: tl.tensor, right: tl.tensor, ends: tl.tensor, out: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+def _grouped_wgrad_kernel(
+    left_desc: tl.tensor, right_desc: tl.tensor, expert_ends_ptr: tl.tensor, out_ptr: tl.tensor,
+    M: tl.constexpr, N: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    across, down, group = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    start, stop = tl.load(ends + group - 1, group > 0, 0), tl.load(ends + group)
-    sums = tl.zeros((M, N), tl.float32)
-    for row in range(start.to(tl.int32), stop.to(tl.int32), K):
-        a = load_tile(left, row, down, stop, ROWS, K, M)
-        b = load_tile(right, row, across, stop, COLUMNS, K, N)
-        sums = tl.dot(a.T, b, sums, input_precision="tf32x3")
-    store_tile(out, sums, group * ROWS + down * M, across * N, (group + 1) * ROWS, COLUMNS)
+    pid_n, pid_m, expert = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    start = tl.load(expert_ends_ptr + expert - 1, expert > 0, 0)
+    end = tl.load(expert_ends_ptr + expert)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for row in range(start.to(tl.int32), end.to(tl.int32), BLOCK_K):
+        left = load_tile(left_desc, row, pid_m, end, M, BLOCK_K, BLOCK_M)
+        right = load_tile(right_desc, row, pid_n, end, N, BLOCK_K, BLOCK_N)
+        acc = tl.dot(left.T, right, acc, input_precision="tf32x3")
+    store_tile(out_ptr, acc, expert * M + pid_m * BLOCK_M, pid_n * BLOCK_N, (expert + 1) * M, N)
 
 
 @triton.jit
-def _expand(
-    words: tl.tensor, scales: tl.tensor, minima: tl.tensor, out: tl.tensor, length: tl.tensor,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, STORED: tl.constexpr, BITS: tl.constexpr,
-    SWIGLU: tl.constexpr, M: tl.constexpr, K: tl.constexpr,
+def _dequantize_kernel(
+    w_ptr: tl.tensor, scales_ptr: tl.tensor, mins_ptr: tl.tensor, out_ptr: tl.tensor,
+    total_rows: tl.tensor, N: tl.constexpr, K: tl.constexpr, W_STRIDE: tl.constexpr,
+    BITS: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, step = tl.program_id(0) * M, tl.program_id(1)
-    values = load_quantized_tile(words, scales, minima, first, step, length, STORED, BITS, M, K)
-    rows, columns = first + tl.arange(0, M)[:, None], step * K + tl.arange(0, K)[None, :]
-    inside = (rows < length) & (columns < WIDTH)
-    if SWIGLU:
-        rows = rows // ROWS * ROWS + rows % 2 * (ROWS // 2) + rows % ROWS // 2
-    tl.store(out + rows.to(tl.int64) * WIDTH + columns, values, inside)
+    first_row = tl.program_id(0) * BLOCK_N
+    pid_k = tl.program_id(1)
+    w = load_quantized_tile(
+        w_ptr, scales_ptr, mins_ptr, first_row, pid_k, total_rows, W_STRIDE, BITS, BLOCK_N, BLOCK_K
+    )
+    rows = first_row + tl.arange(0, BLOCK_N)[:, None]
+    offs_k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    mask = (rows < total_rows) & (offs_k < K)
+    if GATED:  # Undo the interleaving of the gate and up projections.
+        rows = rows // N * N + rows % 2 * (N // 2) + rows % N // 2
+    tl.store(out_ptr + rows.to(tl.int64) * K + offs_k, w, mask)

@@ -1,4 +1,7 @@
-"""The cache of keys and values, and the kernel that norms, rotates and writes into it."""
+"""The fused kernel that applies QK-norm, clipping and RoPE, and writes the paged KV cache.
+
+A layer's page is `[2 * num_kv_heads, PAGE_SIZE, head_dim]`, with the keys before the values.
+"""
 
 import triton
 import triton.language as tl
@@ -9,97 +12,106 @@ from moekit.ops.batch import Batch
 from moekit.ops.specs import AttentionSpec
 
 PAGE_SIZE = tl.constexpr(ops.PAGE_SIZE)
-SEARCHED = tl.constexpr(256)
+
+BLOCK_SEQS = tl.constexpr(256)
+"""`find_sequence_index` compares this many sequences at a time."""
 
 
 def rope_and_write_kv_cache(
     qkv: Tensor,
-    rotations: Tensor,
+    cos_sin: Tensor,
     batch: Batch,
     spec: AttentionSpec,
-    norms: tuple[Tensor, Tensor] | None,
+    qk_norms: tuple[Tensor, Tensor] | None,
 ) -> Tensor:
-    """Returns the queries. Rows past the last sequence are padding, and write nothing."""
+    """Return the rotated queries. Rows after the last sequence are padding, and write nothing."""
     assert batch.kv_cache is not None
     cache = batch.kv_cache.layers[spec.layer]
-    queries, (q_norm, k_norm) = (
-        qkv.new_empty(len(qkv), spec.num_heads * spec.head_dim),
-        norms or (None, None),
-    )
-    _write[len(qkv), 3](
-        qkv, rotations, q_norm, k_norm, spec.norm_eps, queries, cache,
-        batch.positions, batch.cu_seqlens, batch.page_table, batch.page_indptr, len(batch.cu_seqlens) - 1,
-        PAGE_STRIDE=cache.stride(0), HEADS=spec.num_heads, KV_HEADS=spec.num_kv_heads,
-        HALF=spec.head_dim // 2, CLIP=spec.clip_qkv, ALL_HEADS=triton.next_power_of_2(spec.num_heads),
-        NORM_HEADS=bool(norms and len(norms[0]) == spec.head_dim),
-        SPAN=triton.next_power_of_2(spec.head_dim // 2),
+    queries = qkv.new_empty(len(qkv), spec.num_heads * spec.head_dim)
+    q_norm, k_norm = qk_norms or (None, None)
+    _rope_and_write_kernel[len(qkv), 3](
+        qkv, cos_sin, q_norm, k_norm, spec.norm_eps, queries, cache, batch.positions,
+        batch.cu_seqlens, batch.page_table, batch.page_indptr, len(batch.cu_seqlens) - 1,
+        PAGE_STRIDE=cache.stride(0), NUM_HEADS=spec.num_heads, NUM_KV_HEADS=spec.num_kv_heads,
+        HALF_DIM=spec.head_dim // 2, CLIP_QKV=spec.clip_qkv,
+        NORM_PER_HEAD=q_norm is not None and len(q_norm) == spec.head_dim,
+        BLOCK_H=triton.next_power_of_2(spec.num_heads),
+        BLOCK_D=triton.next_power_of_2(spec.head_dim // 2),
     )  # fmt: skip
     return queries
 
 
 @triton.jit
 def find_sequence_index(
-    index: tl.tensor,
-    bounds: tl.tensor,
-    sequences: tl.tensor,
-    ROWS: tl.constexpr,
-    SPARE: tl.constexpr,
-) -> tl.tensor:
-    """The last sequence `s` whose `bounds[s] // ROWS + SPARE * s` is at most `index`."""
-    found = -1
-    for start in range(0, sequences, SEARCHED):
-        s = start + tl.arange(0, SEARCHED)
-        firsts = tl.load(bounds + s, s < sequences, 0) // ROWS + SPARE * s
-        found += tl.sum(((s < sequences) & (firsts <= index)).to(tl.int32))
-    return found
+    tile: tl.tensor, cu_seqlens_ptr: tl.tensor, num_seqs: tl.tensor,
+    TILE_TOKENS: tl.constexpr, EXTRA_TILES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return the sequence that a tile of tokens belongs to.
+
+    The first tile of sequence `s` is `cu_seqlens[s] // TILE_TOKENS + EXTRA_TILES * s`.
+    """
+    index = -1
+    for start in range(0, num_seqs, BLOCK_SEQS):
+        seqs = start + tl.arange(0, BLOCK_SEQS)
+        seq_starts = tl.load(cu_seqlens_ptr + seqs, seqs < num_seqs, 0)
+        first_tiles = seq_starts // TILE_TOKENS + EXTRA_TILES * seqs
+        index += tl.sum(((seqs < num_seqs) & (first_tiles <= tile)).to(tl.int32))
+    return index
 
 
-@triton.jit(do_not_specialize=["sequences"])
-def _write(
-    qkv: tl.tensor, rotations: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor,
-    queries: tl.tensor, cache: tl.tensor, positions: tl.tensor, bounds: tl.tensor, pages: tl.tensor,
-    page_bounds: tl.tensor, sequences: tl.tensor, PAGE_STRIDE: tl.constexpr, HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr, HALF: tl.constexpr, CLIP: tl.constexpr, NORM_HEADS: tl.constexpr,
-    ALL_HEADS: tl.constexpr, SPAN: tl.constexpr,
+@triton.jit(do_not_specialize=["num_seqs"])
+def _rope_and_write_kernel(
+    qkv_ptr: tl.tensor, cos_sin_ptr: tl.tensor, q_norm_ptr: tl.tensor, k_norm_ptr: tl.tensor,
+    eps: tl.tensor, q_ptr: tl.tensor, cache_ptr: tl.tensor, positions_ptr: tl.tensor,
+    cu_seqlens_ptr: tl.tensor, page_table_ptr: tl.tensor, page_indptr_ptr: tl.tensor,
+    num_seqs: tl.tensor, PAGE_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr, HALF_DIM: tl.constexpr, CLIP_QKV: tl.constexpr,
+    NORM_PER_HEAD: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a token's queries (0), keys (1) or values (2), as each head's halves."""
-    SIZE: tl.constexpr = 2 * HALF
-    row, role = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    if row < tl.load(bounds + sequences):
-        heads, columns = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, SPAN)[None, :]
-        count = tl.where(role == 0, HEADS, KV_HEADS)
-        first = row * (HEADS + 2 * KV_HEADS) + tl.where(role == 0, 0, HEADS + (role - 1) * KV_HEADS)
-        at, inside = heads * SIZE + columns, (heads < count) & (columns < HALF)
-        low = tl.load(qkv + first * SIZE + at, inside, 0.0).to(tl.float32)
-        high = tl.load(qkv + first * SIZE + HALF + at, inside, 0.0).to(tl.float32)
+    """A program takes one part of one token: its queries (0), keys (1) or values (2).
 
-        if q_norm is not None:  # noqa: SIM102 (one test is the compiler's, the other the GPU's)
-            if role < 2:
-                gains, squares = tl.where(role == 0, q_norm, k_norm), low * low + high * high
-                if NORM_HEADS:
-                    gains += at - heads * SIZE
-                    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / SIZE + eps)
+    `x1` and `x2` are the two halves of each head, which RoPE rotates into each other.
+    """
+    HEAD_DIM: tl.constexpr = 2 * HALF_DIM
+    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if token < tl.load(cu_seqlens_ptr + num_seqs):
+        offs_h = tl.arange(0, BLOCK_H)[:, None]
+        offs_d = tl.arange(0, BLOCK_D)[None, :]
+        num_heads = tl.where(part == 0, NUM_HEADS, NUM_KV_HEADS)
+        first_head = token * (NUM_HEADS + 2 * NUM_KV_HEADS)
+        first_head += tl.where(part == 0, 0, NUM_HEADS + (part - 1) * NUM_KV_HEADS)
+        offs = offs_h * HEAD_DIM + offs_d
+        mask = (offs_h < num_heads) & (offs_d < HALF_DIM)
+        x1 = tl.load(qkv_ptr + first_head * HEAD_DIM + offs, mask, 0.0).to(tl.float32)
+        x2 = tl.load(qkv_ptr + first_head * HEAD_DIM + HALF_DIM + offs, mask, 0.0).to(tl.float32)
+
+        if q_norm_ptr is not None:  # noqa: SIM102 (Only this test is made at compile time.)
+            if part < 2:
+                norm_ptrs = tl.where(part == 0, q_norm_ptr, k_norm_ptr)
+                squares = x1 * x1 + x2 * x2
+                if NORM_PER_HEAD:
+                    norm_ptrs += offs - offs_h * HEAD_DIM
+                    rstd = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / HEAD_DIM + eps)
                 else:
-                    gains += at
-                    scale = tl.rsqrt(tl.sum(squares) / (count * SIZE) + eps)
-                low *= scale * tl.load(gains, inside, 0.0)
-                high *= scale * tl.load(gains + HALF, inside, 0.0)
-        if CLIP is not None:
-            low, high = tl.clamp(low, -CLIP, CLIP), tl.clamp(high, -CLIP, CLIP)
-        if role < 2:
-            cos = tl.load(rotations + row * SIZE + columns, columns < HALF)
-            sin = tl.load(rotations + row * SIZE + HALF + columns, columns < HALF)
-            low, high = low * cos - high * sin, high * cos + low * sin
+                    norm_ptrs += offs
+                    rstd = tl.rsqrt(tl.sum(squares) / (num_heads * HEAD_DIM) + eps)
+                x1 *= rstd * tl.load(norm_ptrs, mask, 0.0)
+                x2 *= rstd * tl.load(norm_ptrs + HALF_DIM, mask, 0.0)
+        if CLIP_QKV is not None:
+            x1 = tl.clamp(x1, -CLIP_QKV, CLIP_QKV)
+            x2 = tl.clamp(x2, -CLIP_QKV, CLIP_QKV)
+        if part < 2:
+            cos = tl.load(cos_sin_ptr + token * HEAD_DIM + offs_d, offs_d < HALF_DIM)
+            sin = tl.load(cos_sin_ptr + token * HEAD_DIM + HALF_DIM + offs_d, offs_d < HALF_DIM)
+            x1, x2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
 
-        if role == 0:
-            target = queries + row * HEADS * SIZE + at
+        if part == 0:
+            out_ptrs = q_ptr + token * NUM_HEADS * HEAD_DIM + offs
         else:
-            position, sequence = (
-                tl.load(positions + row),
-                find_sequence_index(row, bounds, sequences, 1, 0),
-            )
-            page = tl.load(pages + tl.load(page_bounds + sequence) + position // PAGE_SIZE)
-            slot = ((role - 1) * KV_HEADS + heads) * PAGE_SIZE + position % PAGE_SIZE
-            target = cache + page * PAGE_STRIDE + slot * SIZE + columns
-        tl.store(target, low, inside)
-        tl.store(target + HALF, high, inside)
+            position = tl.load(positions_ptr + token)
+            seq = find_sequence_index(token, cu_seqlens_ptr, num_seqs, 1, 0)
+            page = tl.load(page_table_ptr + tl.load(page_indptr_ptr + seq) + position // PAGE_SIZE)
+            page_rows = ((part - 1) * NUM_KV_HEADS + offs_h) * PAGE_SIZE + position % PAGE_SIZE
+            out_ptrs = cache_ptr + page * PAGE_STRIDE + page_rows * HEAD_DIM + offs_d
+        tl.store(out_ptrs, x1, mask)
+        tl.store(out_ptrs + HALF_DIM, x2, mask)

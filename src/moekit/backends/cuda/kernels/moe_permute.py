@@ -1,9 +1,10 @@
-"""Tokens to their experts and back, with no token dropped and no word from the host.
+"""Dropless token permutation for MoE layers, with no synchronisation with the host.
 
-The choices are sorted by expert, and each expert's rows are padded to whole tiles. With tiles of
-four rows, tokens a to c choosing experts (0, 2), (2, 3) and (2, 0) lie as
+A choice is one of a token's top-k experts. The choices are sorted by expert, and each expert's rows
+are padded to whole tiles. With tiles of four rows, tokens a, b and c that choose experts (0, 2),
+(2, 3) and (2, 0) are laid out as
 
-    a c . .   a b c .   b . . .        owners 0, 2, 3
+    a c . .   a b c .   b . . .        tile_experts = 0, 2, 3
 """
 
 from typing import NamedTuple
@@ -14,126 +15,151 @@ import triton.language as tl
 from torch import Tensor
 
 SORT_CHUNK_SIZE = 4096
-"""Choices that one program looks through at a time."""
+"""The number of choices that one program scans at a time."""
 
-COLUMNS = 1024
+UNPERMUTE_BLOCK_D = 1024
 
 
 class ExpertSelection(NamedTuple):
-    ids: Tensor  # [tokens, chosen]
-    slots: Tensor | None  # each expert's matrix
+    """Each token's top-k experts, and where their weights are."""
+
+    ids: Tensor  # [num_tokens, top_k]
+    expert_map: Tensor | None  # Each expert's slot in the stack of weights. The default is its id.
     num_experts: int
 
 
 class PermutedLayout(NamedTuple):
-    row_indices: Tensor  # each choice's row
-    tile_experts: Tensor  # each tile's matrix
-    num_tiles: Tensor  # how many are in use
+    """Where the choices lie after they are sorted by expert."""
+
+    row_indices: Tensor  # Each choice's row.
+    tile_experts: Tensor  # The slot of each tile's expert.
+    num_tiles: Tensor  # The number of tiles that are in use.
 
 
 def permute_tokens(
-    x: Tensor, choices: ExpertSelection, matrices: int, tile_rows: int
+    x: Tensor, selection: ExpertSelection, num_slots: int, block_m: int
 ) -> tuple[Tensor, PermutedLayout]:
-    """A copy of each token for each of its choices. Rows of padding hold anything."""
-    count, chosen = choices.ids.numel(), choices.ids.shape[1]
-    tiles = min((count + matrices * (tile_rows - 1)) // tile_rows, count)
-    ranks, counts, *rest = (
-        x.new_empty(size, dtype=torch.int32) for size in (count, matrices, count, tiles, 1)
-    )
-    groups, rows = PermutedLayout(*rest), x.new_empty(tiles * tile_rows, x.shape[1])
-    _rank[(matrices,)](
-        choices.ids, choices.slots, ranks, counts, count, choices.num_experts, matrices, SORT_CHUNK_SIZE,
-        num_warps=16,
+    """Copy each token to one row for each of its choices. Rows of padding are uninitialised."""
+    ids, expert_map, num_experts = selection
+    num_tokens, hidden_size = x.shape
+    num_choices = ids.numel()
+    max_tiles = min((num_choices + num_slots * (block_m - 1)) // block_m, num_choices)
+
+    def new_indices(size: int) -> Tensor:
+        return x.new_empty(size, dtype=torch.int32)
+
+    offsets = new_indices(num_choices)
+    counts = new_indices(num_slots)
+    layout = PermutedLayout(new_indices(num_choices), new_indices(max_tiles), new_indices(1))
+    out = x.new_empty(max_tiles * block_m, hidden_size)
+    _count_choices_kernel[(num_slots,)](
+        ids, expert_map, offsets, counts, num_choices,
+        NUM_EXPERTS=num_experts, NUM_SLOTS=num_slots, CHUNK_SIZE=SORT_CHUNK_SIZE, num_warps=16,
     )  # fmt: skip
-    _spread[(len(x),)](
-        x, choices.ids, choices.slots, ranks, counts, rows, *groups,
-        EXPERTS=choices.num_experts, MATRICES=matrices, CHOSEN=chosen, WIDTH=x.shape[1], TILE=tile_rows,
-        ALL_MATRICES=triton.next_power_of_2(matrices), SPAN=triton.next_power_of_2(x.shape[1]),
+    _permute_kernel[(num_tokens,)](
+        x, ids, expert_map, offsets, counts, out, *layout,
+        NUM_EXPERTS=num_experts, NUM_SLOTS=num_slots, TOP_K=ids.shape[1], HIDDEN_SIZE=hidden_size,
+        BLOCK_M=block_m, BLOCK_SLOTS=triton.next_power_of_2(num_slots),
+        BLOCK_D=triton.next_power_of_2(hidden_size),
     )  # fmt: skip
-    return rows, groups
+    return out, layout
 
 
 def unpermute_tokens(
     y: Tensor,
-    choices: ExpertSelection,
-    matrices: int,
-    groups: PermutedLayout | None,
+    selection: ExpertSelection,
+    num_slots: int,
+    layout: PermutedLayout | None,
     gates: Tensor,
-    onto: Tensor | None,
+    add_to: Tensor | None,
 ) -> Tensor:
-    """Add each token's gated rows in the order of choice, which is `y`'s if it has no groups."""
-    (tokens, chosen), width = gates.shape, y.shape[1]
-    out = y.new_empty(tokens, width)
-    _combine[tokens, triton.cdiv(width, COLUMNS)](
-        y, choices.ids, choices.slots, groups and groups.row_indices, gates, onto, out,
-        choices.num_experts, matrices, chosen, width, COLUMNS,
+    """Return `add_to` plus each token's gated rows of `y`, summed in top-k order.
+
+    Without a `layout`, `y` has one row for each choice, in the order of `selection.ids`.
+    """
+    num_tokens, top_k = gates.shape
+    hidden_size = y.shape[1]
+    out = y.new_empty(num_tokens, hidden_size)
+    _unpermute_kernel[num_tokens, triton.cdiv(hidden_size, UNPERMUTE_BLOCK_D)](
+        y, selection.ids, selection.expert_map, layout and layout.row_indices, gates, add_to, out,
+        NUM_EXPERTS=selection.num_experts, NUM_SLOTS=num_slots, TOP_K=top_k,
+        HIDDEN_SIZE=hidden_size, BLOCK_D=UNPERMUTE_BLOCK_D,
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def lookup_slot(
-    ids: tl.tensor, slots: tl.tensor, EXPERTS: tl.constexpr, MATRICES: tl.constexpr
+    ids: tl.tensor, expert_map_ptr: tl.tensor, NUM_EXPERTS: tl.constexpr, NUM_SLOTS: tl.constexpr
 ) -> tl.tensor:
-    """The matrix that a choice needs, or -1. A host call may have written any id."""
-    known = (ids >= 0) & (ids < EXPERTS)
-    if slots is not None:
-        ids = tl.load(slots + ids, known, -1)
-    return tl.where(known & (ids >= 0) & (ids < MATRICES), ids, -1).to(tl.int64)
+    """Return each expert's slot, or -1. Ids are checked, as a host callback may write any value."""
+    is_valid = (ids >= 0) & (ids < NUM_EXPERTS)
+    slots = ids if expert_map_ptr is None else tl.load(expert_map_ptr + ids, is_valid, -1)
+    return tl.where(is_valid & (slots >= 0) & (slots < NUM_SLOTS), slots, -1).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _rank(
-    ids: tl.tensor, slots: tl.tensor, ranks: tl.tensor, counts: tl.tensor, count: tl.tensor,
-    EXPERTS: tl.constexpr, MATRICES: tl.constexpr, SPAN: tl.constexpr,
+@triton.jit(do_not_specialize=["num_choices"])
+def _count_choices_kernel(
+    ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, offsets_ptr: tl.tensor, counts_ptr: tl.tensor,
+    num_choices: tl.tensor,
+    NUM_EXPERTS: tl.constexpr, NUM_SLOTS: tl.constexpr, CHUNK_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program numbers one matrix's choices. There are no atomics, so the order is fixed."""
-    total = 0
-    for start in range(0, count, SPAN):
-        choices = start + tl.arange(0, SPAN)
-        chosen = tl.load(ids + choices, choices < count, -1)
-        mine = lookup_slot(chosen, slots, EXPERTS, MATRICES) == tl.program_id(0)
-        tl.store(ranks + choices, total + tl.cumsum(mine.to(tl.int32), 0) - 1, mine)
-        total += tl.sum(mine.to(tl.int32))
-    tl.store(counts + tl.program_id(0), total)
+    """Each program numbers one slot's choices. It uses no atomics, so the order is fixed."""
+    count = 0
+    for start in range(0, num_choices, CHUNK_SIZE):
+        choices = start + tl.arange(0, CHUNK_SIZE)
+        ids = tl.load(ids_ptr + choices, choices < num_choices, -1)
+        mask = lookup_slot(ids, expert_map_ptr, NUM_EXPERTS, NUM_SLOTS) == tl.program_id(0)
+        tl.store(offsets_ptr + choices, count + tl.cumsum(mask.to(tl.int32), 0) - 1, mask)
+        count += tl.sum(mask.to(tl.int32))
+    tl.store(counts_ptr + tl.program_id(0), count)
 
 
 @triton.jit
-def _spread(
-    x: tl.tensor, ids: tl.tensor, slots: tl.tensor, ranks: tl.tensor, counts: tl.tensor,
-    out: tl.tensor, places: tl.tensor, owners: tl.tensor, live_tiles: tl.tensor,
-    EXPERTS: tl.constexpr, MATRICES: tl.constexpr, CHOSEN: tl.constexpr, WIDTH: tl.constexpr,
-    TILE: tl.constexpr, ALL_MATRICES: tl.constexpr, SPAN: tl.constexpr,
+def _permute_kernel(
+    x_ptr: tl.tensor, ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, offsets_ptr: tl.tensor,
+    counts_ptr: tl.tensor, out_ptr: tl.tensor, row_indices_ptr: tl.tensor,
+    tile_experts_ptr: tl.tensor, num_tiles_ptr: tl.tensor,
+    NUM_EXPERTS: tl.constexpr, NUM_SLOTS: tl.constexpr, TOP_K: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_SLOTS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN)
-    matrices = tl.arange(0, ALL_MATRICES)
-    tiles = tl.cdiv(tl.load(counts + matrices, matrices < MATRICES, 0), TILE)
-    tl.store(live_tiles, tl.sum(tiles), token == 0)
-    values = tl.load(x + token * WIDTH + columns, columns < WIDTH)
-    for index in tl.static_range(CHOSEN):
-        choice = token * CHOSEN + index
-        slot = lookup_slot(tl.load(ids + choice), slots, EXPERTS, MATRICES)
-        taken = slot >= 0
-        place = tl.sum(tl.where(matrices < slot, tiles, 0)) * TILE + tl.load(ranks + choice)
-        tl.store(places + choice, place, taken)
-        tl.store(owners + place // TILE, slot, taken & (place % TILE == 0))
-        tl.store(out + place.to(tl.int64) * WIDTH + columns, values, taken & (columns < WIDTH))
+    token = tl.program_id(0).to(tl.int64)
+    offs_d = tl.arange(0, BLOCK_D)
+    slots = tl.arange(0, BLOCK_SLOTS)
+    tiles_per_slot = tl.cdiv(tl.load(counts_ptr + slots, slots < NUM_SLOTS, 0), BLOCK_M)
+    tl.store(num_tiles_ptr, tl.sum(tiles_per_slot), token == 0)
+    x = tl.load(x_ptr + token * HIDDEN_SIZE + offs_d, offs_d < HIDDEN_SIZE)
+    for k in tl.static_range(TOP_K):
+        choice = token * TOP_K + k
+        slot = lookup_slot(tl.load(ids_ptr + choice), expert_map_ptr, NUM_EXPERTS, NUM_SLOTS)
+        is_routed = slot >= 0
+        first_tile = tl.sum(tl.where(slots < slot, tiles_per_slot, 0))
+        row = first_tile * BLOCK_M + tl.load(offsets_ptr + choice)
+        tl.store(row_indices_ptr + choice, row, is_routed)
+        tl.store(tile_experts_ptr + row // BLOCK_M, slot, is_routed & (row % BLOCK_M == 0))
+        out_ptrs = out_ptr + row.to(tl.int64) * HIDDEN_SIZE + offs_d
+        tl.store(out_ptrs, x, is_routed & (offs_d < HIDDEN_SIZE))
 
 
 @triton.jit
-def _combine(
-    y: tl.tensor, ids: tl.tensor, slots: tl.tensor, places: tl.tensor, gates: tl.tensor,
-    onto: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr, MATRICES: tl.constexpr,
-    CHOSEN: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+def _unpermute_kernel(
+    y_ptr: tl.tensor, ids_ptr: tl.tensor, expert_map_ptr: tl.tensor, row_indices_ptr: tl.tensor,
+    gates_ptr: tl.tensor, add_to_ptr: tl.tensor, out_ptr: tl.tensor,
+    NUM_EXPERTS: tl.constexpr, NUM_SLOTS: tl.constexpr, TOP_K: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    total, inside = tl.zeros((SPAN,), tl.float32), columns < WIDTH
-    if onto is not None:
-        total += tl.load(onto + token * WIDTH + columns, inside, 0.0).to(tl.float32)
-    for index in tl.static_range(CHOSEN):
-        choice = token * CHOSEN + index
-        taken = lookup_slot(tl.load(ids + choice), slots, EXPERTS, MATRICES) >= 0
-        row = choice if places is None else tl.load(places + choice).to(tl.int64)
-        output = tl.load(y + row * WIDTH + columns, taken & inside, 0.0).to(tl.float32)
-        total += tl.load(gates + choice, taken, 0.0) * output
-    tl.store(out + token * WIDTH + columns, total, inside)
+    token = tl.program_id(0).to(tl.int64)
+    offs_d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    acc = tl.zeros((BLOCK_D,), tl.float32)
+    mask = offs_d < HIDDEN_SIZE
+    if add_to_ptr is not None:
+        acc += tl.load(add_to_ptr + token * HIDDEN_SIZE + offs_d, mask, 0.0).to(tl.float32)
+    for k in tl.static_range(TOP_K):
+        choice = token * TOP_K + k
+        slot = lookup_slot(tl.load(ids_ptr + choice), expert_map_ptr, NUM_EXPERTS, NUM_SLOTS)
+        is_routed = slot >= 0
+        row = choice if row_indices_ptr is None else tl.load(row_indices_ptr + choice).to(tl.int64)
+        y = tl.load(y_ptr + row * HIDDEN_SIZE + offs_d, is_routed & mask, 0.0).to(tl.float32)
+        acc += tl.load(gates_ptr + choice, is_routed, 0.0) * y
+    tl.store(out_ptr + token * HIDDEN_SIZE + offs_d, acc, mask)
