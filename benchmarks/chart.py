@@ -1,4 +1,4 @@
-"""Draws the README's chart from the first table of docs/performance.md."""
+"""Draw the README's chart from the first table of docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -7,17 +7,18 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
 ENGINES = {"moekit": (2, "#0072b2"), "ik_llama.cpp": (5, "#8c8c8c"), "llama.cpp": (4, "#c4c4c4")}
-"""Each one's column and colour."""
+"""Each engine's column in the table, and its colour in the chart."""
 
 
 def main() -> None:
-    table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
+    page = (DOCS / "performance.md").read_text()
+    table = re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE)[0]
     rows = [line.strip("| ").split(" | ") for line in table.splitlines() if "`q8`" in line]
     figure, panels = plt.subplots(
         1, len(rows), figsize=(11, 1.9), sharey=True, layout="constrained"
     )
     for panel, cells in zip(panels, rows, strict=True):
-        rates = [float(re.search(r"[\d.]+", cells[column])[0]) for column, _ in ENGINES.values()]
+        rates = [float(re.findall(r"[\d.]+", cells[column])[0]) for column, _ in ENGINES.values()]
         bars = panel.barh(list(ENGINES), rates, color=[colour for _, colour in ENGINES.values()])
         panel.bar_label(bars, fmt="{:,.0f}", padding=3)
         panel.set(xlim=(0, 1.3 * max(rates)), xticks=[], ylim=(2.5, -0.5))

@@ -1,4 +1,6 @@
-"""Training on several gloo ranks: speed, memory and traffic. Also the computed table for GPUs.
+"""Measure the speed, memory and traffic of training on several gloo ranks.
+
+It also computes, from shapes alone, the memory that Mixtral needs on each of several GPUs.
 
 python benchmarks/parallel.py TEXT
 """
@@ -8,9 +10,12 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import psutil
 import torch
@@ -19,153 +24,169 @@ from tables import header, row
 
 import moekit
 from moekit.backends.cuda.device import HOPPER, Gpu
-from moekit.checkpoint.formats import count_parameters
 from moekit.distributed.group import DistributedContext
-from moekit.distributed.sharding import get_shard_spec
+from moekit.distributed.sharding import ShardSpec
 from moekit.engine.args import EngineArgs
 from moekit.engine.memory import MemoryPlan
+from moekit.model.moe import Experts
+from moekit.model.specs import Role
+from moekit.model.transformer import count_parameters
 from moekit.training.args import SftArgs
 from moekit.training.memory import TrainMemoryPlan
 
-RUNS = {
+RUNS: dict[str, dict[str, Any]] = {
     "A new model, by default": {"steps": 16},
     "The same, 512 wide": {"steps": 7, "width": 512},
     "LoRA on Granite": {"steps": 3, "model": moekit.DEFAULT_MODEL, "full": False, "batch_size": 6},
 }
-TOKENS = 4096
+TRAFFIC_TOKENS = 4096
+GPU_COUNTS = (2, 4, 8, 16, 32, 64)
+WORKER_FLAG = "--worker"
 
 
-def on_ranks(count: int, *arguments: object) -> list[float]:
-    launch = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"
-    command = [sys.executable, *launch, __file__, "", *map(str, arguments)]
+def launch_workers(world_size: int, worker: str, *arguments: object) -> list[float]:
+    """Run one of `WORKERS` under torchrun, and return the main rank's result."""
+    torchrun = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={world_size}"
+    command = [sys.executable, *torchrun, __file__, WORKER_FLAG, worker, *map(str, arguments)]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def train(text: str, out: str, options: str) -> list[float]:
-    """Tokens a second, and the bytes of the weights and moments on the fullest rank."""
+def train_worker(text: str, out: str, options_json: str) -> list[float]:
+    """Return tokens a second, and the bytes of weights and optimiser state on the fullest rank."""
     from unittest.mock import patch
 
     from moekit.training.optimizer import Optimizer
 
-    rates, sizes, state = [], [], Optimizer.state_dict
+    rates: list[float] = []
+    state_bytes = []
+    state_dict = Optimizer.state_dict
 
-    def measured(optimiser: Optimizer) -> dict[str, torch.Tensor]:
-        parts = [getattr(t, "to_local", t.detach)() for t in state(optimiser).values()]
-        sizes.append(sum(part.untyped_storage().nbytes() for part in parts))
-        return state(optimiser)
+    def measuring_state_dict(optimizer: Optimizer) -> dict[str, torch.Tensor]:
+        shards = [getattr(t, "to_local", t.detach)() for t in state_dict(optimizer).values()]
+        state_bytes.append(sum(shard.untyped_storage().nbytes() for shard in shards))
+        return state_dict(optimizer)
 
-    options = {"threads": 1, "held_out": 0, "context": 256, **json.loads(options)}
-    with patch.object(Optimizer, "state_dict", measured):
-        moekit.train(
-            text, out, callbacks=[lambda m: rates.append(m["tokens_per_second"])], **options
-        )
-    return [
-        median(rates[len(rates) // 3 :]),
-        max(DistributedContext.from_environment().all_gather(sizes[0])),
-    ]
+    options = {"threads": 1, "held_out": 0, "context": 256, **json.loads(options_json)}
+    options["callbacks"] = [lambda metrics: rates.append(metrics["tokens_per_second"])]
+    with patch.object(Optimizer, "state_dict", measuring_state_dict):
+        moekit.train(text, out, **options)
+    max_bytes = max(DistributedContext.from_environment().all_gather(state_bytes[0]))
+    return [median(rates[len(rates) // 3 :]), max_bytes]
 
 
-def traffic(name: str) -> list[float]:
-    """Bytes for each token through one layer and back: on the wire, and the least possible."""
+def traffic_worker(shape: str) -> list[float]:
+    """Return a token's bytes in one layer's forward and backward passes: sent, and the minimum."""
     from moekit.backends.cpu.train.ops import CpuTrainingOps
     from moekit.distributed.all_to_all import AllToAllDispatcher
 
-    ranks, c = DistributedContext.from_environment(), SHAPES[name]
-    ranks.init_process_group(False, 600)
-    torch.manual_seed(ranks.rank)
-    layer, held = (
-        moekit.MoE(c.hidden_size, 32, c.num_experts, c.top_k),
-        c.num_experts // ranks.world_size,
-    )
-    layer.experts = type(layer.experts)(c.hidden_size, 32, held)
-    layer.dispatcher = AllToAllDispatcher(torch.distributed.group.WORLD, held)
-    x = torch.randn(TOKENS, c.hidden_size, dtype=torch.bfloat16, requires_grad=True)
-    homes = (layer.router(x).ids // held).tolist()
-    trips = sum(len(set(each) - {ranks.rank}) for each in homes)
-    least = 4 * x[0].nbytes * sum(ranks.all_gather(trips))  # there and back, and the gradients
+    config = SHAPES[shape]
+    context = DistributedContext.from_environment()
+    context.init_process_group(False, 600)
+    torch.manual_seed(context.rank)
+    num_local_experts = config.num_experts // context.world_size
+    layer = moekit.MoE(config.hidden_size, 32, config.num_experts, config.top_k)
+    layer.experts = Experts(Role.ROUTED_EXPERT, config.hidden_size, 32, num_local_experts)
+    layer.dispatcher = AllToAllDispatcher(torch.distributed.group.WORLD, num_local_experts)
+    x = torch.randn(TRAFFIC_TOKENS, config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
+    expert_ranks = (layer.router(x).ids // num_local_experts).tolist()
+    num_remote = sum(len(set(ranks) - {context.rank}) for ranks in expert_ranks)
+    # A row goes to each remote rank and comes back, and so does its gradient.
+    min_bytes = 4 * x[0].nbytes * sum(context.all_gather(num_remote))
 
-    def sent() -> int:
-        ranks.barrier()
+    def loopback_bytes() -> int:
+        context.barrier()
         return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
-    before = sent()
-    ranks.barrier()
+    before = loopback_bytes()
+    context.barrier()
     layer(x, CpuTrainingOps(x.dtype)).sum().backward()
-    return [each / (TOKENS * ranks.world_size) for each in (sent() - before, least)]
+    sent_bytes = loopback_bytes() - before
+    total_tokens = TRAFFIC_TOKENS * context.world_size
+    return [sent_bytes / total_tokens, min_bytes / total_tokens]
 
 
-def computed() -> None:
-    card, counts = Gpu(torch.device("meta"), "", HOPPER, 132), (2, 4, 8, 16, 32, 64)
-    header("GB on each GPU (computed)", "GPUs", *map(str, counts))
-    for title, name in (("8x7B", "mixtral"), ("8x22B", "mixtral-8x22b")):
-        c = SHAPES[name]
-        sides = (
-            3 * c.num_experts * (c.hidden_size + c.moe_intermediate_size)
-            + (6 + 2 * c.num_kv_heads / c.num_heads) * c.hidden_size
-        )
-        ways = {"LoRA over `q8`": "q8", "LoRA": "bf16", "every weight": "bf16"}
-        for way, weights in ways.items():
-            full = "LoRA" not in way
-            trained = count_parameters(c)[0] if full else int(8 * c.num_layers * sides)
-            settings = (
-                SftArgs(full=full, batch_size=4 * n, expert_parallel=min(n, 8)) for n in counts
-            )
-            footings = [
-                TrainMemoryPlan(c, s, trained, 2048, card, 0, weights, True, None, n)
-                for s, n in zip(settings, counts, strict=True)
-            ]
-            row(
-                f"{title}, training {way}",
-                *(f"{each.required_bytes / 1e9:,.0f}" for each in footings),
-            )
+WORKERS: dict[str, Callable[..., list[float]]] = {"train": train_worker, "traffic": traffic_worker}
+
+
+def compute_gpu_memory() -> None:
+    gpu = Gpu(torch.device("meta"), "", HOPPER, 132)
+    header("GB on each GPU (computed)", "GPUs", *map(str, GPU_COUNTS))
+    for title, shape in (("8x7B", "mixtral"), ("8x22B", "mixtral-8x22b")):
+        config = SHAPES[shape]
+        # LoRA's parameters are its rank, 8, times the inputs and outputs of the matrices it adapts.
+        expert_dims = 3 * config.num_experts * (config.hidden_size + config.moe_intermediate_size)
+        attention_dims = (6 + 2 * config.num_kv_heads / config.num_heads) * config.hidden_size
+        lora_parameters = int(8 * config.num_layers * (expert_dims + attention_dims))
+        for method, weights, full in (
+            ("LoRA over `q8`", "q8", False),
+            ("LoRA", "bf16", False),
+            ("every weight", "bf16", True),
+        ):
+            num_trainable = count_parameters(config)[0] if full else lora_parameters
+            cells = []
+            for n in GPU_COUNTS:
+                args = SftArgs(full=full, batch_size=4 * n, expert_parallel=min(n, 8))
+                train_plan = TrainMemoryPlan(
+                    config, args, num_trainable, 2048, gpu, 0, weights, True, None, n
+                )
+                cells.append(f"{train_plan.required_bytes / 1e9:,.0f}")
+            row(f"{title}, training {method}", *cells)
         cells = []
-        for n in counts:
-            wishes = EngineArgs(tensor_parallel=min(n, 8), expert_parallel=max(n // 8, 1))
-            p = MemoryPlan(get_shard_spec(wishes, 0).shard_config(c), wishes, "bf16", card, 0)
-            cells.append(f"{(p.non_kv_cache_bytes + 512 * p.page_bytes) / 1e9:,.0f}")
+        for n in GPU_COUNTS:
+            tensor_parallel, expert_parallel = min(n, 8), max(n // 8, 1)
+            engine_args = EngineArgs(
+                tensor_parallel=tensor_parallel, expert_parallel=expert_parallel
+            )
+            shard = ShardSpec.for_rank(0, expert_parallel, tensor_parallel).shard_config(config)
+            plan = MemoryPlan(shard, engine_args, "bf16", gpu, 0)
+            cells.append(f"{(plan.non_kv_cache_bytes + 512 * plan.backend.page_bytes) / 1e9:,.0f}")
         row(f"{title}, serving `bf16`", *cells)
 
 
-def trained(text: Path, count: int, **options: object) -> list[float]:
+def run_training(text: Path, world_size: int, **options: object) -> list[float]:
+    options = {"expert_parallel": world_size, **options}
     with tempfile.TemporaryDirectory() as out:
-        return on_ranks(count, "train", text, out, json.dumps({"expert_parallel": count} | options))
+        return launch_workers(world_size, "train", text, out, json.dumps(options))
 
 
-def speed(text: Path, rounds: int) -> None:
-    """The limit is two runs of one rank at once, since cores share caches and memory."""
-    header("A core for each rank", "Tokens a second", "One rank", "Two", "Two runs apart")
+def measure_rate(text: Path, options: dict[str, Any], world_size: int) -> float:
+    rate, _ = run_training(text, world_size, **options)
+    return rate
+
+
+def bench_speed(text: Path, rounds: int) -> None:
+    """Two separate runs at once give the upper bound, since cores share caches and memory."""
+    header("A core for each rank", "Tokens a second", "One rank", "Two", "Two separate runs")
     for name, options in RUNS.items():
-
-        def rate(count: int, options: dict = options) -> float:
-            return trained(text, count, **options)[0]
-
+        rate = partial(measure_rate, text, options)
         with ThreadPoolExecutor(2) as pool:
             rates = [(rate(1), rate(2), sum(pool.map(rate, (1, 1)))) for _ in range(rounds)]
-        one, *others = map(median, zip(*rates, strict=True))
-        row(name, f"{one:,.0f}", *(f"{each:,.0f} ({each / one:.2f}×)" for each in others))
+        one_rank, *others = map(median, zip(*rates, strict=True))
+        row(name, f"{one_rank:,.0f}", *(f"{each:,.0f} ({each / one_rank:.2f}×)" for each in others))
 
 
-def memory(text: Path) -> None:
-    header("The fullest rank", "Ranks", "Expert parallel", "Weights and moments")
-    ways = (1, 1), (2, 2), (2, 1), (4, 4), (4, 2)
-    sizes = [trained(text, n, expert_parallel=parallel, steps=1)[1] for n, parallel in ways]
-    for way, size in zip(ways, sizes, strict=True):
-        row(*way, f"{size / 1e6:,.0f} MB (1/{sizes[0] / size:.2f})")
+def bench_memory(text: Path) -> None:
+    header("The fullest rank", "Ranks", "Expert parallel", "Weights and optimiser state")
+    sizes = []
+    for world_size, expert_parallel in ((1, 1), (2, 2), (2, 1), (4, 4), (4, 2)):
+        _, size = run_training(text, world_size, expert_parallel=expert_parallel, steps=1)
+        sizes.append(size)
+        row(world_size, expert_parallel, f"{size / 1e6:,.0f} MB (1/{sizes[0] / size:.2f})")
 
 
-def wire() -> None:
-    header("Bytes for each token", "Routing", "Ranks", "Sent", "Least")
-    for name, count in (("mixtral", 2), ("granite", 2), ("deepseek", 4)):
-        sent, least = on_ranks(count, "traffic", name)
-        row(name, count, f"{sent:,.0f} (+{sent / least - 1:.1%})", f"{least:,.0f}")
+def bench_traffic() -> None:
+    header("Bytes for each token", "Routing", "Ranks", "Sent", "Minimum")
+    for shape, world_size in (("mixtral", 2), ("granite", 2), ("deepseek", 4)):
+        sent, minimum = launch_workers(world_size, "traffic", shape)
+        row(shape, world_size, f"{sent:,.0f} (+{sent / minimum - 1:.1%})", f"{minimum:,.0f}")
 
 
 def main() -> None:
-    parts = {
-        "speed": lambda: speed(args.text, args.rounds),
-        "memory": lambda: memory(args.text),
-        "wire": wire,
-        "computed": computed,
+    parts: dict[str, Callable[[], None]] = {
+        "speed": lambda: bench_speed(args.text, args.rounds),
+        "memory": lambda: bench_memory(args.text),
+        "wire": bench_traffic,
+        "computed": compute_gpu_memory,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
@@ -176,8 +197,14 @@ def main() -> None:
         parts[part]()
 
 
-if __name__ == "__main__" and sys.argv[1:2] == [""]:
-    numbers = {"train": train, "traffic": traffic}[sys.argv[2]](*sys.argv[3:])
-    print(json.dumps(numbers) * DistributedContext.from_environment().is_main)
-elif __name__ == "__main__":
-    main()
+def run_worker(name: str, *arguments: str) -> None:
+    result = WORKERS[name](*arguments)
+    if DistributedContext.from_environment().is_main:
+        print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == [WORKER_FLAG]:
+        run_worker(*sys.argv[2:])
+    else:
+        main()

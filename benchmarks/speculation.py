@@ -1,4 +1,4 @@
-"""One stream with and without speculation, and with and without a schema, as Markdown."""
+"""Time one request with and without n-gram speculative decoding, and a JSON schema."""
 
 import argparse
 import inspect
@@ -6,16 +6,15 @@ import shlex
 import time
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 from tables import header, row
 
 import moekit
 
-CODE = (
-    inspect.getsource(shlex.split) + inspect.getsource(shlex.join) + inspect.getsource(shlex.quote)
-)
-LICENCE = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
-PASSAGE = LICENCE[LICENCE.index("2. Grant of Copyright") :][:1400]
+CODE = "".join(map(inspect.getsource, (shlex.split, shlex.join, shlex.quote)))
+LICENSE = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
+PASSAGE = LICENSE[LICENSE.index("2. Grant of Copyright") :][:1400]
 NOTES = (
     "The river rises in the northern hills and runs south for ninety miles. Barges once carried "
     "coal and timber along it, but the railway took that trade in the last century. Today it "
@@ -38,27 +37,38 @@ SCHEMA = {
     "minItems": 5,
     "items": {
         "type": "object",
-        "properties": {name: {"type": kind} for name, kind in FIELDS.items()},
+        "properties": {name: {"type": json_type} for name, json_type in FIELDS.items()},
         "required": list(FIELDS),
         "additionalProperties": False,
     },
 }
 
 
-def rate(llm: moekit.LLM, prompt: str, **options: object) -> tuple[float, list[int]]:
-    """After the prompt, which is in the cache by the second run."""
+class Run(NamedTuple):
+    tokens_per_second: float
+    token_ids: list[int]
+
+
+def run_chat(llm: moekit.LLM, prompt: str, **options: Any) -> Run:
     start = time.perf_counter()
     done = llm.chat([{"role": "user", "content": prompt}], **{"max_tokens": 256} | options)
-    return len(done.token_ids) / (time.perf_counter() - start), done.token_ids
+    return Run(len(done.token_ids) / (time.perf_counter() - start), done.token_ids)
 
 
-def compare(llm: moekit.LLM, name: str, prompt: str, base: dict, other: dict, rounds: int) -> bool:
-    """Prints a row, and returns whether the answers were the same."""
-    rate(llm, prompt, **other | {"max_tokens": 1})
-    runs = [[rate(llm, prompt, seed=seed, **o) for o in (base, other)] for seed in range(rounds)]
-    rates = [median(run[side][0] for run in runs) for side in (0, 1)]
-    row(name, *(f"{r:.1f}" for r in rates), f"{median(b[0] / a[0] for a, b in runs):.2f}×")
-    return all(a[1] == b[1] for a, b in runs)
+def compare(
+    llm: moekit.LLM, name: str, prompt: str, off: dict[str, Any], on: dict[str, Any], rounds: int
+) -> bool:
+    """Print a row that compares two sets of options. Return whether their outputs were the same."""
+    run_chat(llm, prompt, **on | {"max_tokens": 1})  # This puts the prompt in the prefix cache.
+    pairs = [
+        (run_chat(llm, prompt, seed=seed, **off), run_chat(llm, prompt, seed=seed, **on))
+        for seed in range(rounds)
+    ]
+    off_rate = median(base.tokens_per_second for base, _ in pairs)
+    on_rate = median(other.tokens_per_second for _, other in pairs)
+    ratio = median(other.tokens_per_second / base.tokens_per_second for base, other in pairs)
+    row(name, f"{off_rate:.1f}", f"{on_rate:.1f}", f"{ratio:.2f}×")
+    return all(base.token_ids == other.token_ids for base, other in pairs)
 
 
 def main() -> None:
@@ -66,11 +76,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     llm = moekit.load()
-    header("Speculation, tokens a second", "Task", "Off", "On", "Ratio")
+    header("Speculative decoding, tokens a second", "Task", "Off", "On", "Ratio")
     for name, prompt in TASKS.items():
         if not compare(llm, name, prompt, {"speculate": False}, {}, args.rounds):
-            print("The answers differed.")
-    header("A schema, tokens a second", "Task", "Free", "Held", "Ratio")
+            print("The outputs differed.")
+    header("A JSON schema, tokens a second", "Task", "Off", "On", "Ratio")
     plain = {"speculate": False}
     compare(llm, "Five records", PEOPLE, plain, plain | {"json_schema": SCHEMA}, args.rounds)
 

@@ -1,4 +1,4 @@
-"""Markdown tables, printed a row at a time."""
+"""Prints Markdown tables a row at a time, so that results appear as they are measured."""
 
 
 def row(*cells: object) -> None:

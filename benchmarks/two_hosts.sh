@@ -30,13 +30,13 @@ await_step() {
   until [ "$(cat "$work/$1/metrics.jsonl" 2>/dev/null | wc -l)" -ge "$2" ]; do sleep 0.05; done
 }
 
-train unbroken ""
+train uninterrupted ""
 wait
-echo "Unbroken: $(sha256sum <"$work/unbroken/model.safetensors")"
+echo "Uninterrupted: $(sha256sum <"$work/uninterrupted/model.safetensors")"
 
-on_both answer "" generate "Licensed under" -m "$work/unbroken" --max-tokens 8 --expert-parallel 2
+on_both generated "" generate "Licensed under" -m "$work/uninterrupted" --max-tokens 8 --expert-parallel 2
 wait
-grep -h -A1 "on each of 2 ranks" "$work"/answer.?
+grep -h -A1 "on each of 2 ranks" "$work"/generated.?
 
 train killed "--max-restarts 1"
 await_step killed 25
