@@ -1,4 +1,8 @@
-"""The ways to arrange experts that DeepSeekMoE compares, at equal total and active size."""
+"""The config and the initial weights of a model that is trained from scratch.
+
+The architectures are those that DeepSeekMoE compares. Each arranges the same total and active
+size, both measured in standard feed-forward networks (FFNs), into different experts.
+"""
 
 import zlib
 from typing import Any
@@ -15,94 +19,123 @@ from moekit.model.specs import ParamSpec
 from moekit.model.transformer import parameter_specs
 from moekit.training.args import PretrainArgs
 
-DRAWN_ROWS = 128
+ROWS_PER_SEED = 128
 CAPACITY_FACTORS = {"switch": 1.25, "gshard": 1.0}
+"""The default capacity factor of each architecture that uses token dropping."""
 
 
-def build_model_config(s: PretrainArgs, vocab_size: int, context: int) -> ModelConfig:
-    heads, standard = s.heads or max(s.width // 64, 1), s.ffn_width or 2 * s.width
-    if s.width % heads:
-        raise MoekitError(f"A width of {s.width} cannot be cut into {heads} heads. Change one.")
-    active = s.experts_per_token * standard
-    dense = tuple(
-        layer
-        for layer in range(s.layers)
-        if layer < s.dense_layers
-        or s.architecture == "dense"
-        or (s.architecture == "gshard" and (s.layers - layer) % 2 == 0)
-    )
-    has_experts = len(dense) < s.layers
+def build_model_config(
+    args: PretrainArgs, vocab_size: int, max_position_embeddings: int
+) -> ModelConfig:
+    num_heads = args.heads or max(args.width // 64, 1)
+    if args.width % num_heads:
+        raise MoekitError(
+            f"--width {args.width} is not divisible into {num_heads} heads. "
+            "Change --width or --heads."
+        )
+    standard_size = args.ffn_width or 2 * args.width
+    active_size = args.experts_per_token * standard_size
+    dense_layers = tuple(layer for layer in range(args.layers) if _is_dense_layer(args, layer))
+    num_moe_layers = args.layers - len(dense_layers)
+    fields: dict[str, Any] = {"family": "llama"}
+    if num_moe_layers:
+        fields = _get_moe_fields(args, standard_size, num_moe_layers)
     return ModelConfig(
         vocab_size=vocab_size,
-        hidden_size=s.width,
-        num_layers=s.layers,
-        max_position_embeddings=context,
-        num_heads=heads,
-        num_kv_heads=s.kv_heads or heads,
-        head_dim=s.width // heads,
-        rope_theta=s.rope_theta,
-        dense_layers=dense,
-        intermediate_size=(s.dense_width or active) if dense else 0,
-        **_experts(s, standard, s.layers - len(dense)) if has_experts else {"family": "llama"},
+        hidden_size=args.width,
+        num_layers=args.layers,
+        max_position_embeddings=max_position_embeddings,
+        num_heads=num_heads,
+        num_kv_heads=args.kv_heads or num_heads,
+        head_dim=args.width // num_heads,
+        rope_theta=args.rope_theta,
+        dense_layers=dense_layers,
+        intermediate_size=(args.dense_width or active_size) if dense_layers else 0,
+        **fields,
     )
 
 
-def _experts(s: PretrainArgs, standard: int, sparse_layers: int) -> dict[str, Any]:
-    total, active = s.experts * standard, s.experts_per_token * standard
-    chosen, shared = s.experts_per_token, 0
-    own: dict[str, Any] = {"family": "moekit"}
-    if s.architecture == "mixtral":
-        own = {"family": "mixtral"}
-    elif s.architecture == "deepseek":
-        chosen, shared = s.segments * s.experts_per_token, s.shared_experts
-        own = {"family": "deepseek", "norm_topk_prob": False}
-    elif s.architecture == "gshard":
-        # Its layers with experts make up for the dense ones between them.
-        between = s.layers - s.dense_layers - sparse_layers
-        chosen, total = 2, total + (total - active) * between / sparse_layers
-    else:  # Switch's one gate is its raw score, which is all that teaches the router
-        chosen, own = (
-            1,
-            own | dict.fromkeys(("hash_routing", "norm_topk_prob"), s.architecture == "hash"),
-        )
-    width = max(active // chosen, 1)
-    experts = round(total / width)
-    if not shared < chosen <= experts:
+def _is_dense_layer(args: PretrainArgs, layer: int) -> bool:
+    if layer < args.dense_layers or args.architecture == "dense":
+        return True
+    # GShard has experts in every second layer, counting back from the last.
+    return args.architecture == "gshard" and (args.layers - layer) % 2 == 0
+
+
+def _get_moe_fields(args: PretrainArgs, standard_size: int, num_moe_layers: int) -> dict[str, Any]:
+    """Return the config fields of the MoE layers. Sizes are intermediate sizes of FFNs."""
+    total_size = args.experts * standard_size
+    active_size = args.experts_per_token * standard_size
+    num_shared = 0
+    fields: dict[str, Any]
+    if args.architecture == "mixtral":
+        fields = {"family": "mixtral"}
+        num_active = args.experts_per_token
+    elif args.architecture == "deepseek":
+        fields = {"family": "deepseek", "norm_topk_prob": False}
+        num_active = args.segments * args.experts_per_token
+        num_shared = args.shared_experts
+    elif args.architecture == "gshard":
+        fields = {"family": "moekit"}
+        num_active = 2
+        # Its MoE layers make up for the size that the dense layers between them lack.
+        num_interleaved = args.layers - args.dense_layers - num_moe_layers
+        total_size += (total_size - active_size) * num_interleaved / num_moe_layers
+    else:
+        # Switch must not renormalise its one gate, or the router would get no gradient from it.
+        is_hash = args.architecture == "hash"
+        fields = {"family": "moekit", "hash_routing": is_hash, "norm_topk_prob": is_hash}
+        num_active = 1
+
+    moe_intermediate_size = max(active_size // num_active, 1)
+    num_experts = round(total_size / moe_intermediate_size)
+    if not num_shared < num_active <= num_experts:
         raise MoekitError(
-            f"{s.architecture} would have {experts} experts, with {chosen} active and {shared} of "
-            "those shared. Raise --experts, or lower --experts-per-token or --shared-experts."
+            f"{args.architecture} would have {num_experts} experts, with {num_active} active and "
+            f"{num_shared} of those shared. Raise --experts, or lower --experts-per-token or "
+            "--shared-experts."
         )
-    counts = {"num_experts": experts - shared, "top_k": chosen - shared}
-    return (
-        own | counts | {"moe_intermediate_size": width, "shared_intermediate_size": shared * width}
-    )
+    return fields | {
+        "num_experts": num_experts - num_shared,
+        "top_k": num_active - num_shared,
+        "moe_intermediate_size": moe_intermediate_size,
+        "shared_intermediate_size": num_shared * moe_intermediate_size,
+    }
 
 
 def make_random_weight_reader(config: ModelConfig, std: float, seed: int) -> WeightReader:
-    """Each run of rows has a seed of its own, so a rank draws only what it holds."""
+    """Return a reader of randomly initialised weights.
+
+    Every `ROWS_PER_SEED` rows have a seed of their own, so a rank generates only its own shard.
+    """
     specs = parameter_specs(config)
 
-    def draw(spec: ParamSpec, seed_name: str, matrix: int, first_row: int) -> Tensor:
-        key = zlib.crc32(f"{seed} {seed_name} {matrix} {first_row}".encode())
-        generator, num_columns = torch.Generator().manual_seed(key), spec.shape[-1]
+    def generate_rows(spec: ParamSpec, seed_name: str, matrix: int, first_row: int) -> Tensor:
+        rows_seed = zlib.crc32(f"{seed} {seed_name} {matrix} {first_row}".encode())
+        generator = torch.Generator().manual_seed(rows_seed)
+        num_columns = spec.shape[-1]
         if spec.init == "one_hot":
-            dealt = torch.randperm(DRAWN_ROWS, generator=generator) + first_row
-            return F.one_hot(dealt % num_columns, num_columns).float()
-        return torch.randn(DRAWN_ROWS, num_columns, generator=generator) * std
+            shuffled_rows = torch.randperm(ROWS_PER_SEED, generator=generator) + first_row
+            return F.one_hot(shuffled_rows % num_columns, num_columns).float()
+        return torch.randn(ROWS_PER_SEED, num_columns, generator=generator) * std
 
     def read(row_slice: RowSlice) -> Tensor:
-        spec, pieces = specs[row_slice.parameter], []
+        spec = specs[row_slice.parameter]
         if spec.init in ("zeros", "ones"):
             return torch.full((row_slice.stop - row_slice.start,), float(spec.init == "ones"))
         if spec.init == "identity":
             return torch.eye(spec.shape[-1])[row_slice.start : row_slice.stop]
+        pieces = []
         for seed_name, rows in get_v1_parameters(spec).items():
             start = max(row_slice.start - rows.start, 0)
             stop = min(row_slice.stop - rows.start, len(rows))
             if start < stop:
-                firsts = range(start - start % DRAWN_ROWS, stop, DRAWN_ROWS)
-                drawn = torch.cat([draw(spec, seed_name, row_slice.matrix, row) for row in firsts])
-                pieces.append(drawn[start - firsts.start : stop - firsts.start])
+                aligned_start = start - start % ROWS_PER_SEED
+                chunks = [
+                    generate_rows(spec, seed_name, row_slice.matrix, first_row)
+                    for first_row in range(aligned_start, stop, ROWS_PER_SEED)
+                ]
+                pieces.append(torch.cat(chunks)[start - aligned_start : stop - aligned_start])
         return torch.cat(pieces)
 
     return read

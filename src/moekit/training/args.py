@@ -1,4 +1,7 @@
-"""Every setting of a run, once: as a keyword, a flag and a key of a recipe."""
+"""The training arguments. Each field is a Python keyword, a command-line flag and a recipe key.
+
+The fields' names are also stored in `run.json`, so they cannot change.
+"""
 
 import dataclasses
 import os
@@ -12,154 +15,284 @@ from typing import Any, Literal, TypeVar
 from moekit import DEFAULT_MODEL
 from moekit.errors import MoekitError
 
-PRESETS = Path(__file__).parent / "presets"
-PATHS = ("data", "eval_data", "out", "model", "adapter", "tokenizer")
+PRESETS_DIR = Path(__file__).parent / "presets"
+PATH_OPTIONS = ("data", "eval_data", "out", "model", "adapter", "tokenizer")
+CHANGEABLE_ON_RESUME = (
+    "device",
+    "threads",
+    "recompute",
+    "eval_every",
+    "save_every",
+    "expert_parallel",
+    "timeout",
+)
+
+# These are the panels of `--help`.
+MODEL = "Model"
+DATA = "Data"
+OPTIMIZER = "Optimiser"
+BALANCE = "Load balancing"
+RUNTIME = "Runtime"
+NEW_MODEL = "New model"
+
+FULL_HELP = "Train every weight, or only a LoRA adapter."
+
 Architecture = Literal["dense", "hash", "switch", "gshard", "mixtral", "deepseek"]
 
 
-def _setting(panel: str, default: Any, text: str, **bounds: float) -> Any:
-    return field(default=default, metadata={"panel": panel, "help": text, **bounds})
+def _setting(panel: str, default: Any, help_text: str, **constraints: float) -> Any:
+    """Declare a field. The CLI reads its panel and help, and pydantic reads its constraints."""
+    return field(default=default, metadata={"panel": panel, "help": help_text, **constraints})
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingArgs:
+    """The arguments that `train`, `sft` and `dpo` share. `None` selects a computed default."""
+
     __pydantic_config__ = {"allow_inf_nan": False}  # noqa: RUF012
 
     model: str | None = _setting(
-        "Model", DEFAULT_MODEL, "A hub id, a folder or an adapter to go on from."
+        MODEL, DEFAULT_MODEL, "The model to start from: a hub id, a folder or an adapter."
     )
-    adapter: str | None = _setting("Model", None, "Go on from this adapter, on the model of -m.")
+    adapter: str | None = _setting(
+        MODEL, None, "Continue from this LoRA adapter, with the model of -m as its base."
+    )
     weights: Literal["auto", "f32", "bf16", "q8", "q4"] = _setting(
-        "Model",
+        MODEL,
         "auto",
-        "Of the products, and of the frozen experts. What is trained is always f32.",
+        "Compute precision, and the format of frozen expert weights. "
+        "Trainable weights are always f32.",
     )
-    device: str = _setting("Model", "auto", "auto, cpu, cuda or cuda:N.")
-    threads: int | None = _setting("Model", None, "By default, the usable cores.", ge=1, le=1024)
-    full: bool = _setting("Model", False, "Train every weight, or only a LoRA adapter.")
-    rank: int = _setting("Model", 8, "Of a new adapter.", ge=1, le=1024)
-    alpha: float | None = _setting("Model", None, "LoRA's alpha. By default, twice the rank.", gt=0)
+    device: str = _setting(MODEL, "auto", "The device to train on: auto, cpu, cuda or cuda:N.")
+    threads: int | None = _setting(
+        MODEL, None, "The number of CPU threads. The default is the usable cores.", ge=1, le=1024
+    )
+    full: bool = _setting(MODEL, False, FULL_HELP)
+    rank: int = _setting(MODEL, 8, "The LoRA rank of a new adapter.", ge=1, le=1024)
+    alpha: float | None = _setting(
+        MODEL, None, "The LoRA alpha of a new adapter. The default is twice the rank.", gt=0
+    )
 
     context: int | None = _setting(
-        "Data", None, "The longest sequence: 2,048, or 256 from scratch.", ge=2
+        DATA,
+        None,
+        "The maximum sequence length in tokens. The default is 2,048, or 256 for a new model.",
+        ge=2,
     )
     held_out: float = _setting(
-        "Data", 0.05, "The share kept for evaluation, up to 200 examples.", ge=0, le=0.5
+        DATA,
+        0.05,
+        "The fraction of the data to hold out for evaluation, up to 200 examples.",
+        ge=0,
+        le=0.5,
     )
 
-    steps: int | None = _setting("Optimiser", None, "In place of a number of epochs.", ge=1)
-    epochs: float = _setting("Optimiser", 1.0, "Passes over the data.", gt=0)
-    batch_size: int = _setting("Optimiser", 8, "Examples, pairs or windows in a step.", ge=1)
-    lr: float | None = _setting("Optimiser", None, "The peak learning rate.", gt=0)
-    schedule: Literal["linear", "cosine", "constant", "steps"] | None = _setting(
-        "Optimiser", None, "By default linear, and for `train`, DeepSeekMoE's steps."
+    steps: int | None = _setting(
+        OPTIMIZER, None, "Train for this many optimiser steps instead of --epochs.", ge=1
     )
-    warmup: int | None = _setting("Optimiser", None, "Steps: 5% of all, up to 2,000.", ge=0)
-    weight_decay: float | None = _setting("Optimiser", None, "0, or 0.1 from scratch.", ge=0)
-    clip: float = _setting("Optimiser", 1.0, "The most that the gradient's norm may be.", gt=0)
-    seed: int = _setting("Optimiser", 0, "For the first weights and the order.", ge=0, lt=2**32)
+    epochs: float = _setting(OPTIMIZER, 1.0, "The number of passes over the data.", gt=0)
+    batch_size: int = _setting(
+        OPTIMIZER, 8, "The number of examples or preference pairs in each optimiser step.", ge=1
+    )
+    lr: float | None = _setting(
+        OPTIMIZER,
+        None,
+        "The peak learning rate. The default depends on the command and on --full.",
+        gt=0,
+    )
+    schedule: Literal["linear", "cosine", "constant", "steps"] | None = _setting(
+        OPTIMIZER,
+        None,
+        "The learning rate schedule. The default is linear for sft and dpo, and for train it is "
+        "steps, which is DeepSeekMoE's step decay.",
+    )
+    warmup: int | None = _setting(
+        OPTIMIZER,
+        None,
+        "The number of warm-up steps. The default is 5% of all steps, up to 2,000.",
+        ge=0,
+    )
+    weight_decay: float | None = _setting(
+        OPTIMIZER, None, "AdamW's weight decay. The default is 0, or 0.1 from scratch.", ge=0
+    )
+    clip: float = _setting(OPTIMIZER, 1.0, "Clip the gradient's norm to this value.", gt=0)
+    seed: int = _setting(
+        OPTIMIZER, 0, "The random seed for the initial weights and the data order.", ge=0, lt=2**32
+    )
 
     balance: float | None = _setting(
-        "Balance", None, "The expert-level loss's factor: the checkpoint's, or 0.01.", ge=0
+        BALANCE,
+        None,
+        "The coefficient of the expert-level load-balancing loss (the auxiliary loss). "
+        "The default is the checkpoint's, or 0.01 for a new model.",
+        ge=0,
     )
     balance_by: Literal["sequence", "batch"] | None = _setting(
-        "Balance", None, "Over which tokens the experts should be even."
+        BALANCE, None, "Compute the load-balancing loss over each sequence or each micro-batch."
     )
-    device_balance: float = _setting("Balance", 0.0, "The device-level loss's factor.", ge=0)
+    device_balance: float = _setting(
+        BALANCE, 0.0, "The coefficient of the device-level load-balancing loss.", ge=0
+    )
     device_groups: int = _setting(
-        "Balance",
+        BALANCE,
         4,
-        "The devices that it spreads experts over, unless --expert-parallel does.",
+        "The number of devices that the device-level loss assumes. "
+        "With --expert-parallel, it uses the real ones.",
         ge=1,
     )
-    z_loss: float = _setting("Balance", 0.0, "The router z-loss's factor; 0.001 is usual.", ge=0)
+    z_loss: float = _setting(
+        BALANCE, 0.0, "The coefficient of the router z-loss. A usual value is 0.001.", ge=0
+    )
     bias_rate: float | None = _setting(
-        "Balance", None, "Balance by a bias that moves this much a step; 0.001 is usual.", ge=0
+        BALANCE,
+        None,
+        "Use auxiliary-loss-free load balancing, which moves each expert's router bias by this "
+        "much in each step. A usual value is 0.001.",
+        ge=0,
     )
 
     micro_batch_tokens: int | None = _setting(
-        "Running", None, "Computed at once: 2,048 on a CPU, 8,192 on a GPU.", ge=1
+        RUNTIME,
+        None,
+        "The most tokens in a micro-batch. A larger batch uses gradient accumulation. "
+        "The default is 2,048 on a CPU and 8,192 on a GPU.",
+        ge=1,
     )
     recompute: bool | None = _setting(
-        "Running", None, "Compute activations twice to save memory. By default, if need be."
+        RUNTIME,
+        None,
+        "Use activation checkpointing, which saves memory by computing activations twice. "
+        "By default it is used if the run would not fit otherwise.",
     )
-    eval_every: int | None = _setting("Running", None, "Steps between held-out scores.", ge=1)
+    eval_every: int | None = _setting(
+        RUNTIME, None, "The number of steps between evaluations on the held-out data.", ge=1
+    )
     save_every: int | None = _setting(
-        "Running", None, "Steps between checkpoints. By default, about a minute.", ge=1
+        RUNTIME,
+        None,
+        "The number of steps between checkpoints. By default one is saved about once a minute.",
+        ge=1,
     )
-
     expert_parallel: int = _setting(
-        "Running", 1, "Under torchrun: deal each layer's experts to this many of the ranks.", ge=1
+        RUNTIME,
+        1,
+        "Use expert parallelism under torchrun: shard each layer's experts over this many ranks.",
+        ge=1,
     )
-    timeout: float = _setting("Running", 600.0, "Seconds that a rank waits for the others.", gt=0)
+    timeout: float = _setting(
+        RUNTIME, 600.0, "The number of seconds that a rank waits for the others.", gt=0
+    )
 
     def get_run_identity(self) -> dict[str, Any]:
-        """What a run must keep to when it resumes."""
-        free: tuple[str, ...] = ("device", "threads", "recompute", "eval_every", "save_every")
-        free += ("expert_parallel", "timeout")
-        settings = dataclasses.asdict(self).items()
-        return {name: value for name, value in settings if name not in (*free, *PATHS)}
+        """Return the arguments that must be the same when a run resumes.
+
+        Paths are left out, because a run is identified by the contents of its data and model.
+        """
+        excluded = (*CHANGEABLE_ON_RESUME, *PATH_OPTIONS)
+        values = dataclasses.asdict(self)
+        return {name: value for name, value in values.items() if name not in excluded}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SftArgs(TrainingArgs):
+    """The arguments of supervised fine-tuning."""
+
     raw: bool = _setting(
-        "Data", False, "Join prompt and answer as they are, with no chat template."
+        DATA, False, "Join the prompt and the answer as they are, without the chat template."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class DpoArgs(SftArgs):
-    beta: float = _setting("Optimiser", 0.1, "How hard the reference model holds it back.", gt=0)
+    """The arguments of direct preference optimisation."""
+
+    beta: float = _setting(
+        OPTIMIZER,
+        0.1,
+        "DPO's beta. A higher value keeps the model closer to the reference model.",
+        gt=0,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainArgs(TrainingArgs):
-    model: str | None = _setting(
-        "Model",
-        None,
-        "A model to go on from, or a folder with only a config. By default, a new one.",
-    )
-    full: bool = _setting("Model", True, "Train every weight, or only a LoRA adapter.")
-    batch_size: int = _setting("Optimiser", 16, "Windows of text in a step.", ge=1)
+    """The arguments of pre-training, which include the shape of a new model."""
 
-    architecture: Architecture = _setting(
-        "A new model", "deepseek", "How the experts are arranged."
+    model: str | None = _setting(
+        MODEL,
+        None,
+        "A model to continue pre-training, or a folder with only a config to train from scratch. "
+        "The default is a new model.",
     )
+    full: bool = _setting(MODEL, True, FULL_HELP)
+    batch_size: int = _setting(
+        OPTIMIZER, 16, "The number of windows of --context tokens in each optimiser step.", ge=1
+    )
+
+    architecture: Architecture = _setting(NEW_MODEL, "deepseek", "How the experts are arranged.")
     tokenizer: str | None = _setting(
-        "A new model", None, "A hub id or a folder. By default, one is trained."
+        NEW_MODEL, None, "A tokenizer's hub id or folder. By default one is trained on the data."
     )
-    vocab_size: int = _setting("A new model", 8192, "Of a tokenizer that is trained.", ge=258)
-    width: int = _setting("A new model", 256, "Of the residual stream.", ge=2)
-    layers: int = _setting("A new model", 4, "Of attention and feed-forward networks.", ge=1)
+    vocab_size: int = _setting(
+        NEW_MODEL, 8192, "The vocabulary size of a newly trained tokenizer.", ge=258
+    )
+    width: int = _setting(NEW_MODEL, 256, "The hidden size.", ge=2)
+    layers: int = _setting(NEW_MODEL, 4, "The number of transformer layers.", ge=1)
     heads: int | None = _setting(
-        "A new model", None, "By default, one for each 64 of the width.", ge=1
+        NEW_MODEL, None, "The number of attention heads. The default is --width / 64.", ge=1
     )
-    kv_heads: int | None = _setting("A new model", None, "By default, as many as heads.", ge=1)
+    kv_heads: int | None = _setting(
+        NEW_MODEL, None, "The number of key and value heads. The default is --heads.", ge=1
+    )
     ffn_width: int | None = _setting(
-        "A new model", None, "Of a standard FFN: twice the width.", ge=1
+        NEW_MODEL,
+        None,
+        "The intermediate size of a standard feed-forward network (FFN). "
+        "The default is twice --width.",
+        ge=1,
     )
-    experts: float = _setting("A new model", 16.0, "A layer's total size, in standard FFNs.", gt=0)
-    experts_per_token: int = _setting("A new model", 2, "Its active size, in standard FFNs.", ge=1)
+    experts: float = _setting(
+        NEW_MODEL, 16.0, "The total size of a layer's experts, in standard FFNs.", gt=0
+    )
+    experts_per_token: int = _setting(
+        NEW_MODEL, 2, "The size of the experts that each token uses, in standard FFNs.", ge=1
+    )
     segments: int = _setting(
-        "A new model", 4, "deepseek: experts cut from each standard FFN.", ge=1
+        NEW_MODEL,
+        4,
+        "For deepseek, split each standard FFN into this many fine-grained experts.",
+        ge=1,
     )
-    shared_experts: int = _setting("A new model", 1, "deepseek: those that are always on.", ge=0)
-    dense_layers: int = _setting("A new model", 0, "The first so many have no experts.", ge=0)
+    shared_experts: int = _setting(
+        NEW_MODEL, 1, "For deepseek, the number of shared experts, which every token uses.", ge=0
+    )
+    dense_layers: int = _setting(
+        NEW_MODEL, 0, "The number of initial layers that have a dense FFN instead of experts.", ge=0
+    )
     dense_width: int | None = _setting(
-        "A new model", None, "Theirs. By default, the active size.", ge=1
+        NEW_MODEL,
+        None,
+        "The intermediate size of a dense layer's FFN. "
+        "The default is --ffn-width times --experts-per-token.",
+        ge=1,
     )
-    rope_theta: float = _setting("A new model", 1e4, "RoPE's base.", gt=0)
-    init_std: float = _setting("A new model", 0.02, "Of the first weights.", gt=0)
+    rope_theta: float = _setting(NEW_MODEL, 1e4, "The base of RoPE's frequencies.", gt=0)
+    init_std: float = _setting(
+        NEW_MODEL, 0.02, "The standard deviation of the initial weights.", gt=0
+    )
 
     capacity_factor: float | None = _setting(
-        "Balance",
+        BALANCE,
         None,
-        "Drop tokens past this multiple of an even load: switch 1.25, gshard 1.",
+        "Use token dropping: an expert drops tokens beyond this multiple of an even load. "
+        "The default is 1.25 for switch and 1 for gshard.",
         gt=0,
     )
     random_second: bool | None = _setting(
-        "Balance", None, "Take the second expert by chance, as gshard does."
+        BALANCE,
+        None,
+        "Keep each token's second expert at random, with a probability of twice its gate. "
+        "This is the default for gshard.",
     )
 
 
@@ -168,73 +301,88 @@ ARGS_BY_TASK: dict[str, type[TrainingArgs]] = {
     "sft": SftArgs,
     "dpo": DpoArgs,
 }
-S = TypeVar("S", bound=TrainingArgs)
+ArgsT = TypeVar("ArgsT", bound=TrainingArgs)
 
 
 def resolve_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords over their `recipe`, over its `preset`. One that is `None` was not given."""
-    values = {name: value for name, value in given.items() if value is not None}
-    if recipe := values.pop("recipe", None):
-        values = _read_recipe(Path(recipe).expanduser()) | values
-    if preset := values.pop("preset", None):
+    """Merge keywords over their `recipe`, and both over their `preset`. `None` means not given."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if recipe := options.pop("recipe", None):
+        options = _read_recipe(Path(recipe).expanduser()) | options
+    if preset := options.pop("preset", None):
         if preset not in list_presets():
             raise MoekitError(f"Unknown preset {preset!r}. Use {', '.join(list_presets())}.")
-        values = _read_recipe(PRESETS / f"{preset}.toml") | values
-    return values
+        options = _read_recipe(PRESETS_DIR / f"{preset}.toml") | options
+    return options
 
 
 def list_presets() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+    return sorted(path.stem for path in PRESETS_DIR.glob("*.toml"))
 
 
-def validate_args(kind: type[S], values: Mapping[str, Any]) -> S:
+def validate_args(args_class: type[ArgsT], options: Mapping[str, Any]) -> ArgsT:
+    """Build the arguments from options. Pydantic checks the types and the ranges."""
     from difflib import get_close_matches
 
     from pydantic import TypeAdapter, ValidationError
 
-    fields = {each.name: each for each in dataclasses.fields(kind)}
-    for name in values.keys() - fields.keys():
-        near = get_close_matches(name, [*fields, *PATHS, "columns", "ignore_columns"], 1)
-        remedy = f"Did you mean {near[0]}?" if near else "See --help for those of this command."
-        raise MoekitError(f"Unknown setting {name!r}. {remedy}")
-    plain = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in values.items()}
+    panels = {each.name: each.metadata["panel"] for each in dataclasses.fields(args_class)}
+    for name in options.keys() - panels.keys():
+        similar = get_close_matches(name, [*panels, *PATH_OPTIONS, "columns", "ignore_columns"], 1)
+        if similar:
+            raise MoekitError(f"Unknown setting {name!r}. Did you mean {similar[0]}?")
+        raise MoekitError(f"Unknown setting {name!r}. See --help for those of this command.")
+
+    values = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in options.items()
+    }
     try:
-        settings = TypeAdapter(kind).validate_python(plain)
+        args = TypeAdapter(args_class).validate_python(values)
     except ValidationError as error:
         fault = error.errors()[0]
         raise MoekitError(f"{fault['loc'][0]} is {fault['input']!r}. {fault['msg']}.") from None
-    for name in values.keys() - {"tokenizer"} if settings.model else ():
-        if fields[name].metadata["panel"] == "A new model":
-            raise MoekitError(
-                f"{name} shapes a new model, and -m has its own shape. Leave one out."
-            )
-    return settings
+
+    if args.model:
+        # A folder with only a config may still need a tokenizer.
+        for name in options.keys() - {"tokenizer"}:
+            if panels[name] == NEW_MODEL:
+                raise MoekitError(
+                    f"{name} shapes a new model, and -m has its own shape. Leave one out."
+                )
+    return args
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
-    """Tables but `columns` only group keys. A path that exists beside the recipe is that file."""
+    """Read a TOML recipe as flat options. Every table except `columns` only groups its keys."""
     try:
         tables = tomllib.loads(path.read_text("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise MoekitError(f"{path} is not TOML in UTF-8 ({error}). Correct it.") from error
 
-    def beside(value: Any, is_new: bool) -> Any:
-        if isinstance(value, list):
-            return [beside(each, is_new) for each in value]
-        if not isinstance(value, str):
-            return value
-        value = os.path.expanduser(value)  # noqa: PTH111 (Path's would also tidy a hub id)
-        is_there = (path.parent / re.split(r"[=:\[]", value)[0]).exists()
-        return str(path.parent / value) if is_there or is_new else value
-
-    values: dict[str, Any] = {}
-    for key, item in tables.items():
-        is_group = isinstance(item, dict) and key.lower() != "columns"
-        for spelled, value in item.items() if is_group else [(key, item)]:
-            if (name := spelled.lower().replace("-", "_")) in values:
+    options: dict[str, Any] = {}
+    for table_name, item in tables.items():
+        is_group = isinstance(item, dict) and table_name.lower() != "columns"
+        entries = item if is_group else {table_name: item}
+        for key, value in entries.items():
+            name = key.lower().replace("-", "_")
+            if name in options:
                 raise MoekitError(f"{path} sets {name} twice. Keep one.")
-            if name in PATHS:
-                values[name] = beside(value, name == "out")
-            else:  # any other text is a choice, such as "DeepSeek"
-                values[name] = value.lower() if isinstance(value, str) else value
-    return values
+            if name in PATH_OPTIONS:
+                value = _resolve_recipe_path(value, path.parent, is_output=name == "out")
+            elif isinstance(value, str):
+                value = value.lower()  # Any other text is one of a few choices, such as "DeepSeek".
+            options[name] = value
+    return options
+
+
+def _resolve_recipe_path(value: Any, recipe_dir: Path, is_output: bool) -> Any:
+    """Resolve a path against the recipe's folder, if it exists there or is the output."""
+    if isinstance(value, list):
+        return [_resolve_recipe_path(each, recipe_dir, is_output) for each in value]
+    if not isinstance(value, str):
+        return value
+    value = os.path.expanduser(value)  # noqa: PTH111 (`Path` would also normalise a hub id.)
+    bare_path = re.split(r"[=:\[]", value)[0]  # A weight, a split or a slice may follow the path.
+    is_beside_recipe = (recipe_dir / bare_path).exists()
+    return str(recipe_dir / value) if is_beside_recipe or is_output else value

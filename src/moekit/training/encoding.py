@@ -1,4 +1,4 @@
-"""Documents, conversations and preference pairs as examples that fit the context."""
+"""Encoding of documents, conversations and preference pairs as examples of bounded length."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,10 @@ from moekit.data.reader import Document
 from moekit.training.conversations import ConversationEncoder
 
 Example = list[np.ndarray]
-"""The sequences that stay together: a conversation's, or a pair's chosen and then rejected."""
+"""An example is the sequences that stay together: a conversation's, or a chosen and a rejected one.
+
+A sequence of n + 1 tokens gives n inputs and n labels. Negative ids are masked from the loss.
+"""
 
 DEFAULT_CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}"
@@ -19,89 +22,108 @@ DEFAULT_CHAT_TEMPLATE = (
     "{{ m.role | capitalize + ': ' + m.content + '\n\n' }}{% endif %}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
-"""For a model that has none yet."""
+"""A model with no chat template is tuned with this one."""
 
 
 class ExampleEncoder:
-    """`notes` counts the records that were skipped or changed, by what happened to them."""
+    """Encodes records. `warning_counts` counts those that were skipped or changed, by reason."""
 
-    def __init__(self, conversations: ConversationEncoder) -> None:
-        self._conversations, self.max_seq_len = conversations, conversations.max_seq_len
-        self._tokenizer, self._chat = conversations.tokenizer, conversations.chat_format
+    def __init__(self, conversation_encoder: ConversationEncoder) -> None:
+        self.max_seq_len = conversation_encoder.max_seq_len
         self.warning_counts: Counter[str] = Counter()
+        self._conversation_encoder = conversation_encoder
+        self._tokenizer = conversation_encoder.tokenizer
+        self._chat_format = conversation_encoder.chat_format
 
     def encode_document(self, document: Document) -> np.ndarray:
-        """Threads may share this method."""
-        text, opens, closes = document
-        if opens and closes and not text.strip():
+        """Tokenize a document, or one chunk of a long one. This method is thread-safe."""
+        text, is_start, is_end = document
+        if is_start and is_end and not text.strip():
             return np.empty(0, np.int32)
-        ids = self._tokenizer.encode(text) if opens else self._tokenizer.encode_continuation(text)
-        before = self._conversations.bos_ids if opens else []
-        after = [self._conversations.eos_id] if closes else []
-        return np.array([*before, *ids, *after], np.int32)
+        if is_start:
+            ids = [*self._conversation_encoder.bos_ids, *self._tokenizer.encode(text)]
+        else:
+            ids = self._tokenizer.encode_continuation(text)
+        eos_ids = [self._conversation_encoder.eos_id] if is_end else []
+        return np.array([*ids, *eos_ids], np.int32)
 
-    def encode_sft(self, source: Conversation | Document) -> list[Example]:
-        """A conversation is one example, unless it is skipped. A text is one for each window."""
-        if isinstance(source, Conversation):
-            example = self._fitted(self._sequences(source)) if self._has_prompt(source) else []
-            if example and source.messages[-1]["role"] != "assistant":
-                self.warning_counts[
-                    "with messages after the last answer, which are not learned"
-                ] += 1
+    def encode_sft(self, record: Conversation | Document) -> list[Example]:
+        """Return one example for a conversation, unless it is skipped, or one for each window."""
+        if isinstance(record, Conversation):
+            if not self._check_prompt(record):
+                return []
+            example = self._truncate(self._encode_conversation(record))
+            if example and record.messages[-1]["role"] != "assistant":
+                self._count("with messages after the last answer, which are not learned")
             return [example] if example else []
-        ids = self.encode_document(source)
-        self.warning_counts["skipped as empty"] += not len(ids)
+        ids = self.encode_document(record)
+        if len(ids) == 0:
+            self._count("skipped as empty")
         starts = range(0, len(ids) - 1, self.max_seq_len)
         return [[ids[start : start + self.max_seq_len + 1]] for start in starts]
 
-    def encode_preference_pair(self, sides: Sequence[Conversation]) -> list[Example]:
-        """A preference is one example, unless it is skipped."""
-        chosen, rejected = sides
+    def encode_preference_pair(self, pair: Sequence[Conversation]) -> list[Example]:
+        """Return one example for the chosen and the rejected conversation, unless it is skipped."""
+        chosen, rejected = pair
         if chosen == rejected:
-            self.warning_counts["skipped as both sides are the same"] += 1
+            self._count("skipped as both sides are the same")
             return []
-        if not self._has_prompt(chosen):
+        if not self._check_prompt(chosen):
             return []
-        first, second = map(self._sequences, sides)
-        if len(first) > 1 or len(second) > 1:
-            self.warning_counts[
-                "compared by their last answers, as the template rewrites earlier ones"
-            ] += 1
-        example = self._fitted([first[-1], second[-1]] if first and second else [], least=2)
+        chosen_sequences = self._encode_conversation(chosen)
+        rejected_sequences = self._encode_conversation(rejected)
+        if len(chosen_sequences) > 1 or len(rejected_sequences) > 1:
+            self._count("compared by their last answers, as the template rewrites earlier ones")
+        sequences = []
+        if chosen_sequences and rejected_sequences:
+            sequences = [chosen_sequences[-1], rejected_sequences[-1]]
+        example = self._truncate(sequences, min_sequences=2)
         return [example] if example else []
 
-    def is_key_rendered(self, dialogue: Conversation, index: int, key: str) -> bool:
-        """Whether this key of the message at `index` goes into the ids."""
-        return not self._lacks_tool_format(dialogue) and self._conversations.is_key_rendered(
-            dialogue, index, key
-        )
+    def is_key_rendered(self, conversation: Conversation, index: int, key: str) -> bool:
+        """Whether this key of the message at `index` affects the token ids."""
+        if self._lacks_tool_format(conversation):
+            return False
+        return self._conversation_encoder.is_key_rendered(conversation, index, key)
 
-    def _has_prompt(self, dialogue: Conversation) -> bool:
-        """A table's empty cell would teach an answer to nothing. Raw text may begin anywhere."""
-        asked = [m["content"].strip() for m in dialogue.messages if m["role"] == "user"]
-        has_prompt = not (self._chat and asked) or any(asked)
-        self.warning_counts["skipped for having no prompt"] += not has_prompt
-        return has_prompt
+    def _check_prompt(self, conversation: Conversation) -> bool:
+        """Return whether there is a prompt, and count the record as skipped if there is none.
 
-    def _fitted(self, sequences: Example, least: int = 1) -> Example:
-        cut = [sequence[: self.max_seq_len + 1] for sequence in sequences]
-        kept = [sequence for sequence in cut if (sequence[1:] >= 0).any()]
+        A table's empty cell would teach an answer to nothing. Raw text needs no prompt.
+        """
+        user_texts = [
+            message["content"].strip()
+            for message in conversation.messages
+            if message["role"] == "user"
+        ]
+        if self._chat_format and user_texts and not any(user_texts):
+            self._count("skipped for having no prompt")
+            return False
+        return True
+
+    def _truncate(self, sequences: Example, min_sequences: int = 1) -> Example:
+        """Truncate sequences, and keep those with a label left. Too few give an empty example."""
+        truncated = [sequence[: self.max_seq_len + 1] for sequence in sequences]
+        kept = [sequence for sequence in truncated if (sequence[1:] >= 0).any()]
         if not sequences:
-            self.warning_counts["skipped for having no answer"] += 1
-        elif len(kept) < least:
-            self.warning_counts["skipped as the prompt fills --context"] += 1
-        elif sum(map(len, cut)) < sum(map(len, sequences)):
-            self.warning_counts["truncated to --context"] += 1
-        return kept if len(kept) >= least else []
+            self._count("skipped for having no answer")
+        elif len(kept) < min_sequences:
+            self._count("skipped as the prompt fills --context")
+        elif sum(map(len, truncated)) < sum(map(len, sequences)):
+            self._count("truncated to --context")
+        return kept if len(kept) >= min_sequences else []
 
-    def _sequences(self, dialogue: Conversation) -> Example:
-        if self._lacks_tool_format(dialogue):
-            self.warning_counts[
-                "with tools written as plain text, as the model has no format for them"
-            ] += 1
-            dialogue = dataset_formats.render_tools_as_text(dialogue)
-        return self._conversations.encode(dialogue)
+    def _encode_conversation(self, conversation: Conversation) -> Example:
+        if self._lacks_tool_format(conversation):
+            self._count("with tools written as plain text, as the model has no format for them")
+            conversation = dataset_formats.render_tools_as_text(conversation)
+        return self._conversation_encoder.encode(conversation)
 
-    def _lacks_tool_format(self, dialogue: Conversation) -> bool:
-        uses_tools = dialogue.tools or any("tool_calls" in m for m in dialogue.messages)
-        return bool(uses_tools) and not (self._chat and self._chat.tool_call_format)
+    def _lacks_tool_format(self, conversation: Conversation) -> bool:
+        """Whether the conversation uses tools and the model has no format for tool calls."""
+        has_tool_calls = any("tool_calls" in message for message in conversation.messages)
+        has_format = self._chat_format and self._chat_format.tool_call_format
+        return bool(conversation.tools or has_tool_calls) and not has_format
+
+    def _count(self, warning: str) -> None:
+        self.warning_counts[warning] += 1

@@ -1,7 +1,10 @@
-"""A model's losses, their gradients, and the optimiser's step."""
+"""The forward and backward passes of a step: cross-entropy or DPO, plus the auxiliary losses.
+
+Gradient accumulation over micro-batches and activation checkpointing are both done here.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,116 +19,159 @@ from moekit.model.transformer import Transformer
 from moekit.ops.autograd.base import TrainingOps
 from moekit.training.encoding import Example
 from moekit.training.load_balancing import AuxLossConfig, LoadBalancer
-from moekit.training.packing import PackedBatch, count_tokens, iter_micro_batches
+from moekit.training.packing import PackedBatch, count_labels, count_tokens, iter_micro_batches
 
 MetricTensors = dict[str, Tensor]
 
 
 class DpoInputs(NamedTuple):
-    """DPO's β, and the reference model's log-probabilities, `[pairs, 2]`."""
+    """What the DPO loss needs besides the preference pairs."""
 
     beta: float
-    reference_logprobs: Tensor
+    reference_logprobs: Tensor  # [pairs, 2]: the reference model's, chosen and then rejected
 
 
 class LossComputer:
+    """Computes a model's losses and gradients on a batch, one micro-batch at a time.
+
+    `recompute` turns on activation checkpointing for each layer.
+    """
+
     def __init__(
         self,
         model: Transformer,
         ops: TrainingOps,
-        balance: AuxLossConfig,
+        aux_loss_config: AuxLossConfig,
         micro_batch_tokens: int,
         recompute: bool = False,
-        spread: SingleDevice | None = None,
+        strategy: SingleDevice | None = None,
     ) -> None:
-        spread = spread or SingleDevice()
-        self.model, self.ops, self.load_balancer = model, ops, LoadBalancer(model, balance, spread)
-        self._ranks = spread.dist_context
-        self._micro_batches = partial(
-            iter_micro_batches,
-            max_tokens=micro_batch_tokens,
-            device=ops.device,
-            ranks=spread.dist_context,
-        )
+        strategy = strategy or SingleDevice()
+        self.model = model
+        self.ops = ops
+        self.load_balancer = LoadBalancer(model, aux_loss_config, strategy)
+        self._micro_batch_tokens = micro_batch_tokens
+        self._dist_context = strategy.dist_context
         model.inv_freq = model.inv_freq.to(ops.device)
-        for layer in model.layers if recompute else ():
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        if recompute:
+            for layer in model.layers:
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward_backward(
-        self, step: Sequence[Example], preference: DpoInputs | None = None, seed: int = 0
+        self, examples: Sequence[Example], dpo_inputs: DpoInputs | None = None, seed: int = 0
     ) -> MetricTensors:
-        """Add the step's gradient to the parameters'. It is the same however the step is cut up."""
-        tokens, sequences = sum(map(count_tokens, step)), sum(map(len, step))
-        sums: MetricTensors = defaultdict(lambda: torch.zeros((), device=self.ops.device))
-        seeds = np.random.default_rng(seed)
-        for packed in self._micro_batches(step):
-            self.load_balancer.start_recording(int(seeds.integers(2**62)))
-            objective, measures = self._objective(step, packed, preference)
-            measures |= self.load_balancer.compute_aux_losses(packed, tokens, sequences)
-            (objective + measures.pop("penalty", 0)).backward()
-            for name, value in measures.items():
-                sums[name] = sums[name] + value.detach()
+        """Add a batch's gradient to the parameters' gradients, and return its metrics.
+
+        This uses gradient accumulation. Each micro-batch's loss is normalised by the whole batch's
+        size, so the result does not depend on the split, unless load balancing or token dropping
+        works over each micro-batch. The seed is for token dropping.
+        """
+        num_tokens = sum(map(count_tokens, examples))
+        num_sequences = sum(map(len, examples))
+        totals: MetricTensors = defaultdict(lambda: torch.zeros((), device=self.ops.device))
+        rng = np.random.default_rng(seed)
+        for packed in self._iter_micro_batches(examples):
+            self.load_balancer.start_recording(int(rng.integers(2**62)))
+            loss, metrics = self._compute_loss(examples, packed, dpo_inputs)
+            metrics |= self.load_balancer.compute_aux_losses(packed, num_tokens, num_sequences)
+            (loss + metrics.pop("aux_loss", 0)).backward()
+            for name, value in metrics.items():
+                totals[name] = totals[name] + value.detach()
         self.load_balancer.token_drop_seed = None
-        return self._over_ranks(sums)
+        return self._all_reduce_metrics(totals)
 
     @torch.no_grad()
-    def evaluate(self, examples: Sequence[Example], preference: DpoInputs | None) -> MetricTensors:
-        parts = [self._objective(examples, p, preference)[1] for p in self._micro_batches(examples)]
-        return self._over_ranks({n: torch.stack([p[n] for p in parts]).sum() for n in parts[0]})
+    def evaluate(self, examples: Sequence[Example], dpo_inputs: DpoInputs | None) -> MetricTensors:
+        """Return the metrics of these examples, with no auxiliary loss and no token dropping."""
+        values_by_name = defaultdict(list)
+        for packed in self._iter_micro_batches(examples):
+            _, metrics = self._compute_loss(examples, packed, dpo_inputs)
+            for name, value in metrics.items():
+                values_by_name[name].append(value)
+        totals = {name: torch.stack(values).sum() for name, values in values_by_name.items()}
+        return self._all_reduce_metrics(totals)
 
     @torch.no_grad()
     def compute_logprobs(self, pairs: Sequence[Example]) -> Tensor:
-        """Of each pair's two answers."""
-        scores = torch.zeros(len(pairs), 2, device=self.ops.device)
-        for packed in self._micro_batches(pairs):
-            scores[packed.example_slice] = self._scores(self._hidden(packed), packed)
-        return self._ranks.all_reduce(scores)
+        """Return the logprobs of each pair's chosen and rejected answers, as `[pairs, 2]`."""
+        logprobs = torch.zeros(len(pairs), 2, device=self.ops.device)
+        for packed in self._iter_micro_batches(pairs):
+            hidden = self._compute_hidden_states(packed)
+            logprobs[packed.example_slice] = self._compute_pair_logprobs(hidden, packed)
+        return self._dist_context.all_reduce(logprobs)
 
-    def _over_ranks(self, measures: MetricTensors) -> MetricTensors:
-        totals = self._ranks.all_reduce(torch.cat([value.flatten() for value in measures.values()]))
-        parts = zip(
-            measures.items(), totals.split([*map(torch.numel, measures.values())]), strict=True
+    def _iter_micro_batches(self, examples: Sequence[Example]) -> Iterator[PackedBatch]:
+        return iter_micro_batches(
+            examples, self._micro_batch_tokens, self.ops.device, self._dist_context
         )
-        return {name: total.view_as(value) for (name, value), total in parts}
 
-    def _objective(
-        self, step: Sequence[Example], packed: PackedBatch, preference: DpoInputs | None
+    def _all_reduce_metrics(self, metrics: MetricTensors) -> MetricTensors:
+        """Sum all metrics over the ranks in one all-reduce."""
+        flat = torch.cat([value.flatten() for value in metrics.values()])
+        sizes = [value.numel() for value in metrics.values()]
+        totals = self._dist_context.all_reduce(flat).split(sizes)
+        return {
+            name: total.view_as(value)
+            for (name, value), total in zip(metrics.items(), totals, strict=True)
+        }
+
+    def _compute_loss(
+        self, examples: Sequence[Example], packed: PackedBatch, dpo_inputs: DpoInputs | None
     ) -> tuple[Tensor, MetricTensors]:
-        """What to differentiate, and this micro-batch's share of the step's means."""
-        x = self._hidden(packed)
-        if preference is None:
-            learned = sum(int((seq[1:] >= 0).sum()) for example in step for seq in example)
-            loss, _ = self._loss(x, packed, x.new_full((len(x),), 1 / learned, dtype=torch.float32))
-            return loss, {"loss": loss}
+        """Return what to differentiate, and this micro-batch's part of the batch's mean metrics."""
+        hidden = self._compute_hidden_states(packed)
+        if dpo_inputs is not None:
+            return self._compute_dpo_loss(hidden, packed, dpo_inputs, num_pairs=len(examples))
+        num_labels = sum(map(count_labels, examples))
+        token_weights = hidden.new_full((len(hidden),), 1 / num_labels, dtype=torch.float32)
+        loss, _ = self._cross_entropy(hidden, packed, token_weights)
+        return loss, {"loss": loss}
 
-        reference = preference.reference_logprobs[packed.example_slice].to(x.device)
-        rewards = preference.beta * (self._scores(x, packed) - reference)
-        margins = rewards[:, 0] - rewards[:, 1]
-        measures = {"loss": -F.logsigmoid(margins), "margin": margins, "accuracy": margins > 0}
-        measures |= {"chosen_reward": rewards[:, 0], "rejected_reward": rewards[:, 1]}
-        means = {name: values.sum() / len(step) for name, values in measures.items()}
+    def _compute_dpo_loss(
+        self, hidden: Tensor, packed: PackedBatch, dpo_inputs: DpoInputs, num_pairs: int
+    ) -> tuple[Tensor, MetricTensors]:
+        reference = dpo_inputs.reference_logprobs[packed.example_slice].to(hidden.device)
+        rewards = dpo_inputs.beta * (self._compute_pair_logprobs(hidden, packed) - reference)
+        chosen_rewards, rejected_rewards = rewards.unbind(1)
+        margins = chosen_rewards - rejected_rewards
+        pair_metrics = {
+            "loss": -F.logsigmoid(margins),
+            "margin": margins,
+            "accuracy": margins > 0,
+            "chosen_reward": chosen_rewards,
+            "rejected_reward": rejected_rewards,
+        }
+        metrics = {name: values.sum() / num_pairs for name, values in pair_metrics.items()}
         if not torch.is_grad_enabled():
-            return means["loss"], means
+            return metrics["loss"], metrics
+
         # DPO's gradient is that of cross-entropy with these weights, so no logits need be kept.
-        pull = preference.beta * (-margins).sigmoid() / len(step)
-        weights = torch.stack([pull, -pull], 1).flatten()[packed.sequence_ids[packed.loss_indices]]
-        return self._loss(x, packed, weights)[0], means
+        pair_weights = dpo_inputs.beta * (-margins).sigmoid() / num_pairs
+        sequence_weights = torch.stack([pair_weights, -pair_weights], 1).flatten()
+        token_weights = sequence_weights[packed.sequence_ids[packed.loss_indices]]
+        surrogate_loss, _ = self._cross_entropy(hidden, packed, token_weights)
+        return surrogate_loss, metrics
 
-    def _hidden(self, packed: PackedBatch) -> Tensor:
-        return self.ops.select_rows(
-            self.model.hidden_states(packed.batch, self.ops), packed.loss_indices
-        )
+    def _compute_hidden_states(self, packed: PackedBatch) -> Tensor:
+        """Return the final hidden states of the tokens that have a label."""
+        hidden = self.model.hidden_states(packed.batch, self.ops)
+        return self.ops.select_rows(hidden, packed.loss_indices)
 
-    def _loss(self, x: Tensor, packed: PackedBatch, weights: Tensor) -> tuple[Tensor, Tensor]:
-        scale = self.model.config.logit_scale
+    def _cross_entropy(
+        self, hidden: Tensor, packed: PackedBatch, token_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logit_scale = self.model.config.logit_scale
         return self.ops.linear_cross_entropy(
-            x, self.model.lm_head_weight, packed.labels, weights, scale
+            hidden, self.model.lm_head_weight, packed.labels, token_weights, logit_scale
         )
 
     @torch.no_grad()
-    def _scores(self, x: Tensor, packed: PackedBatch) -> Tensor:
-        _, losses = self._loss(x, packed, x.new_zeros(len(x), dtype=torch.float32))
-        members = F.one_hot(packed.sequence_ids[packed.loss_indices], packed.num_sequences).float()
-        return -(losses @ members).view(-1, 2)[
-            : packed.example_slice.stop - packed.example_slice.start
-        ]
+    def _compute_pair_logprobs(self, hidden: Tensor, packed: PackedBatch) -> Tensor:
+        zero_weights = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        _, token_losses = self._cross_entropy(hidden, packed, zero_weights)
+        sequence_ids = packed.sequence_ids[packed.loss_indices]
+        sequence_mask = F.one_hot(sequence_ids, packed.num_sequences).float()
+        num_pairs = (
+            packed.example_slice.stop - packed.example_slice.start
+        )  # A dummy is not counted.
+        return -(token_losses @ sequence_mask).view(-1, 2)[:num_pairs]

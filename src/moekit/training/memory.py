@@ -1,10 +1,11 @@
-"""Where a run computes, in which types, and whether it fits."""
+"""The memory plan of a training run: its device, precision and activation checkpointing."""
 
 import ctypes
+import math
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -25,67 +26,75 @@ from moekit.quant.formats import BLOCK_FORMATS
 from moekit.training.args import TrainingArgs
 from moekit.utils import console, hardware
 
-MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 8192}
-RESERVE = {"cpu": 2**29, "gpu": 2**31}
-"""For the libraries, a piece of the logits, and the allocator's slack."""
+DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 8192}
+RESERVED_BYTES = {"cpu": 2**29, "gpu": 2**31}
+"""This is set aside for the libraries, one chunk of the logits, and the allocator's slack."""
 
-HEAP_SLACK = 1.8
-"""Micro-batches differ in size, so the heap grows to about this many times what is in use."""
+HEAP_OVERHEAD = 1.8
+"""Micro-batches differ in size, so the CPU's heap grows to about this many times what is in use."""
 
-TRAINED_BYTES = 18
-"""A weight, its gradient and two moments in float32, and the weight again for the products."""
+BYTES_PER_TRAINABLE_PARAMETER = 18
+"""This is a weight, its gradient and two moments in float32, and a bf16 copy for the matmuls."""
+
+# These are parameters of glibc's `mallopt`.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 
 
 @dataclass(frozen=True)
 class TrainMemoryPlan:
+    """One way to run the training, with an estimate of the memory that each rank needs for it."""
+
     config: ModelConfig
     args: TrainingArgs
-    num_trainable_parameters: int  # parameters
-    max_example_tokens: int  # example, in tokens
+    num_trainable_parameters: int
+    max_example_tokens: int
     gpu: Gpu | None
     available_bytes: int
-    weights: str
-    recompute: bool
-    quantization: quant_config.QuantizationInfo | None = None
+    weights: str  # This is `args.weights`, with `auto` resolved.
+    recompute: bool  # This turns on activation checkpointing.
+    quantization: quant_config.QuantizationInfo | None = None  # The checkpoint's, if it has one.
     world_size: int = 1
 
     def __str__(self) -> str:
-        products = "bf16" if self.dtype == torch.bfloat16 else "f32"
-        label = (
-            self.quantization.name if self.quantization and self.weights == "q8" else self.weights
-        )
-        frozen = "" if self.args.full else f"{label} weights, "
-        where = f"{self.gpu.device} ({self.gpu.name})" if self.gpu else "cpu"
-        where += f", on each of {self.world_size} ranks" * (self.world_size > 1)
-        return f"{frozen}{products} products on {where}" + ", recomputing" * self.recompute
+        parts = []
+        if not self.args.full:
+            label = self.weights
+            if self.quantization and self.weights == "q8":
+                label = self.quantization.name
+            parts.append(f"{label} weights")
+        precision = "bf16" if self.dtype == torch.bfloat16 else "f32"
+        device = f"{self.gpu.device} ({self.gpu.name})" if self.gpu else "cpu"
+        parts.append(f"{precision} matmuls on {device}")
+        if self.world_size > 1:
+            parts.append(f"on each of {self.world_size} ranks")
+        if self.recompute:
+            parts.append("with activation checkpointing")
+        return ", ".join(parts)
 
     @property
     def dtype(self) -> torch.dtype:
-        is_fast = self.gpu is not None or has_fast_bf16()
-        return torch.bfloat16 if is_fast and self.weights != "f32" else torch.float32
+        """The compute precision of the matmuls."""
+        is_bf16_fast = self.gpu is not None or has_fast_bf16()
+        return torch.bfloat16 if is_bf16_fast and self.weights != "f32" else torch.float32
 
     @property
     def micro_batch_tokens(self) -> int:
-        return self.args.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if self.gpu else "cpu"]
+        return self.args.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS[self._device_type]
 
-    def build_ops(self) -> TrainingOps:
-        if self.gpu is None:
-            return CpuTrainingOps(self.dtype)
-        from moekit.backends.cuda.train import CudaTrainingOps
-
-        return CudaTrainingOps(self.gpu, self.dtype)
+    @cached_property
+    def quant_types(self) -> quant_config.QuantTypeMap:
+        stored_types = self.quantization.quant_types if self.quantization else None
+        return quant_config.get_quant_types(self.config, self.weights, stored_types)
 
     @property
     def bytes_by_use(self) -> dict[str, int]:
-        """The bytes that each rank needs, by use."""
-        frozen = 0 if self.args.full else self._frozen_bytes
+        trainable_bytes = self.num_trainable_parameters * BYTES_PER_TRAINABLE_PARAMETER
         return {
-            "frozen weights": frozen,
-            "trained weights and optimiser": self.num_trainable_parameters
-            * TRAINED_BYTES
-            // self.world_size,
+            "frozen weights": 0 if self.args.full else self._frozen_bytes,
+            "trained weights and optimiser": trainable_bytes // self.world_size,
             "gathered weights": self._gathered_bytes,
-            "activations": self._activation_bytes + RESERVE["gpu" if self.gpu else "cpu"],
+            "activations": self._activation_bytes + RESERVED_BYTES[self._device_type],
         }
 
     @property
@@ -96,127 +105,153 @@ class TrainMemoryPlan:
     def fits(self) -> bool:
         return self.required_bytes <= self.available_bytes
 
+    def build_ops(self) -> TrainingOps:
+        if self.gpu is None:
+            return CpuTrainingOps(self.dtype)
+        from moekit.backends.cuda.train import CudaTrainingOps
+
+        return CudaTrainingOps(self.gpu, self.dtype)
+
     def make_oom_error(self) -> MoekitError:
-        smaller = "--lora" if self.args.full else "--weights q4" * (self.weights != "q4")
+        if self.args.full:
+            remedy = "--lora"
+        elif self.weights != "q4":
+            remedy = "--weights q4"
+        else:
+            remedy = "a smaller model"
+        memory = "GPU memory" if self.gpu else "memory"
         return MoekitError(
-            f"This run needs {console.format_bytes(self.required_bytes)} of {'GPU ' * bool(self.gpu)}memory, and "
-            f"{console.format_bytes(self.available_bytes)} was free. Use {smaller or 'a smaller model'}, "
+            f"This run needs {console.format_bytes(self.required_bytes)} of {memory}, and "
+            f"{console.format_bytes(self.available_bytes)} was free. Use {remedy}, "
             "--recompute, or a lower --context and --micro-batch-tokens."
         )
 
-    @cached_property
-    def quant_types(self) -> quant_config.QuantTypeMap:
-        return quant_config.get_quant_types(
-            self.config, self.weights, self.quantization and self.quantization.quant_types
-        )
+    @property
+    def _device_type(self) -> str:
+        return "gpu" if self.gpu else "cpu"
 
     @property
     def _frozen_bytes(self) -> int:
-        def held(spec: ParamSpec) -> int:
+        def shard_bytes(spec: ParamSpec) -> int:
             if not quant_config.is_expert_weight(self.config, spec):
                 return spec.numel * self.dtype.itemsize // self.world_size
             # FSDP2 cannot shard quantised weights, so only expert parallelism divides them.
             quant_type = self.quant_types[spec.name]
-            parts = self.args.expert_parallel if quant_type in BLOCK_FORMATS else self.world_size
-            return get_packed_bytes(spec, quant_type) // parts
+            is_quantized = quant_type in BLOCK_FORMATS
+            num_shards = self.args.expert_parallel if is_quantized else self.world_size
+            return get_packed_bytes(spec, quant_type) // num_shards
 
-        return sum(map(held, parameter_specs(self.config).values()))
+        return sum(map(shard_bytes, parameter_specs(self.config).values()))
 
     @property
     def _gathered_bytes(self) -> int:
-        """The embedding and the head, and two layers, with their gradients if they are trained."""
-        s, specs = self.args, parameter_specs(self.config).values()
-        gathers_experts = self.world_size > s.expert_parallel and self.weights not in BLOCK_FORMATS
+        """What FSDP2 holds unsharded: the embedding, the head and two layers."""
+        if self.world_size == 1:
+            return 0
+        expert_parallel = self.args.expert_parallel
+        gathers_experts = self.world_size > expert_parallel and self.weights not in BLOCK_FORMATS
+        expert_fraction = 1 / expert_parallel if gathers_experts else 0
 
-        def count(spec: ParamSpec) -> float:
-            share = gathers_experts / s.expert_parallel if spec.is_routed_expert else 1
-            return spec.numel * share
+        def count_gathered(layer: int | None) -> float:
+            return sum(
+                spec.numel * (expert_fraction if spec.is_routed_expert else 1)
+                for spec in parameter_specs(self.config).values()
+                if spec.layer == layer
+            )
 
-        last = sum(count(spec) for spec in specs if spec.layer == self.config.num_layers - 1)
-        outer = sum(count(spec) for spec in specs if spec.layer is None)
-        return round((outer + 2 * last) * (8 if s.full else self.dtype.itemsize)) * (
-            self.world_size > 1
-        )
+        num_parameters = count_gathered(None) + 2 * count_gathered(self.config.num_layers - 1)
+        # A trainable weight is gathered in float32, and has a float32 gradient.
+        bytes_per_parameter = 8 if self.args.full else self.dtype.itemsize
+        return round(num_parameters * bytes_per_parameter)
 
     @property
     def _activation_bytes(self) -> int:
-        c, size = self.config, self.dtype.itemsize
-        most = min(
-            self.micro_batch_tokens,
-            -(-self.args.batch_size // self.world_size) * self.max_example_tokens,
-        )
-        hidden = max(
-            c.top_k * c.moe_intermediate_size + c.shared_intermediate_size, c.intermediate_size
-        )
-        heads = 3 * (c.num_heads + c.num_kv_heads) * c.head_dim
-        kept = (
-            (2 * hidden + heads + 2 * c.hidden_size) * size
-            + 12 * c.hidden_size
-            + 16 * c.num_experts
-        )
-        between = (4 + size) * c.hidden_size if self.recompute else kept
-        passing = kept + (4 * hidden + 3 * max(c.top_k, 1) * c.hidden_size) * size
-        # A layer's experts again: their gradient, or on a GPU, their blocks expanded.
-        is_copied = self.args.full or (self.gpu and self.weights not in quant_config.FLOAT_DTYPES)
-        stacks = (
-            3 * c.num_experts * c.moe_intermediate_size * c.hidden_size * size if is_copied else 0
-        )
-        stacks //= self.args.expert_parallel
-        live = max(most, self.max_example_tokens) * (c.num_layers * between + passing) + stacks
-        return live if self.gpu else round(live * HEAP_SLACK)
+        config = self.config
+        hidden_size = config.hidden_size
+        itemsize = self.dtype.itemsize
+
+        examples_per_rank = math.ceil(self.args.batch_size / self.world_size)
+        num_tokens = min(self.micro_batch_tokens, examples_per_rank * self.max_example_tokens)
+        num_tokens = max(num_tokens, self.max_example_tokens)  # An example is never split.
+
+        # These byte counts are for one token in one layer.
+        moe_size = config.top_k * config.moe_intermediate_size + config.shared_intermediate_size
+        ffn_size = max(moe_size, config.intermediate_size)
+        attention_size = 3 * (config.num_heads + config.num_kv_heads) * config.head_dim
+        layer_bytes = (2 * ffn_size + attention_size + 2 * hidden_size) * itemsize
+        layer_bytes += 12 * hidden_size + 16 * config.num_experts
+        saved_bytes = (4 + itemsize) * hidden_size if self.recompute else layer_bytes
+        temporary_size = 4 * ffn_size + 3 * max(config.top_k, 1) * hidden_size
+        backward_bytes = layer_bytes + temporary_size * itemsize
+
+        total = num_tokens * (config.num_layers * saved_bytes + backward_bytes)
+        # One layer's experts are held twice: as their gradient or, on a GPU, dequantised.
+        if self.args.full or (self.gpu and self.weights not in quant_config.FLOAT_DTYPES):
+            num_weights = 3 * config.num_experts * config.moe_intermediate_size * hidden_size
+            total += num_weights * itemsize // self.args.expert_parallel
+        return total if self.gpu else round(total * HEAP_OVERHEAD)
 
 
 def plan_train_memory(
     config: ModelConfig,
-    settings: TrainingArgs,
-    trained: int,
-    longest: int,
-    quantised: quant_config.QuantizationInfo | None = None,
-    ranks: DistributedContext = SINGLE_PROCESS,
+    args: TrainingArgs,
+    num_trainable_parameters: int,
+    max_example_tokens: int,
+    quantization: quant_config.QuantizationInfo | None = None,
+    dist_context: DistributedContext = SINGLE_PROCESS,
 ) -> TrainMemoryPlan:
-    """The most exact, and then the fastest, that fits. If none does, the smallest of them."""
-    gpu, _ = select_gpu(EngineArgs(device=settings.device))
-    memory = gpu.get_free_memory() if gpu else hardware.available_memory() // ranks.local_world_size
-    memory = min(ranks.all_gather(memory))
-    candidates: list[str] = [settings.weights]
-    if settings.weights == "auto":
-        candidates = (
-            ["f32"] * (not gpu and not has_fast_bf16()) + ["bf16"] + ["q8"] * (not settings.full)
+    """Return the most precise, and then the fastest, plan that fits, or else the smallest."""
+    gpu, _ = select_gpu(EngineArgs(device=args.device))
+    if gpu:
+        free_bytes = gpu.get_free_memory()
+    else:
+        free_bytes = hardware.available_memory() // dist_context.local_world_size
+    available_bytes = min(dist_context.all_gather(free_bytes))
+    plans = [
+        TrainMemoryPlan(
+            config=config,
+            args=args,
+            num_trainable_parameters=num_trainable_parameters,
+            max_example_tokens=max_example_tokens,
+            gpu=gpu,
+            available_bytes=available_bytes,
+            weights=weights,
+            recompute=recompute,
+            quantization=quantization,
+            world_size=dist_context.world_size,
         )
-        candidates = ["q8"] if quantised and not settings.full else candidates
-    first = TrainMemoryPlan(
-        config,
-        settings,
-        trained,
-        longest,
-        gpu,
-        memory,
-        candidates[0],
-        False,
-        quantised,
-        ranks.world_size,
-    )
-    options = [
-        replace(first, weights=weights, recompute=recompute)
-        for weights in candidates
+        for weights in _list_weight_formats(args, gpu, is_quantized=bool(quantization))
         for recompute in (False, True)
-        if settings.recompute in (None, recompute)
+        if args.recompute in (None, recompute)
     ]
-    return next((option for option in options if option.fits), options[-1])
+    return next((plan for plan in plans if plan.fits), plans[-1])
+
+
+def _list_weight_formats(args: TrainingArgs, gpu: Gpu | None, is_quantized: bool) -> list[str]:
+    """Return the formats to try, in order of preference."""
+    if args.weights != "auto":
+        return [args.weights]
+    if is_quantized and not args.full:
+        return ["q8"]
+    formats = ["bf16"] if gpu or has_fast_bf16() else ["f32", "bf16"]
+    return formats if args.full else [*formats, "q8"]
 
 
 @contextmanager
 def retain_freed_memory() -> Iterator[None]:
-    """glibc gives large blocks back at once, and faulting them in again costs a tenth of a step."""
+    """Stop glibc from returning freed memory to the OS.
+
+    It otherwise returns large allocations at once, and the page faults cost a tenth of a step.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return
-    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, -1)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
-        libc.mallopt(mmap_max, 2**16)
-        libc.mallopt(trim_threshold, 2**26)
+        libc.mallopt(M_MMAP_MAX, 2**16)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)

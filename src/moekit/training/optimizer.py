@@ -1,4 +1,4 @@
-"""AdamW over float32 parameters, and the schedules of its learning rate."""
+"""AdamW with gradient clipping over float32 parameters, and the learning rate schedules."""
 
 import math
 from typing import NamedTuple
@@ -10,89 +10,128 @@ from torch.optim.adamw import adamw
 from moekit.distributed.single_device import SingleDevice
 from moekit.model.specs import Role
 
-MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+STEP_DECAY = 0.316
+"""DeepSeekMoE multiplies the learning rate by this at 80% and at 90% of the run."""
 
 
 class LrSchedule(NamedTuple):
-    kind: str
+    """A linear warm-up, followed by a `constant`, `linear`, `cosine` or `steps` schedule."""
+
+    name: str
     peak_lr: float
     warmup_steps: int
     num_steps: int
 
     def get_lr(self, step: int) -> float:
-        """Steps count from 1, and none has a rate of zero."""
+        """Return the learning rate, which is never zero. Steps count from 1."""
         if step <= self.warmup_steps:
             return self.peak_lr * step / self.warmup_steps
-        done = (step - 1 - self.warmup_steps) / (self.num_steps - self.warmup_steps)
-        shares = {
+        progress = (step - 1 - self.warmup_steps) / (self.num_steps - self.warmup_steps)
+        num_decays = sum(step > fraction * self.num_steps for fraction in (0.8, 0.9))
+        multipliers = {
             "constant": 1,
-            "linear": 1 - done,
-            "cosine": (1 + math.cos(math.pi * done)) / 2,
-            "steps": 0.316 ** ((step > 0.8 * self.num_steps) + (step > 0.9 * self.num_steps)),
+            "linear": 1 - progress,
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "steps": STEP_DECAY**num_decays,
         }
-        return self.peak_lr * shares[self.kind]
+        return self.peak_lr * multipliers[self.name]
+
+
+class _AdamState(NamedTuple):
+    """The optimiser state of one parameter."""
+
+    step: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
 
 class Optimizer:
-    """Of this rank's part of each parameter."""
+    """AdamW over this rank's shard of each trainable parameter."""
 
-    def __init__(self, spread: SingleDevice, decay: float, second_beta: float, clip: float) -> None:
-        self._strategy, self._clip, every = spread, clip, spread.parameters.items()
+    def __init__(
+        self, strategy: SingleDevice, weight_decay: float, beta2: float, max_grad_norm: float
+    ) -> None:
+        self._strategy = strategy
+        self._weight_decay = weight_decay
+        self._beta2 = beta2
+        self._max_grad_norm = max_grad_norm
         self._trainable_parameters = {
-            name: spread.to_local(p) for name, p in every if p.requires_grad
+            name: strategy.to_local(parameter)
+            for name, parameter in strategy.parameters.items()
+            if parameter.requires_grad
         }
-        self._biases = {
-            name: spread.to_local(p)
-            for name, p in every
-            if spread.specs[name].role is Role.ROUTER_BIAS
+        self._router_biases = {
+            name: strategy.to_local(parameter)
+            for name, parameter in strategy.parameters.items()
+            if strategy.specs[name].role is Role.ROUTER_BIAS
         }
-        self._decay, self._second_beta = decay, second_beta
-        self._moments = {
-            name: (p.new_zeros(()), torch.zeros_like(p), torch.zeros_like(p))
-            for name, p in self._trainable_parameters.items()
+        self._states = {
+            name: _AdamState(shard.new_zeros(()), torch.zeros_like(shard), torch.zeros_like(shard))
+            for name, shard in self._trainable_parameters.items()
         }
 
     def collect_gradients(self) -> Tensor:
-        """From the model, for the next update. Returns their norm."""
+        """Move the gradients from the model to the optimiser's shards, and return their norm."""
         gradients = {}
-        for name, local in self._trainable_parameters.items():
-            if (gradient := (parameter := self._strategy.parameters[name]).grad) is not None:
-                local.grad = gradients[name] = self._strategy.to_local(gradient)
+        for name, shard in self._trainable_parameters.items():
+            parameter = self._strategy.parameters[name]
+            if parameter.grad is not None:
+                shard.grad = gradients[name] = self._strategy.to_local(parameter.grad)
                 parameter.grad = None
         return self._strategy.compute_grad_norm(gradients)
 
-    def step(self, rate: float, norm: Tensor) -> None:
-        """With torch's function, since its class takes seconds to import the compiler."""
-        # The fused step divides the gradients by this as it reads them, which saves a pass.
-        excess = (norm / self._clip).clamp(min=1)
-        for is_matrix in (True, False):
-            rows = [
-                (p, p.grad, *self._moments[name])
-                for name, p in self._trainable_parameters.items()
-                if p.grad is not None and (p.ndim > 1) == is_matrix
-            ]
-            weights, gradients, steps, means, squares = ([row[i] for row in rows] for i in range(5))
-            adamw(
-                weights, gradients, means, squares, [], steps,
-                lr=rate, beta1=0.9, beta2=self._second_beta, eps=1e-8,
-                weight_decay=self._decay * is_matrix, grad_scale=excess,
-                fused=True, amsgrad=False, maximize=False,
-            )  # fmt: skip
-        for p in self._trainable_parameters.values():
-            p.grad = None
+    def step(self, lr: float, grad_norm: Tensor) -> None:
+        """Clip the collected gradients, update the weights, and free the gradients."""
+        # The fused kernel divides the gradients by this as it reads them, which saves a pass.
+        grad_scale = (grad_norm / self._max_grad_norm).clamp(min=1)
+        matrices: dict[str, Tensor] = {}
+        vectors: dict[str, Tensor] = {}
+        for name, shard in self._trainable_parameters.items():
+            if shard.grad is not None:
+                group = matrices if shard.ndim > 1 else vectors
+                group[name] = shard.grad
+        self._update(matrices, lr, self._weight_decay, grad_scale)
+        self._update(vectors, lr, 0.0, grad_scale)
+        for shard in self._trainable_parameters.values():
+            shard.grad = None
 
     def has_finite_weights(self) -> bool:
-        sums = torch.stack([p.sum() for p in self._trainable_parameters.values()])
+        sums = torch.stack([shard.sum() for shard in self._trainable_parameters.values()])
         return not self._strategy.dist_context.any_rank(not sums.isfinite().all())
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The live tensors of all that a step changes."""
-        spanning = self._strategy.to_dtensor
-        state = {
-            name: spanning(name, p)
-            for name, p in (self._trainable_parameters | self._biases).items()
-        }
-        for name, moments in self._moments.items():
-            for moment, values in zip(MOMENTS, moments, strict=True):
-                state[f"{name}/{moment}"] = spanning(name, values) if values.ndim else values
-        return state
+        """Return all that a step changes: trainable weights, router biases and optimiser state.
+
+        The tensors are not copies, so a checkpoint is loaded by writing into them.
+        """
+        to_dtensor = self._strategy.to_dtensor
+        parameters = self._trainable_parameters | self._router_biases
+        tensors = {name: to_dtensor(name, shard) for name, shard in parameters.items()}
+        for name, state in self._states.items():
+            tensors[f"{name}/step"] = state.step
+            tensors[f"{name}/exp_avg"] = to_dtensor(name, state.exp_avg)
+            tensors[f"{name}/exp_avg_sq"] = to_dtensor(name, state.exp_avg_sq)
+        return tensors
+
+    def _update(
+        self, gradients: dict[str, Tensor], lr: float, weight_decay: float, grad_scale: Tensor
+    ) -> None:
+        states = [self._states[name] for name in gradients]
+        # torch's AdamW class takes seconds to import the compiler, and this function does not.
+        adamw(
+            params=[self._trainable_parameters[name] for name in gradients],
+            grads=list(gradients.values()),
+            exp_avgs=[state.exp_avg for state in states],
+            exp_avg_sqs=[state.exp_avg_sq for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state.step for state in states],
+            lr=lr,
+            beta1=0.9,
+            beta2=self._beta2,
+            eps=1e-8,
+            weight_decay=weight_decay,
+            grad_scale=grad_scale,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )

@@ -1,163 +1,154 @@
-"""A run's output folder: what the run is, how far it has come, and its logs."""
+"""A run's output folder, which holds its identity, its latest checkpoint and its metrics."""
 
 import json
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
-from torch import Tensor
 
-from moekit.checkpoint.v1_names import get_v1_parameters
 from moekit.distributed.group import SINGLE_PROCESS, DistributedContext
 from moekit.errors import MoekitError
 from moekit.model.specs import ParamSpec
-from moekit.utils.files import (
-    atomic_replace,
-    open_safetensors,
-    read_json,
-    read_moekit_metadata,
-    require_version,
-    write_json,
-    write_safetensors,
+from moekit.training.state import (
+    State,
+    load_state_file,
+    load_state_shards,
+    save_state_file,
+    save_state_shards,
 )
+from moekit.utils.files import atomic_replace, read_json, require_version, write_json
 
-VERSION = 1
-STATE_VERSION = 2
-"""Version 1 of the training state held the gate and up projections as two parameters."""
+RUN_VERSION = 1
+RUN_FILE = "run.json"
+STATE_FILE = "state.safetensors"
+SHARDS_FOLDER = "state-of-step-{}"
+METRICS_FILE = "metrics.jsonl"
+LOCK_FILE = ".lock"
 
-RUN, STATE, METRICS, LOCK = "run.json", "state.safetensors", "metrics.jsonl", ".lock"
-SHARDS = "state-of-step-{}"
+HASH_DESCRIPTIONS = {"data": "other data", "model": "another model", "checksum": "another model"}
+"""An error describes these parts of the identity in words, since their values are hashes."""
 
 
 class RunFolder:
-    """Every rank sees it, and writes its part of a checkpoint. The leader writes all else."""
+    """The folder of `--out`. `run_info` is the contents of its `run.json`.
 
-    def __init__(self, path: Path, ranks: DistributedContext = SINGLE_PROCESS) -> None:
-        self.path, self._ranks = path, ranks
-        self.run_info = ranks.broadcast(read_json(path / RUN))
-        if self.run_info.get("moekit_format"):
-            require_version(self.run_info["moekit_format"], VERSION, path / RUN)
-        elif path.exists() and (
-            not path.is_dir() or {p.name for p in path.iterdir()} - {LOCK, f"{RUN}.partial"}
-        ):
+    Every rank must see the folder, and writes its own shards of a checkpoint. The main rank
+    writes everything else.
+    """
+
+    def __init__(self, path: Path, dist_context: DistributedContext = SINGLE_PROCESS) -> None:
+        self.path = path
+        self._dist_context = dist_context
+        self.run_info = dist_context.broadcast(read_json(path / RUN_FILE))
+        if version := self.run_info.get("moekit_format"):
+            require_version(version, RUN_VERSION, path / RUN_FILE)
+        elif path.exists() and not _is_unused_folder(path):
             raise MoekitError(f"{path} exists, and holds no run to resume. Use another --out.")
 
     def check_same_run(self, identity: Mapping[str, Any]) -> None:
-        """Of those that are given. A setting that a later release adds is not compared."""
-        before = self.run_info.get("identity", {})
+        """Refuse an identity that differs from the stored one.
+
+        Only keys that both have are compared, so a later release may add a setting.
+        """
+        stored = self.run_info.get("identity", {})
         for name, value in json.loads(json.dumps(identity)).items():
-            if before.get(name, value) != value:
-                known = {
-                    "data": "other data",
-                    "model": "another model",
-                    "checksum": "another model",
-                }
-                what = known.get(name, f"{name} = {json.dumps(before[name])}")
+            if stored.get(name, value) != value:
+                difference = HASH_DESCRIPTIONS.get(name, f"{name} = {json.dumps(stored[name])}")
                 raise MoekitError(
-                    f"{self.path} holds a run with {what}. "
+                    f"{self.path} holds a run with {difference}. "
                     "Repeat its command to resume it, or use another --out."
                 )
 
     @contextmanager
     def lock(self) -> Iterator[None]:
+        """Create and lock the folder, and read `run.json` again under the lock."""
+        dist_context = self._dist_context
         with ExitStack() as stack:
-            is_taken = False
-            if self._ranks.is_main:
+            is_busy = False
+            if dist_context.is_main:
                 self.path.mkdir(parents=True, exist_ok=True)
                 try:
-                    stack.enter_context(FileLock(self.path / LOCK).acquire(timeout=0))
+                    stack.enter_context(FileLock(self.path / LOCK_FILE).acquire(timeout=0))
                 except Timeout:
-                    is_taken = True
-            if self._ranks.any_rank(is_taken):
+                    is_busy = True
+            if dist_context.any_rank(is_busy):
                 raise MoekitError(f"Another run is writing to {self.path}. Use another --out.")
-            if self._ranks.any_rank(not self.path.exists()):
+            if dist_context.any_rank(not self.path.exists()):
                 raise MoekitError(f"Not every rank sees {self.path}. Put --out on a shared disk.")
-            self.run_info = self._ranks.broadcast(read_json(self.path / RUN))
+            self.run_info = dist_context.broadcast(read_json(self.path / RUN_FILE))
             yield
 
     def update_run_info(self, **fields: Any) -> None:
-        self.run_info = {"moekit_format": VERSION} | self.run_info | fields
-        if self._ranks.is_main:
-            write_json(self.path / RUN, self.run_info)
+        self.run_info = {"moekit_format": RUN_VERSION} | self.run_info | fields
+        if self._dist_context.is_main:
+            write_json(self.path / RUN_FILE, self.run_info)
 
-    def save_checkpoint(self, step: int, state: Mapping[str, Tensor]) -> None:
-        """One process writes a file. Several write a folder, which counts once `RUN` lists it."""
-        earlier = [*self.path.glob(SHARDS.format("*"))]
-        if self._ranks.world_size == 1:
-            write_safetensors(self.path / STATE, state, format=STATE_VERSION, step=step)
+    def save_checkpoint(self, step: int, state: State) -> None:
+        """Save the training state, and only then remove the previous checkpoint."""
+        old_folders = self._list_shard_folders()
+        if self._dist_context.world_size == 1:
+            save_state_file(self.path / STATE_FILE, state, step)
             self.update_run_info(shards=None)
-            self._remove(*earlier)
-        elif step != (self.run_info.get("shards") or {}).get("step"):
-            from moekit.distributed.checkpoint import save_sharded_checkpoint
+            self._remove(*old_folders)
+            return
 
-            folder = self.path / SHARDS.format(step)
-            self._remove(folder)  # as a run that died may have left it
-            self._ranks.barrier()
-            self.update_run_info(
-                shards={
-                    "step": step,
-                    "format": STATE_VERSION,
-                    "sizes": self._ranks.broadcast(save_sharded_checkpoint(folder, state)),
-                }
-            )
-            self._remove(self.path / STATE, *(path for path in earlier if path != folder))
+        manifest = self.run_info.get("shards")
+        if manifest and manifest["step"] == step:
+            return
+        folder = self.path / SHARDS_FOLDER.format(step)
+        self._remove(folder)  # A run that died may have left part of it.
+        self._dist_context.barrier()
+        manifest = self._dist_context.broadcast(save_state_shards(folder, state, step))
+        self.update_run_info(shards=manifest)  # The shards count only once `run.json` lists them.
+        self._remove(self.path / STATE_FILE, *(old for old in old_folders if old != folder))
 
-    def load_checkpoint(
-        self, state: Mapping[str, Tensor], specs: Mapping[str, ParamSpec]
-    ) -> int | None:
-        """Fill these tensors from the checkpoint, if there is one, and return its step."""
-        stored: dict[str, Any]
-        if stored := self.run_info.get("shards") or {}:
-            path = self.path / SHARDS.format(stored["step"])
-            load = partial(_load_sharded, path, stored["sizes"])
-        elif self._ranks.broadcast((path := self.path / STATE).exists()):
-            with open_safetensors(path, "Delete it to start again.") as file:
-                stored = {"format": None} | read_moekit_metadata(file)
-            is_alone = self._ranks.world_size == 1
-            load = partial(_load_file, path) if is_alone else partial(_load_sharded, self.path, {})
-        else:
-            return None
-        version = stored.get("format", 1)
-        require_version(version, STATE_VERSION, path)
-        if int(version) == 1:
-            _load_v1_state(load, state, specs)
-        else:
-            load(state)
-        return int(stored["step"])
+    def load_checkpoint(self, state: State, specs: Mapping[str, ParamSpec]) -> int | None:
+        """Fill `state` from the checkpoint and return its step, or `None` if there is none."""
+        if manifest := self.run_info.get("shards"):
+            folder = self.path / SHARDS_FOLDER.format(manifest["step"])
+            return load_state_shards(folder, manifest, state, specs)
+        path = self.path / STATE_FILE
+        if self._dist_context.broadcast(path.exists()):
+            return load_state_file(path, state, specs, self._dist_context.world_size)
+        return None
 
     def truncate_metrics(self, step: int) -> None:
-        """The steps since the last checkpoint will be logged again."""
-        if not self._ranks.is_main:
+        """Remove the metrics after `step`, since a resumed run logs those steps again."""
+        if not self._dist_context.is_main:
             return
-        path = self.path / METRICS
+        path = self.path / METRICS_FILE
         lines = path.read_text().splitlines(keepends=True) if path.exists() else []
         with atomic_replace(path) as staged:
             staged.write_text("".join(line for line in lines[:step] if line.endswith("\n")))
 
     def log_metrics(self, metrics: Mapping[str, Any]) -> None:
-        if self._ranks.is_main:
-            with (self.path / METRICS).open("a") as file:
+        if self._dist_context.is_main:
+            with (self.path / METRICS_FILE).open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
 
     def read_last_metrics(self) -> dict[str, Any]:
-        if not self._ranks.is_main:
-            return self._ranks.broadcast({})
-        with (self.path / METRICS).open() as file:
-            return self._ranks.broadcast(dict(json.loads(deque(file, 1)[0])))
+        metrics: dict[str, Any] = {}
+        if self._dist_context.is_main:
+            with (self.path / METRICS_FILE).open() as file:
+                (last_line,) = deque(file, maxlen=1)
+            metrics = json.loads(last_line)
+        return self._dist_context.broadcast(metrics)
 
     def finish(self, result: Mapping[str, Any]) -> None:
+        """Record the result, and remove the training state."""
         self.update_run_info(result=result, shards=None)
-        self._remove(self.path / STATE, *self.path.glob(SHARDS.format("*")))
-        self._ranks.barrier()
+        self._remove(self.path / STATE_FILE, *self._list_shard_folders())
+        self._dist_context.barrier()
+
+    def _list_shard_folders(self) -> list[Path]:
+        return list(self.path.glob(SHARDS_FOLDER.format("*")))
 
     def _remove(self, *paths: Path) -> None:
-        if not self._ranks.is_main:
+        if not self._dist_context.is_main:
             return
         for path in paths:
             if path.is_dir():
@@ -165,47 +156,7 @@ class RunFolder:
             path.unlink(missing_ok=True)
 
 
-def _load_file(path: Path, state: Mapping[str, Tensor]) -> None:
-    with open_safetensors(path, "Delete it to start again.") as file:
-        for name, tensor in state.items():
-            tensor.copy_(file.get_tensor(name))
-
-
-def _load_sharded(folder: Path, sizes: Mapping[str, int], state: Mapping[str, Tensor]) -> None:
-    from moekit.distributed.checkpoint import load_sharded_checkpoint  # It is slow to import.
-
-    load_sharded_checkpoint(folder, state, sizes)
-
-
-def _load_v1_state(
-    load: Callable[[Mapping[str, Tensor]], None],
-    state: Mapping[str, Tensor],
-    specs: Mapping[str, ParamSpec],
-) -> None:
-    """Join each gate projection and its moments to the up projection's, one tensor at a time."""
-    from torch.distributed.tensor import DTensor, distribute_tensor
-
-    unchanged = {}
-    for key, tensor in state.items():
-        name = key.partition("/")[0]
-        if name not in specs or not specs[name].gated:
-            unchanged[key] = tensor
-            continue
-        parts = {
-            key.replace(name, old): rows for old, rows in get_v1_parameters(specs[name]).items()
-        }
-        if tensor.ndim == 0:  # Both parts have taken the same number of steps.
-            unchanged[next(iter(parts))] = tensor
-            continue
-        num_experts, _, hidden_size = tensor.shape
-        stored = {
-            old: torch.empty(num_experts, len(rows), hidden_size) for old, rows in parts.items()
-        }
-        load(stored)
-        whole = torch.cat(list(stored.values()), dim=1)
-        if isinstance(tensor, DTensor):
-            whole = distribute_tensor(
-                whole, tensor.device_mesh, tensor.placements, src_data_rank=None
-            )
-        tensor.copy_(whole)
-    load(unchanged)
+def _is_unused_folder(path: Path) -> bool:
+    """Whether a folder is empty, apart from what a run leaves if it dies as it starts."""
+    leftovers = {LOCK_FILE, f"{RUN_FILE}.partial"}
+    return path.is_dir() and all(child.name in leftovers for child in path.iterdir())

@@ -1,4 +1,4 @@
-"""The loop: steps, held-out scores and checkpoints, from wherever the folder left off."""
+"""The training loop: optimiser steps, evaluation, checkpoints and resuming."""
 
 import logging
 import math
@@ -28,184 +28,217 @@ logger = logging.getLogger(__name__)
 
 Callback = Callable[[dict[str, Any]], object]
 
-SAVE_SECONDS = 60
-SAVING_SHARE = 0.05
-"""Checkpoints come less often where they would take more of the time than this."""
+SAVE_INTERVAL_SECONDS = 60
+MAX_SAVE_TIME_FRACTION = 0.05
+"""Checkpoints are saved less often if they would take more of the run's time than this."""
 
 
 class Trainer:
+    """Carries out a `TrainingPlan`, starting from the folder's checkpoint if it has one."""
+
     def __init__(self, plan: TrainingPlan, folder: RunFolder) -> None:
-        self._plan, self._folder, s, footing = plan, folder, plan.args, plan.memory_plan
-        ops = footing.build_ops()
-        self._ranks, self._spread = plan.dist_context, SingleDevice()
+        self._plan = plan
+        self._folder = folder
+        self._dist_context = plan.dist_context
+        args = plan.args
+        memory_plan = plan.memory_plan
+
+        ops = memory_plan.build_ops()
+        strategy = SingleDevice()
         if plan.dist_context.world_size > 1:
             from moekit.distributed.fsdp import FsdpStrategy
 
-            self._spread = FsdpStrategy(plan.dist_context, s.expert_parallel, ops.device, s.timeout)
-        kind = FullTrainableModel if s.full else LoraTrainableModel
-        self._learner = kind(plan.base_model, s, footing.weights, ops, self._spread)
-        model = self._learner.model
-        self._trainer = LossComputer(
-            model,
+            strategy = FsdpStrategy(
+                plan.dist_context, args.expert_parallel, ops.device, args.timeout
+            )
+        model_class = FullTrainableModel if args.full else LoraTrainableModel
+        self._trainable = model_class(plan.base_model, args, memory_plan.weights, ops, strategy)
+        self._loss_computer = LossComputer(
+            self._trainable.model,
             ops,
             plan.aux_loss_config,
-            footing.micro_batch_tokens,
-            footing.recompute,
-            self._spread,
+            memory_plan.micro_batch_tokens,
+            memory_plan.recompute,
+            strategy,
         )
-        decay = 0.1 * plan.base_model.is_from_scratch if s.weight_decay is None else s.weight_decay
-        self._optimiser = Optimizer(
-            self._spread, decay, 0.95 if plan.task == "train" else 0.999, s.clip
-        )
-        self._beta = s.beta if isinstance(s, DpoArgs) else None
-        self._reference = torch.full((len(plan.dataset.store) * bool(self._beta), 2), torch.nan)
-        self._state = self._optimiser.state_dict() | {"reference": self._reference}
-        self._done = self._saved = 0
-        self._save_at = time.monotonic() + SAVE_SECONDS
+
+        weight_decay = args.weight_decay
+        if weight_decay is None:
+            weight_decay = 0.1 if plan.base_model.is_from_scratch else 0.0
+        beta2 = 0.95 if plan.task == "train" else 0.999
+        self._optimizer = Optimizer(strategy, weight_decay, beta2, args.clip)
+
+        self._dpo_beta = args.beta if isinstance(args, DpoArgs) else None
+        num_pairs = len(plan.dataset.store) if self._dpo_beta else 0
+        self._reference_logprobs = torch.full((num_pairs, 2), torch.nan)
+
+        self._state = self._optimizer.state_dict() | {"reference": self._reference_logprobs}
+        self._completed_steps = 0
+        self._saved_step = 0
+        self._next_save_time = time.monotonic() + SAVE_INTERVAL_SECONDS
 
     def train(self, callbacks: Sequence[Callback]) -> dict[str, Any]:
-        plan, folder = self._plan, self._folder
-        specs = parameter_specs(plan.base_model.config)
-        if (saved := folder.load_checkpoint(self._state, specs)) is None:
-            self._begin()
+        """Run the remaining steps, save the model, and return the last step's metrics."""
+        plan = self._plan
+        folder = self._folder
+        saved_step = folder.load_checkpoint(self._state, parameter_specs(plan.base_model.config))
+        if saved_step is None:
+            self._prepare_new_run()
         else:
-            self._done = self._saved = saved
-            logger.info(f"Resuming after step {saved:,}.")
-        folder.truncate_metrics(self._done)
-        steps, progress = (
-            plan.lr_schedule.num_steps,
-            ProgressLogger(plan.base_model.config, plan.lr_schedule.num_steps),
-        )
-        with ExitStack() as stack:
-            reports: list[Callback] = [progress, *callbacks]
-            if self._ranks.is_main:
-                reports.insert(
-                    0, stack.enter_context(closing(TensorBoardLogger(folder.path, self._done + 1)))
-                )
-            # Ranks get a signal at different moments, and must all stop at the same one.
-            caught = stack.enter_context(_uninterrupted()) if self._ranks.world_size > 1 else []
-            try:
-                while self._done < steps:
-                    if self._ranks.any_rank(bool(caught)):
-                        raise KeyboardInterrupt
-                    metrics = self._step(self._done + 1)
-                    for report in reports:
-                        report(metrics)
-            except KeyboardInterrupt:
-                if self._optimiser.has_finite_weights():
-                    self._save()
-                logger.info(f"Stopped. The same command resumes after step {self._saved:,}.")
-                raise
-        self._require_finite(self._optimiser.has_finite_weights(), "A weight", steps)
-        self._learner.save(plan.aux_loss_config, folder.path)
-        last = {
-            name: value for name, value in folder.read_last_metrics().items() if "load" not in name
-        }
-        result = {"out": str(folder.path), **last, "before": folder.run_info["before"]}
+            self._completed_steps = self._saved_step = saved_step
+            logger.info(f"Resuming after step {saved_step:,}.")
+        folder.truncate_metrics(self._completed_steps)
+
+        self._run_steps(callbacks)
+
+        self._check_finite(self._optimizer.has_finite_weights(), "A weight", self._completed_steps)
+        self._trainable.save(plan.aux_loss_config, folder.path)
+        metrics = folder.read_last_metrics()
+        metrics.pop("load", None)
+        metrics.pop("device_load", None)
+        result = {"out": str(folder.path), **metrics, "before": folder.run_info["before"]}
         folder.finish(result)
         return result
 
-    def _begin(self) -> None:
-        if self._beta:
-            self._score_references()
-        before = self._held_out()
-        self._folder.update_run_info(before=before)
-        if before:
-            logger.info(f"At the start: {format_metrics(before)}")
+    def _prepare_new_run(self) -> None:
+        if self._dpo_beta:
+            self._compute_reference_logprobs()
+        initial_metrics = self._evaluate()
+        self._folder.update_run_info(before=initial_metrics)
+        if initial_metrics:
+            logger.info(f"At the start: {format_metrics(initial_metrics)}")
 
-    def _score_references(self) -> None:
-        """In the first epoch's own batches, so that the first step's margins are exactly zero."""
+    def _compute_reference_logprobs(self) -> None:
+        """Score each pair with the starting model, which is DPO's reference model.
+
+        This uses the run's own batches, so that the first step's margins are exactly zero.
+        """
         plan = self._plan
-        batches = [
-            plan.eval_indices,
-            *map(plan.get_batch_indices, range(1, plan.lr_schedule.num_steps + 1)),
-        ]
-        with console.progress_bar(
-            "Scoring the pairs with the reference model", len(batches)
-        ) as advance:
+        steps = range(1, plan.lr_schedule.num_steps + 1)
+        batches = [plan.eval_indices, *map(plan.get_batch_indices, steps)]
+        logprobs = self._reference_logprobs
+        description = "Scoring the pairs with the reference model"
+        with console.progress_bar(description, len(batches)) as advance:
             for indices in batches:
-                if new := [index for index in indices if self._reference[index, 0].isnan()]:
-                    pairs = [plan.dataset[index] for index in new]
-                    self._reference[new] = self._trainer.compute_logprobs(pairs).cpu()
+                if unscored := [index for index in indices if logprobs[index, 0].isnan()]:
+                    pairs = [plan.dataset[index] for index in unscored]
+                    logprobs[unscored] = self._loss_computer.compute_logprobs(pairs).cpu()
                 advance(1)
 
-    def _step(self, step: int) -> dict[str, Any]:
-        plan, began = self._plan, time.perf_counter()
-        indices, rate = plan.get_batch_indices(step), plan.lr_schedule.get_lr(step)
-        examples, seed = (
-            [plan.dataset[index] for index in indices],
-            plan.args.seed << 32 | step,
-        )
-        measures = self._trainer.forward_backward(examples, self._preference(indices), seed)
-        measures["grad_norm"] = self._optimiser.collect_gradients()
-        metrics, tokens = _plain(measures), sum(map(count_tokens, examples))
-        self._require_finite(
-            math.isfinite(metrics["loss"] + metrics["grad_norm"]), "The loss", step
-        )
-        seconds = time.perf_counter() - began
+    def _run_steps(self, user_callbacks: Sequence[Callback]) -> None:
+        """Run to the last step. If interrupted, save a checkpoint first."""
+        num_steps = self._plan.lr_schedule.num_steps
+        progress = ProgressLogger(self._plan.base_model.config, num_steps)
+        callbacks: list[Callback] = [progress, *user_callbacks]
+        with ExitStack() as stack:
+            if self._dist_context.is_main:
+                tensorboard = TensorBoardLogger(self._folder.path, self._completed_steps + 1)
+                callbacks.insert(0, stack.enter_context(closing(tensorboard)))
+            pending_interrupts = []
+            if self._dist_context.world_size > 1:
+                # Ranks receive a signal at different moments, but must stop after the same step.
+                pending_interrupts = stack.enter_context(_defer_interrupts())
+            try:
+                while self._completed_steps < num_steps:
+                    if self._dist_context.any_rank(bool(pending_interrupts)):
+                        raise KeyboardInterrupt
+                    metrics = self._train_step(self._completed_steps + 1)
+                    for callback in callbacks:
+                        callback(metrics)
+            except KeyboardInterrupt:
+                if self._optimizer.has_finite_weights():
+                    self._save_checkpoint()
+                logger.info(f"Stopped. The same command resumes after step {self._saved_step:,}.")
+                raise
 
-        # Only weights that have just given a finite loss replace the last checkpoint.
-        every = plan.args.save_every
-        if (
-            self._done % every == 0
-            if every
-            else self._ranks.any_rank(time.monotonic() > self._save_at)
-        ):
-            self._save()
-        with _uninterrupted():
-            began = time.perf_counter()
-            self._optimiser.step(rate, measures["grad_norm"])
-            if "load" in measures:
-                self._trainer.load_balancer.update_router_biases(measures["load"])
-            speed = tokens / (seconds + time.perf_counter() - began)
-            metrics = {"step": step, **metrics, "lr": rate, "tokens": tokens}
-            metrics["tokens_per_second"] = round(speed, 1)
+    def _train_step(self, step: int) -> dict[str, Any]:
+        plan = self._plan
+        start_time = time.perf_counter()
+        indices = plan.get_batch_indices(step)
+        examples = [plan.dataset[index] for index in indices]
+        num_tokens = sum(map(count_tokens, examples))
+        lr = plan.lr_schedule.get_lr(step)
+        seed = plan.args.seed << 32 | step
+        tensors = self._loss_computer.forward_backward(examples, self._dpo_inputs(indices), seed)
+        tensors["grad_norm"] = self._optimizer.collect_gradients()
+        metrics = {"step": step, **_to_json_values(tensors), "lr": lr, "tokens": num_tokens}
+        self._check_finite(math.isfinite(metrics["loss"] + metrics["grad_norm"]), "The loss", step)
+        seconds = time.perf_counter() - start_time
+
+        # Saving comes before the update, so that only weights that gave a finite loss are saved.
+        if self._is_checkpoint_due():
+            self._save_checkpoint()
+
+        # A step that was only half applied could not be resumed.
+        with _defer_interrupts():
+            start_time = time.perf_counter()
+            self._optimizer.step(lr, tensors["grad_norm"])
+            if "load" in tensors:
+                self._loss_computer.load_balancer.update_router_biases(tensors["load"])
+            seconds += time.perf_counter() - start_time
+            metrics["tokens_per_second"] = round(num_tokens / seconds, 1)
             if step % plan.eval_every == 0 or step == plan.lr_schedule.num_steps:
-                metrics |= self._held_out()
-                self._require_finite(math.isfinite(metrics.get("eval_loss", 0)), "The loss", step)
+                metrics |= self._evaluate()
+                self._check_finite(math.isfinite(metrics.get("eval_loss", 0)), "The loss", step)
             self._folder.log_metrics(metrics)
-            self._done = step
+            self._completed_steps = step
         return metrics
 
-    def _held_out(self) -> dict[str, Any]:
-        if not (indices := self._plan.eval_indices):
+    def _evaluate(self) -> dict[str, Any]:
+        indices = self._plan.eval_indices
+        if not indices:
             return {}
         examples = [self._plan.dataset[index] for index in indices]
-        measures = self._trainer.evaluate(examples, self._preference(indices))
-        return {f"eval_{name}": value for name, value in _plain(measures).items()}
+        tensors = self._loss_computer.evaluate(examples, self._dpo_inputs(indices))
+        return {f"eval_{name}": value for name, value in _to_json_values(tensors).items()}
 
-    def _preference(self, indices: list[int]) -> DpoInputs | None:
-        return DpoInputs(self._beta, self._reference[indices]) if self._beta else None
+    def _dpo_inputs(self, indices: list[int]) -> DpoInputs | None:
+        if not self._dpo_beta:
+            return None
+        return DpoInputs(self._dpo_beta, self._reference_logprobs[indices])
 
-    def _save(self) -> None:
-        began = time.monotonic()
-        self._folder.save_checkpoint(self._done, self._state)
-        self._saved, now = self._done, time.monotonic()
-        self._save_at = now + max(SAVE_SECONDS, (now - began) / SAVING_SHARE)
+    def _is_checkpoint_due(self) -> bool:
+        if save_every := self._plan.args.save_every:
+            return self._completed_steps % save_every == 0
+        return self._dist_context.any_rank(time.monotonic() > self._next_save_time)
 
-    def _require_finite(self, is_finite: bool, what: str, step: int) -> None:
-        if not is_finite:
-            kept = f" The checkpoint of step {self._saved:,} is untouched." * bool(self._saved)
-            raise MoekitError(
-                f"{what} is not finite at step {step:,}.{kept} Use a lower --lr, and another --out."
-            )
+    def _save_checkpoint(self) -> None:
+        start_time = time.monotonic()
+        self._folder.save_checkpoint(self._completed_steps, self._state)
+        self._saved_step = self._completed_steps
+        now = time.monotonic()
+        interval = max(SAVE_INTERVAL_SECONDS, (now - start_time) / MAX_SAVE_TIME_FRACTION)
+        self._next_save_time = now + interval
+
+    def _check_finite(self, is_finite: bool, subject: str, step: int) -> None:
+        if is_finite:
+            return
+        cause = f"{subject} is not finite at step {step:,}."
+        if self._saved_step:
+            cause += f" The checkpoint of step {self._saved_step:,} is untouched."
+        raise MoekitError(f"{cause} Use a lower --lr, and another --out.")
 
 
-def _plain(measures: MetricTensors) -> dict[str, Any]:
-    return {name: (v.long() if v.ndim else v).tolist() for name, v in measures.items()}
+def _to_json_values(metrics: MetricTensors) -> dict[str, Any]:
+    """Convert scalars to floats, and the loads, which are counts, to lists of integers."""
+    return {
+        name: value.long().tolist() if value.ndim else value.item()
+        for name, value in metrics.items()
+    }
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[list[Any]]:
-    """Ctrl-C waits until the end, since a step that is half applied could not be resumed."""
-    usual, caught = signal.getsignal(signal.SIGINT), list[Any]()
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield caught
+def _defer_interrupts() -> Iterator[list[Any]]:
+    """Hold back Ctrl-C until the block ends. The yielded list is non-empty once one has arrived."""
+    handler = signal.getsignal(signal.SIGINT)
+    pending: list[Any] = []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield pending
         return
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    signal.signal(signal.SIGINT, lambda *handler_args: pending.append(handler_args))
     try:
-        yield caught
+        yield pending
     finally:
-        signal.signal(signal.SIGINT, usual)
-    if caught:
-        usual(*caught[0])
+        signal.signal(signal.SIGINT, handler)
+    if pending:
+        handler(*pending[0])
