@@ -1,5 +1,6 @@
-"""moekit's experts, forward and backward, inside transformers' own models."""
+"""An experts implementation for transformers' models, using moekit's training kernels."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,44 +12,49 @@ from moekit.errors import MoekitError
 from moekit.ops.autograd.base import TrainingOps
 from moekit.ops.interface import ExpertWeights, Routing
 
-_BACK_ENDS: dict[tuple[torch.device, torch.dtype], TrainingOps] = {}
-
 
 def register_experts() -> None:
-    """After this, `from_pretrained(..., experts_implementation="moekit")` works."""
+    """Make `from_pretrained(..., experts_implementation="moekit")` available in transformers."""
     from transformers.integrations.moe import ExpertsInterface
 
-    ExpertsInterface.register("moekit", _experts)
+    ExpertsInterface.register("moekit", _experts_forward)
 
 
-def _experts(
+def _experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    from transformers.integrations.moe import _default_apply_gate
-
-    x, kind = hidden_states, hidden_states.device.type
-    is_swiglu = module.has_gate and type(module)._apply_gate is _default_apply_gate
-    if (
-        not is_swiglu
-        or module.has_bias
-        or module.is_transposed
-        or "SiLU" not in repr(module.act_fn)
-    ):
+    if not _is_plain_swiglu(module):
         raise MoekitError(
             f"{type(module).__name__} is not plain SwiGLU. Use another implementation."
         )
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    if (x.device, dtype) not in _BACK_ENDS:
-        _BACK_ENDS[x.device, dtype] = _back_end(x.device, dtype)
-    gate_up = module.gate_up_proj  # which an adapter makes anew at each read
-    # An id past the last expert is transformers' way to skip a choice, and is ours too.
+    device_type = hidden_states.device.type
+    dtype = hidden_states.dtype
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+    ops = _get_ops(hidden_states.device, dtype)
+
+    gate_up = module.gate_up_proj  # A PEFT adapter computes this again each time that it is read.
+    # transformers skips a choice with the id after the last expert's, and `ops.experts` does too.
     routing = Routing(top_k_index, top_k_weights.float(), top_k_weights)
-    with torch.autocast(kind, enabled=False), torch.cuda.device_of(x):
+    with torch.autocast(device_type, enabled=False), torch.cuda.device_of(hidden_states):
         weights = ExpertWeights(gate_up, module.down_proj)
-        return _BACK_ENDS[x.device, dtype].experts(x.to(dtype), weights, routing).to(x.dtype)
+        return ops.experts(hidden_states.to(dtype), weights, routing).to(hidden_states.dtype)
 
 
-def _back_end(device: torch.device, dtype: torch.dtype) -> TrainingOps:
+def _is_plain_swiglu(module: Any) -> bool:
+    from transformers.integrations.moe import _default_apply_gate
+
+    return (
+        module.has_gate
+        and type(module)._apply_gate is _default_apply_gate
+        and not module.has_bias
+        and not module.is_transposed
+        and "SiLU" in repr(module.act_fn)
+    )
+
+
+@cache
+def _get_ops(device: torch.device, dtype: torch.dtype) -> TrainingOps:
     if dtype not in (torch.float32, torch.bfloat16) or device.type not in ("cpu", "cuda"):
         raise MoekitError(
             f"The experts cannot run in {dtype} on {device}. Use bfloat16 or float32."

@@ -1,1 +1,1 @@
-"""The operations for training: eager and differentiable, with the costly gradients written out."""
+"""The differentiable operations for training, with explicit backward passes for the costly ones."""

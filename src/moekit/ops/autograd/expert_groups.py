@@ -1,4 +1,7 @@
-"""Choices sorted by expert, with each expert's rows padded to whole tiles."""
+"""The token permutation for grouped matmuls: rows are sorted by expert and padded to whole tiles.
+
+A "choice" is one of a token's top-k experts. Each choice that is not skipped gets one row.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,31 +12,48 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class PaddedExpertGroups:
-    """A row of padding repeats the first token with a gate of zero, so it adds to no gradient."""
+    """The mapping between tokens and rows that are grouped by expert.
+
+    A padding row repeats the first token with a gate of zero, so it adds to no gradient.
+    """
 
     tile_rows: int
-    expert_ends: Tensor  # of each expert's rows
-    choice_rows: Tensor  # [tokens, chosen]: each choice's row, or -1
-    sorted_token_indices: Tensor  # each row's token
+    expert_ends: Tensor  # [num_experts]: the end of each expert's rows, including its padding
+    choice_rows: Tensor  # [num_tokens, top_k]: each choice's row, or -1 if it is skipped
+    sorted_token_indices: Tensor  # [num_rows]: each row's token
 
     @classmethod
     def from_expert_ids(
-        cls, ids: Tensor, experts: int, tile: int, exact: bool
+        cls, ids: Tensor, num_experts: int, tile_rows: int, exact: bool
     ) -> "PaddedExpertGroups":
-        """Unless `exact`, there are rows enough for any routing, and nothing waits for a GPU."""
-        # Skipped choices go last. Narrow keys sort in fewer passes.
-        keys, order = (ids.flatten() % (experts + 1)).short().sort(stable=True)
-        firsts = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device).short())
-        counts = firsts.diff()
-        unit = _coarser(tile, counts) if exact else tile
-        sizes = (counts + unit - 1) // unit * unit
-        ends, most = sizes.cumsum(0), (len(keys) // tile + experts) * tile
-        shifts = torch.cat([ends - sizes - firsts[:-1], firsts.new_full((1,), -len(keys) - 1)])
-        rows = (torch.arange(len(keys), device=ids.device) + shifts[keys.long()]).clamp(min=-1)
-        sources = rows.new_zeros((int(ends[-1]) if exact else most) + 1)
-        sources[rows] = order // ids.shape[1]
-        places = torch.empty_like(rows).scatter_(0, order, rows).view_as(ids)
-        return cls(tile, ends, places, sources[:-1])
+        """Group the choices in `ids`. An id of -1 or of `num_experts` is skipped.
+
+        With `exact`, there are only as many rows as are needed. Otherwise there are enough for
+        any routing, so that the CPU never has to wait for a GPU's result.
+        """
+        top_k = ids.shape[1]
+        num_choices = ids.numel()
+        # Skipped choices go last. Keys of 16 bits sort in fewer passes.
+        sorted_ids, order = (ids.flatten() % (num_experts + 1)).short().sort(stable=True)
+        all_ids = torch.arange(num_experts + 1, device=ids.device).short()
+        unpadded_starts = torch.searchsorted(sorted_ids, all_ids)
+        counts = unpadded_starts.diff()
+        multiple = _get_padding_multiples(tile_rows, counts) if exact else tile_rows
+        padded_counts = (counts + multiple - 1) // multiple * multiple
+        expert_ends = padded_counts.cumsum(0)
+
+        # Each choice moves down by the padding before its expert. Skipped ones move to row -1.
+        padding_before = expert_ends - padded_counts - unpadded_starts[:-1]
+        shifts = torch.cat([padding_before, unpadded_starts.new_full((1,), -num_choices - 1)])
+        rows = torch.arange(num_choices, device=ids.device) + shifts[sorted_ids.long()]
+        rows = rows.clamp(min=-1)
+
+        max_rows = (num_choices // tile_rows + num_experts) * tile_rows
+        num_rows = int(expert_ends[-1]) if exact else max_rows
+        token_indices = rows.new_zeros(num_rows + 1)  # Row -1 is an extra one, which is discarded.
+        token_indices[rows] = order // top_k
+        choice_rows = torch.empty_like(rows).scatter_(0, order, rows).view_as(ids)
+        return cls(tile_rows, expert_ends, choice_rows, token_indices[:-1])
 
     @cached_property
     def rows_per_expert(self) -> list[int]:
@@ -41,25 +61,30 @@ class PaddedExpertGroups:
 
     @cached_property
     def tile_expert_ids(self) -> Tensor:
-        """Each tile's expert."""
-        starts = torch.arange(
-            0, len(self.sorted_token_indices), self.tile_rows, device=self.expert_ends.device
-        )
-        return torch.searchsorted(self.expert_ends, starts, right=True, out_int32=True)
+        """The expert of each tile of `tile_rows` rows."""
+        num_rows = len(self.sorted_token_indices)
+        tile_starts = torch.arange(0, num_rows, self.tile_rows, device=self.expert_ends.device)
+        return torch.searchsorted(self.expert_ends, tile_starts, right=True, out_int32=True)
 
     def permute(self, x: Tensor) -> Tensor:
+        """Gather `[num_tokens, ...]` into `[num_rows, ...]`."""
         return x.index_select(0, self.sorted_token_indices)
 
-    def permute_gates(self, by_choice: Tensor) -> Tensor:
-        values = by_choice.new_zeros(len(self.sorted_token_indices) + 1)
-        values[self.choice_rows] = by_choice
-        return values[:-1]
+    def permute_gates(self, gates: Tensor) -> Tensor:
+        """Scatter `[num_tokens, top_k]` into `[num_rows]`, with zeros for the padding."""
+        row_gates = gates.new_zeros(len(self.sorted_token_indices) + 1)
+        row_gates[self.choice_rows] = gates
+        return row_gates[:-1]
 
-    def unpermute_gates(self, by_row: Tensor) -> Tensor:
-        return torch.cat([by_row, by_row.new_zeros(1)])[self.choice_rows]
+    def unpermute_gates(self, row_gates: Tensor) -> Tensor:
+        """Gather `[num_rows]` into `[num_tokens, top_k]`, with zeros for skipped choices."""
+        return torch.cat([row_gates, row_gates.new_zeros(1)])[self.choice_rows]
 
 
-def _coarser(tile: int, counts: Tensor) -> Tensor:
-    """Sixteen sizes to an octave. With more, oneDNN's cache of code would keep turning over."""
-    octaves = torch.frexp((counts // (32 * tile)).float()).exponent
-    return tile << octaves.long()
+def _get_padding_multiples(tile_rows: int, counts: Tensor) -> Tensor:
+    """Pad larger groups more coarsely, so that there are sixteen sizes between powers of two.
+
+    With more distinct shapes, oneDNN's cache of compiled kernels would keep evicting them.
+    """
+    exponents = torch.frexp((counts // (32 * tile_rows)).float()).exponent
+    return tile_rows << exponents.long()

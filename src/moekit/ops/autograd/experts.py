@@ -1,9 +1,11 @@
-"""The experts' forward and backward passes, for any back end.
+"""The experts' forward and backward passes as grouped matmuls, for any backend.
 
-Only the input and the pre-activation are kept between the passes. The gate scales the hidden
-activations, not the output, so its gradient needs no output either.
+Of the large activations, only the input and the pre-activation are saved for the backward pass.
+The routing gate scales the hidden activations rather than the output, so its gradient does not
+need the output either.
 """
 
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,7 +17,7 @@ from moekit.ops.specs import ActivationSpec
 
 
 class GroupedExpertOps(Protocol):
-    """What a back end does with rows that are sorted by expert."""
+    """The operations that a backend provides on rows that are sorted by expert."""
 
     def grouped_matmul(
         self,
@@ -25,13 +27,13 @@ class GroupedExpertOps(Protocol):
         dgrad: bool = False,
         accumulate_into: Tensor | None = None,
     ) -> Tensor:
-        """`rows @ matrix.T` with each row's matrix, or going `back`, `rows @ matrix`."""
+        """Return `rows @ matrix.T` with each row's own matrix, or `rows @ matrix` if `dgrad`."""
 
     def grouped_wgrad(self, groups: PaddedExpertGroups, left: Tensor, right: Tensor) -> Tensor:
-        """`left.T @ right` over each expert's rows. It is zero for an expert with none."""
+        """Return `left.T @ right` over each expert's rows. It is zero for an expert with none."""
 
     def combine(self, groups: PaddedExpertGroups, rows: Tensor) -> Tensor:
-        """The sum of each token's rows, in the order of choice."""
+        """Sum each token's rows, in the order of its top-k choices."""
 
 
 class GatedActivation(Protocol):
@@ -62,36 +64,60 @@ class ReferenceActivation(NamedTuple):
 
 
 class ExpertProjection(NamedTuple):
-    """A stack of matrices, and an adapter's factors if it has one."""
+    """One projection of all the experts: a stack of matrices, with LoRA weights if it has them.
+
+    `shrunk` is the output of `lora_a`, which `lora_b` expands. It is `None` without LoRA.
+    """
 
     stack: Weight
-    a: Tensor | None = None
-    b: Tensor | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
 
     def forward(
         self, ops: GroupedExpertOps, groups: PaddedExpertGroups, rows: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """The outputs, and what lay between the factors."""
+        """Return the output and `shrunk`."""
         out = ops.grouped_matmul(groups, rows, self.stack)
-        if self.a is None:
+        if self.lora_a is None:
             return out, None
-        narrow = ops.grouped_matmul(groups, rows, self.a)
-        return ops.grouped_matmul(groups, narrow, self.b, accumulate_into=out), narrow
+        shrunk = ops.grouped_matmul(groups, rows, self.lora_a)
+        out = ops.grouped_matmul(groups, shrunk, self.lora_b, accumulate_into=out)
+        return out, shrunk
 
     def dgrad(
         self, ops: GroupedExpertOps, groups: PaddedExpertGroups, d_out: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the inputs, and of what lay between the factors."""
-        d_rows = ops.grouped_matmul(groups, d_out, self.stack, dgrad=True)
-        if self.a is None:
-            return d_rows, None
-        d_narrow = ops.grouped_matmul(groups, d_out, self.b, dgrad=True)
-        return ops.grouped_matmul(
-            groups, d_narrow, self.a, dgrad=True, accumulate_into=d_rows
-        ), d_narrow
+        """Return the gradients of the input and of `shrunk`."""
+        d_in = ops.grouped_matmul(groups, d_out, self.stack, dgrad=True)
+        if self.lora_a is None:
+            return d_in, None
+        d_shrunk = ops.grouped_matmul(groups, d_out, self.lora_b, dgrad=True)
+        d_in = ops.grouped_matmul(groups, d_shrunk, self.lora_a, dgrad=True, accumulate_into=d_in)
+        return d_in, d_shrunk
+
+
+class _PerInput(NamedTuple):
+    """One value for each input of `RoutedExpertsFunction.forward`, in autograd's order."""
+
+    ops: Any = None
+    activation: Any = None
+    groups: Any = None
+    x: Any = None
+    gates: Any = None
+    gate_up: Any = None
+    gate_up_a: Any = None
+    gate_up_b: Any = None
+    down: Any = None
+    down_a: Any = None
+    down_b: Any = None
 
 
 class RoutedExpertsFunction(torch.autograd.Function):
+    """Computes `Σ gate_i · expert_i(x)` over each token's experts.
+
+    The LoRA weights are separate inputs, because autograd does not look inside tuples.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -100,40 +126,79 @@ class RoutedExpertsFunction(torch.autograd.Function):
         groups: PaddedExpertGroups,
         x: Tensor,
         gates: Tensor,
-        *weights: Weight,
+        gate_up: Weight,
+        gate_up_a: Tensor | None,
+        gate_up_b: Tensor | None,
+        down: Weight,
+        down_a: Tensor | None,
+        down_b: Tensor | None,
     ) -> Tensor:
-        """`weights` are the fields of the gate and up `Projection`, and then the down one's."""
-        first, last = ExpertProjection(*weights[:3]), ExpertProjection(*weights[3:])
-        gates = groups.permute_gates(gates)
-        z, first_narrow = first.forward(ops, groups, groups.permute(x))
-        y, last_narrow = last.forward(ops, groups, activation.activate(z, gates))
-        ctx.ops, ctx.activation, ctx.groups = ops, activation, groups
-        ctx.packed = [None if isinstance(weight, Tensor) else weight for weight in weights]
-        tensors = (weight if isinstance(weight, Tensor) else None for weight in weights)
-        ctx.save_for_backward(x, gates, z, first_narrow, last_narrow, *tensors)
+        gate_up_proj = ExpertProjection(gate_up, gate_up_a, gate_up_b)
+        down_proj = ExpertProjection(down, down_a, down_b)
+        row_gates = groups.permute_gates(gates)
+        z, gate_up_shrunk = gate_up_proj.forward(ops, groups, groups.permute(x))
+        y, down_shrunk = down_proj.forward(ops, groups, activation.activate(z, row_gates))
+
+        ctx.ops = ops
+        ctx.activation = activation
+        ctx.groups = groups
+        _save_by_name(
+            ctx,
+            x=x,
+            row_gates=row_gates,
+            z=z,
+            gate_up=gate_up,
+            gate_up_a=gate_up_a,
+            gate_up_b=gate_up_b,
+            gate_up_shrunk=gate_up_shrunk,
+            down=down,
+            down_a=down_a,
+            down_b=down_b,
+            down_shrunk=down_shrunk,
+        )
         return ops.combine(groups, y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        ops, groups = ctx.ops, ctx.groups
-        x, gates, z, first_narrow, last_narrow, *tensors = ctx.saved_tensors
-        weights = [
-            t if packed is None else packed for t, packed in zip(tensors, ctx.packed, strict=True)
-        ]
-        first, last = ExpertProjection(*weights[:3]), ExpertProjection(*weights[3:])
+        ops = ctx.ops
+        groups = ctx.groups
+        saved = _load_by_name(ctx)
+        gate_up_proj = ExpertProjection(saved.gate_up, saved.gate_up_a, saved.gate_up_b)
+        down_proj = ExpertProjection(saved.down, saved.down_a, saved.down_b)
 
         dy = groups.permute(dy)
-        d_hidden, d_last_narrow = last.dgrad(ops, groups, dy)
-        hidden, dz, d_gates = ctx.activation.activate_backward(z, gates, d_hidden)
-        d_rows, d_first_narrow = first.dgrad(ops, groups, dz)
+        d_hidden, d_down_shrunk = down_proj.dgrad(ops, groups, dy)
+        hidden, dz, d_gates = ctx.activation.activate_backward(saved.z, saved.row_gates, d_hidden)
+        d_rows, d_gate_up_shrunk = gate_up_proj.dgrad(ops, groups, dz)
         dx = ops.combine(groups, d_rows)
-        del d_hidden, d_rows
+        del d_hidden, d_rows  # This frees them before the weights' gradients are allocated.
 
-        rows, wanted = groups.permute(x), ctx.needs_input_grad[5:]
-        pairs = [(dz, rows), (d_first_narrow, rows), (dz, first_narrow)]
-        pairs += [(dy, hidden), (d_last_narrow, hidden), (dy, last_narrow)]
-        d_weights = [
-            ops.grouped_wgrad(groups, *pair) if w else None
-            for pair, w in zip(pairs, wanted, strict=True)
-        ]
-        return None, None, None, dx, groups.unpermute_gates(d_gates), *d_weights
+        def wgrad(is_needed: bool, d_output: Tensor | None, inputs: Tensor | None) -> Any:
+            return ops.grouped_wgrad(groups, d_output, inputs) if is_needed else None
+
+        rows = groups.permute(saved.x)
+        needs_grad = _PerInput(*ctx.needs_input_grad)
+        gradients = _PerInput(
+            x=dx,
+            gates=groups.unpermute_gates(d_gates),
+            gate_up=wgrad(needs_grad.gate_up, dz, rows),
+            gate_up_a=wgrad(needs_grad.gate_up_a, d_gate_up_shrunk, rows),
+            gate_up_b=wgrad(needs_grad.gate_up_b, dz, saved.gate_up_shrunk),
+            down=wgrad(needs_grad.down, dy, hidden),
+            down_a=wgrad(needs_grad.down_a, d_down_shrunk, hidden),
+            down_b=wgrad(needs_grad.down_b, dy, saved.down_shrunk),
+        )
+        return tuple(gradients)
+
+
+def _save_by_name(ctx: Any, **values: Any) -> None:
+    """Save values for the backward pass. `save_for_backward` alone cannot take packed weights."""
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    ctx.save_for_backward(*tensors.values())
+    ctx.tensor_names = list(tensors)
+    ctx.other_values = {name: value for name, value in values.items() if name not in tensors}
+
+
+def _load_by_name(ctx: Any) -> SimpleNamespace:
+    tensors = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
+    return SimpleNamespace(**tensors, **ctx.other_values)
