@@ -1,4 +1,4 @@
-"""Small data, and what a run leaves behind."""
+"""Helpers for the training tests: small datasets, a run's metrics, and gradient comparisons."""
 
 import json
 from pathlib import Path
@@ -13,39 +13,51 @@ from moekit.training.loss import LossComputer
 
 LICENSE = Path(__file__).parents[1] / "LICENSE"
 NEW = {"width": 32, "layers": 2, "experts": 4, "vocab_size": 300, "context": 32, "batch_size": 4}
+"""These options train a tiny model from scratch."""
+
 SUMS = [
     {"prompt": f"What is {n} and {n}?", "chosen": f"It is {2 * n}.", "rejected": "Go away, now."}
     for n in range(40)
 ]
+"""These preference pairs also serve as SFT data."""
 
 
 def write_lines(path, records):
+    """Write records as JSON Lines, and return the path."""
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
 def metrics(folder):
+    """Read the metrics of each step of a run."""
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def example(length, seed=0, given=0):
+def make_example(length, seed=0, num_masked=0):
+    """Return an example of one random sequence, whose first tokens are masked from the loss."""
     ids = np.random.default_rng(seed).integers(3, 211, length, np.int32)
-    ids[:given] = ~ids[:given]
+    ids[:num_masked] = ~ids[:num_masked]
     return [ids]
 
 
-def trainer(folder, micro_batch_tokens=1000, recompute=False, dtype=torch.float32, **balance):
+def make_loss_computer(folder, micro_batch_tokens=1000, recompute=False, **aux_loss_options):
     model = moekit.load_model(folder)
-    return LossComputer(
-        model, CpuTrainingOps(dtype), AuxLossConfig(**balance), micro_batch_tokens, recompute
-    )
+    ops = CpuTrainingOps(torch.float32)
+    aux_loss_config = AuxLossConfig(**aux_loss_options)
+    return LossComputer(model, ops, aux_loss_config, micro_batch_tokens, recompute)
 
 
-def gradients_of(model):
+def get_gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_same(ours, expected, tolerance=1e-4):
-    assert ours.keys() == expected.keys()
+def assert_same(actual, expected, tolerance=1e-4):
+    """Compare two dicts of tensors, relative to the largest magnitude in each expected tensor."""
+    assert actual.keys() == expected.keys()
     for name, value in expected.items():
-        assert (ours[name] - value).abs().max() <= tolerance * value.abs().max() + 1e-8, name
+        assert (actual[name] - value).abs().max() <= tolerance * value.abs().max() + 1e-8, name
+
+
+def interrupt(_metrics):
+    """A training callback that acts as Ctrl-C after the first step."""
+    raise KeyboardInterrupt

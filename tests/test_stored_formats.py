@@ -95,7 +95,8 @@ def test_a_trace_gives_the_same_report():
     ids=["train", "sft"],
 )
 def test_an_interrupted_run_resumes_to_the_uninterrupted_result(task, data, options):
-    name, steps = f"{task}-run", []
+    name = f"{task}-run"
+    steps = []
     getattr(moekit, task)(data, name, callbacks=[steps.append], **RUN_OPTIONS, **options)
 
     # A run that ignored its checkpoint and started again would reach the same result.

@@ -1,4 +1,4 @@
-"""Choices sorted by expert, at sizes where the padding grows coarser than a tile."""
+"""The token permutation for grouped matmuls, at sizes where the padding exceeds one tile."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Adapters and checkpoints on their way to transformers and PEFT, and back."""
+"""LoRA adapters and checkpoints, exchanged with transformers and PEFT in both directions."""
 
 import json
 import math
@@ -10,20 +10,20 @@ import pytest
 import torch
 import transformers
 from checkpoints import FAMILIES, Small, edit_json, edit_tensors, error_of, tokens
-from runs import SUMS, assert_same, gradients_of, metrics
+from runs import SUMS, assert_same, get_gradients, metrics
 from safetensors.torch import load_file, save_file
 
 import moekit
 from moekit.checkpoint import export
-from moekit.checkpoint.families import read_config
+from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.reader import Checkpoint
 from moekit.checkpoint.resolve import resolve_source
 from moekit.cli.model_info import describe_model
 from moekit.utils.files import write_safetensors
 
 IDS = tokens(40)
-THEIRS = [family for family in FAMILIES if family != "deepseek"]
-STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+TRANSFORMERS_FAMILIES = [family for family in FAMILIES if family != "deepseek"]
+EXPERT_PARAMETERS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 def logits(folder, weights="f32", **options):
@@ -31,7 +31,7 @@ def logits(folder, weights="f32", **options):
 
 
 @torch.no_grad()
-def their_logits(folder, adapter=None):
+def transformers_logits(folder, adapter=None):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
@@ -40,7 +40,7 @@ def their_logits(folder, adapter=None):
     return model(torch.tensor([IDS])).logits[0]
 
 
-def their_adapter(base, folder, **config):
+def save_peft_adapter(base, folder, **config):
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     tuned = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **config))
     tuned.save_pretrained(folder)
@@ -50,56 +50,57 @@ def their_adapter(base, folder, **config):
 @pytest.fixture(scope="module")
 def tuned(small, tmp_path_factory):
     """`tuned(family)` is a base model, and an adapter that moekit has trained on it."""
-    letters, made = tmp_path_factory.mktemp("letters"), {}
-    moekit.train(SUMS, letters, steps=1, width=8, layers=1, vocab_size=258, context=8)
+    tokenizer_folder = tmp_path_factory.mktemp("byte_tokenizer")
+    cache = {}
+    moekit.train(SUMS, tokenizer_folder, steps=1, width=8, layers=1, vocab_size=258, context=8)
 
-    def make(family, **settings):
-        key = family, *settings.items()
-        if key not in made:
-            base, out = small(family, vocab_size=260), tmp_path_factory.mktemp("adapter")
-            for file in letters.glob("tokenizer*"):
+    def make(family, **options):
+        key = family, *options.items()
+        if key not in cache:
+            base = small(family, vocab_size=260)
+            out = tmp_path_factory.mktemp("adapter")
+            for file in tokenizer_folder.glob("tokenizer*"):
                 shutil.copy(file, base.folder)
-            moekit.sft(SUMS[:8], out, model=base.folder, steps=2, lr=0.01, rank=3, **settings)
-            made[key] = base, out
-        return made[key]
+            moekit.sft(SUMS[:8], out, model=base.folder, steps=2, lr=0.01, rank=3, **options)
+            cache[key] = base, out
+        return cache[key]
 
     return make
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_attached_merged_and_in_peft_all_agree(tuned, tmp_path, family):
+def test_an_adapter_gives_the_same_logits_attached_merged_and_in_peft(tuned, tmp_path, family):
     base, adapter = tuned(family)
-    ours, report = logits(adapter), moekit.convert(adapter, tmp_path)
+    ours = logits(adapter)
+    report = moekit.convert(adapter, tmp_path)
     assert error_of(ours, base.logits(IDS)) > 0.02
     assert error_of(logits(tmp_path), ours) < 1e-4
     assert error_of(moekit.load_model(adapter)(torch.tensor(IDS)), ours) < 1e-4
     assert report["adapter_kl"] > 1e-3 > 1e-9 > report["conversion_kl"]
-    if family in THEIRS:
-        assert error_of(their_logits(base.folder, adapter), ours) < 1e-4
-        assert error_of(their_logits(tmp_path), ours) < 1e-4
+    if family in TRANSFORMERS_FAMILIES:
+        assert error_of(transformers_logits(base.folder, adapter), ours) < 1e-4
+        assert error_of(transformers_logits(tmp_path), ours) < 1e-4
 
 
 @pytest.mark.parametrize(("family", "weights"), [("qwen2_moe", "q8"), ("deepseek", "q4")])
-def test_the_kernels_apply_factors_to_blocks(tuned, family, weights):
+def test_the_kernels_apply_lora_to_quantized_weights(tuned, family, weights):
     def median_error(ours, expected):
         return (ours - expected).abs().median()
 
-    (base, adapter), exact = tuned(family), logits(tuned(family)[1])
+    base, adapter = tuned(family)
     ours = logits(adapter, weights)
-    assert median_error(ours, exact) < 1.5 * median_error(
-        logits(base.folder, weights), base.logits(IDS)
-    )
-    assert torch.equal(
-        ours, logits(base.folder, weights, adapter=adapter, step_tokens=7, threads=1)
-    )
+    quantization_error = median_error(logits(base.folder, weights), base.logits(IDS))
+    assert median_error(ours, logits(adapter)) < 1.5 * quantization_error
+    chunked = logits(base.folder, weights, adapter=adapter, step_tokens=7, threads=1)
+    assert torch.equal(ours, chunked)
 
 
 @pytest.mark.parametrize(("weights", "tolerance"), [("q8", 0.01), ("q4", 0.05)])
-def test_tuning_over_blocks_follows_tuning_over_floats(tuned, weights, tolerance):
-    exact, rounded = (metrics(tuned("deepseek", weights=each)[1]) for each in ("f32", weights))
-    assert rounded[0]["loss"] == pytest.approx(exact[0]["loss"], tolerance)
-    assert rounded[0]["grad_norm"] == pytest.approx(exact[0]["grad_norm"], 5 * tolerance)
-    assert rounded[1]["loss"] < rounded[0]["loss"] != exact[0]["loss"]
+def test_lora_on_quantized_weights_tracks_lora_on_float32(tuned, weights, tolerance):
+    exact, quantized = (metrics(tuned("deepseek", weights=each)[1]) for each in ("f32", weights))
+    assert quantized[0]["loss"] == pytest.approx(exact[0]["loss"], tolerance)
+    assert quantized[0]["grad_norm"] == pytest.approx(exact[0]["grad_norm"], 5 * tolerance)
+    assert quantized[1]["loss"] < quantized[0]["loss"] != exact[0]["loss"]
 
 
 @pytest.mark.parametrize(
@@ -108,52 +109,61 @@ def test_tuning_over_blocks_follows_tuning_over_floats(tuned, weights, tolerance
         ("mixtral", {"target_modules": ["v_proj"], "use_rslora": True}),
         ("mixtral", {"target_modules": "all-linear", "lora_alpha": 4}),
         ("qwen2_moe", {"target_modules": "all-linear"}),
-        ("granitemoe", {"target_modules": [], "target_parameters": [*STACKS, "router.weight"]}),
-        ("olmoe", {"target_modules": ["q_proj"], "target_parameters": STACKS[:1], "r": 2}),
+        (
+            "granitemoe",
+            {"target_modules": [], "target_parameters": [*EXPERT_PARAMETERS, "router.weight"]},
+        ),
+        (
+            "olmoe",
+            {"target_modules": ["q_proj"], "target_parameters": EXPERT_PARAMETERS[:1], "r": 2},
+        ),
         ("llama", {"target_modules": ["up_proj", "o_proj"], "alpha_pattern": {"o_proj": 30}}),
     ],
 )
-def test_pefts_adapters_load_and_go_on_here(tuned, tmp_path, family, config):
+def test_peft_adapters_load_and_train_further(tuned, tmp_path, family, config):
     base = tuned(family)[0].folder
-    adapter = their_adapter(base, tmp_path / "theirs", **config)
-    assert error_of(logits(adapter), their_logits(base, adapter)) < 1e-4
+    adapter = save_peft_adapter(base, tmp_path / "theirs", **config)
+    assert error_of(logits(adapter), transformers_logits(base, adapter)) < 1e-4
     moekit.sft(SUMS[:8], tmp_path / "ours", model=adapter, lr=1e-9)
-    assert error_of(their_logits(base, tmp_path / "ours"), logits(adapter)) < 1e-4
+    assert error_of(transformers_logits(base, tmp_path / "ours"), logits(adapter)) < 1e-4
 
 
-def test_an_adapter_with_a_pair_for_each_expert(small, tmp_path):
-    base, tensors = small().folder, {}
+def test_an_adapter_with_separate_lora_weights_for_each_expert(small, tmp_path):
+    base = small().folder
+    tensors = {}
     shapes = {"w1": (80, 96), "w3": (80, 96), "w2": (96, 80)}
-    for layer, expert, (name, (rows, width)) in product(range(2), range(8), shapes.items()):
+    for layer, expert, (name, (out_features, in_features)) in product(
+        range(2), range(8), shapes.items()
+    ):
         module = f"base_model.model.model.layers.{layer}.block_sparse_moe.experts.{expert}.{name}"
-        tensors[f"{module}.lora_A.weight"] = torch.randn(2, width) / 9
-        tensors[f"{module}.lora_B.weight"] = torch.randn(rows, 2) / 9
+        tensors[f"{module}.lora_A.weight"] = torch.randn(2, in_features) / 9
+        tensors[f"{module}.lora_B.weight"] = torch.randn(out_features, 2) / 9
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     peft.LoraConfig(r=2, lora_alpha=5, target_modules=[*shapes]).save_pretrained(tmp_path)
-    assert error_of(logits(base, adapter=tmp_path), their_logits(base, tmp_path)) < 1e-4
+    assert error_of(logits(base, adapter=tmp_path), transformers_logits(base, tmp_path)) < 1e-4
 
 
 def test_dpo_from_an_adapter_holds_both_stages(tuned, tmp_path):
     base, first = tuned("mixtral")
     moekit.dpo(SUMS[:8], tmp_path, model=first, lr=1e-5)
     assert metrics(tmp_path)[0]["loss"] == pytest.approx(math.log(2), 1e-6)
-    assert (
-        0
-        < error_of(logits(tmp_path), logits(first))
-        < error_of(logits(first), base.logits(IDS)) / 5
-    )
+    sft_change = error_of(logits(first), base.logits(IDS))
+    dpo_change = error_of(logits(tmp_path), logits(first))
+    assert 0 < dpo_change < sft_change / 5
 
 
 def test_adapters_that_do_not_fit_are_refused(tuned, small, tmp_path):
     base, adapter = tuned("mixtral")
     with pytest.raises(moekit.MoekitError, match=r"do not fit .* such as .*experts"):
         logits(small("olmoe", intermediate_size=48).folder, adapter=adapter)
+    dora = save_peft_adapter(
+        base.folder, tmp_path / "dora", target_modules=["q_proj"], use_dora=True
+    )
     with pytest.raises(moekit.MoekitError, match="use_dora"):
-        logits(
-            their_adapter(base.folder, tmp_path / "dora", target_modules=["q_proj"], use_dora=True)
-        )
+        logits(dora)
 
-    moved, changed = shutil.copytree(adapter, tmp_path / "moved"), base.copy(tmp_path)
+    moved = shutil.copytree(adapter, tmp_path / "moved")
+    changed = base.copy(tmp_path)
     edit_tensors(changed, lambda t: t | {"model.norm.weight": t["model.norm.weight"] * 2})
     edit_json(moved / "adapter_config.json", base_model_name_or_path=str(changed))
     assert "has changed since" in describe_model(moved)["faults"][0]
@@ -162,7 +172,7 @@ def test_adapters_that_do_not_fit_are_refused(tuned, small, tmp_path):
         logits(moved)
 
 
-def test_what_an_adapters_folder_may_also_hold(tuned, tmp_path):
+def test_other_files_in_an_adapters_folder(tuned, tmp_path):
     base, adapter = tuned("mixtral")
     bare = shutil.copytree(adapter, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     (bare / "chat_template.jinja").write_text("own")
@@ -201,7 +211,8 @@ def test_the_checksum_is_the_same_in_every_layout(small, tmp_path):
 
 
 def test_one_changed_value_is_another_model(tuned, tmp_path):
-    base, out = tuned("mixtral")[0].copy(tmp_path), tmp_path / "out"
+    base = tuned("mixtral")[0].copy(tmp_path)
+    out = tmp_path / "out"
     moekit.sft(SUMS[:8], out, model=base, steps=1)
     last = "model.layers.1.block_sparse_moe.experts.7.w2.weight"
     edit_tensors(base, lambda t: t[last][-1, -1:].fill_(1) is None)
@@ -211,12 +222,14 @@ def test_one_changed_value_is_another_model(tuned, tmp_path):
         moekit.sft(SUMS[:8], out, model=base, steps=1)
 
 
-def test_an_adapter_from_before_checksums(tuned, tmp_path):
+def test_an_adapter_with_a_fingerprint_and_no_checksum(tuned, tmp_path):
     """It has no peft_version either, and yet its square stacks are not in PEFT's old layout."""
     base = tuned("mixtral")[0].copy(tmp_path)
     Small(base, "mixtral", vocab_size=260, intermediate_size=48)
-    moekit.sft(SUMS[:8], out := tmp_path / "out", model=base, steps=2, lr=0.01)
-    expected, path = their_logits(base, out), out / "adapter_model.safetensors"
+    out = tmp_path / "out"
+    moekit.sft(SUMS[:8], out, model=base, steps=2, lr=0.01)
+    expected = transformers_logits(base, out)
+    path = out / "adapter_model.safetensors"
     fingerprint = Checkpoint(resolve_source(base), read_config(resolve_source(base))).fingerprint
     write_safetensors(
         path, load_file(path, backend="pread"), format=1, base_fingerprint=fingerprint
@@ -228,7 +241,7 @@ def test_an_adapter_from_before_checksums(tuned, tmp_path):
 
 
 def test_small_updates_survive_bf16(tmp_path):
-    """Each is a hundredth of the gap between neighbouring bf16 values."""
+    """Each update is a hundredth of the gap between neighbouring bf16 values."""
     base = Small(tmp_path / "base", "mixtral", vocab_size=32000)
     base.add_tokenizer()
     edit_tensors(base.folder, lambda t: {name: w.bfloat16() for name, w in t.items()})
@@ -242,9 +255,9 @@ def test_small_updates_survive_bf16(tmp_path):
             [w.double().flatten() for k, w in sorted(tensors.items()) if "experts" in k]
         )
 
-    meant, kept = (experts(name) - experts("base") for name in ("full", "half"))
-    assert meant.abs().max() == pytest.approx(4e-6, 0.02)
-    assert kept @ meant / (meant @ meant) == pytest.approx(1, abs=0.1)
+    f32_update, bf16_update = (experts(name) - experts("base") for name in ("full", "half"))
+    assert f32_update.abs().max() == pytest.approx(4e-6, 0.02)
+    assert bf16_update @ f32_update / (f32_update @ f32_update) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "deepseek"])
@@ -255,7 +268,7 @@ def test_an_export_in_shards_is_exact(small, tmp_path, monkeypatch, family):
     written = {name: tensor for shard in shards for name, tensor in shard.items()}
     assert len(shards) > 1
     assert torch.equal(logits(tmp_path), logits(small(family).folder))
-    if family != "granitemoe":  # transformers has renamed its tensors
+    if family != "granitemoe":  # transformers saves its tensors under other names.
         assert_same(written, load_file(small(family).folder / "model.safetensors"), 0)
     with pytest.raises(moekit.MoekitError, match="exists"):
         moekit.convert(small(family).folder, tmp_path)
@@ -263,21 +276,24 @@ def test_an_export_in_shards_is_exact(small, tmp_path, monkeypatch, family):
 
 @pytest.mark.parametrize(("dense", "family"), [("mistral", "mixtral"), ("llama", "moekit")])
 def test_upcycling_keeps_the_logits(small, tmp_path, dense, family):
-    """Mixtral has no place for this Llama's biases."""
-    report, expected = (
-        moekit.convert(small(dense).folder, tmp_path, upcycle=4),
-        small(dense).logits(IDS),
-    )
+    """This Llama becomes a `moekit` model, because Mixtral cannot store its biases."""
+    report = moekit.convert(small(dense).folder, tmp_path, upcycle=4)
+    expected = small(dense).logits(IDS)
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == family
-    assert (describe_model(tmp_path)["experts"], report["conversion_kl"] < 1e-9) == (4, True)
-    assert error_of((their_logits if family == "mixtral" else logits)(tmp_path), expected) < 1e-4
+    assert describe_model(tmp_path)["experts"] == 4
+    assert report["conversion_kl"] < 1e-9
+    assert (
+        error_of((transformers_logits if family == "mixtral" else logits)(tmp_path), expected)
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "qwen3_moe"])
 @pytest.mark.parametrize("adapted", [False, True])
-def test_our_experts_inside_transformers(small, family, adapted):
+def test_registered_experts_give_the_gradients_of_transformers(small, family, adapted):
     moekit.register_experts()
-    gradients, ids = [], torch.tensor([IDS])
+    ids = torch.tensor([IDS])
+    gradients = []
     for implementation in ("eager", "moekit"):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             small(family).folder, experts_implementation=implementation
@@ -285,9 +301,9 @@ def test_our_experts_inside_transformers(small, family, adapted):
         if adapted:
             torch.manual_seed(0)
             config = peft.LoraConfig(
-                target_modules=[], target_parameters=STACKS, init_lora_weights=False
+                target_modules=[], target_parameters=EXPERT_PARAMETERS, init_lora_weights=False
             )
             model = peft.get_peft_model(model, config)
         model(ids, labels=ids).loss.backward()
-        gradients.append(gradients_of(model))
+        gradients.append(get_gradients(model))
     assert_same(*gradients)

@@ -1,4 +1,4 @@
-"""Layouts as people have them, and which tokens are learned."""
+"""Training data: dataset formats, loss masking, the eval_indices-out split and mixtures."""
 
 import json
 import shutil
@@ -20,27 +20,26 @@ from moekit.training.conversations import ConversationEncoder, unmask_ids
 from moekit.training.dataset import Corpus, TrainingDataset
 from moekit.training.encoding import ExampleEncoder
 
-USER, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+USER = {"role": "user", "content": "Q"}
+ANSWER = {"role": "assistant", "content": "A"}
 REFUSAL = {"role": "assistant", "content": "No"}
 
 
-def encoder_of(folder, context=2048):
+def make_encoder(folder, max_seq_len=2048):
     tokenizer = Tokenizer.from_folder(folder)
-    chat = ChatFormat(tokenizer)
-    return tokenizer, ExampleEncoder(
-        ConversationEncoder(tokenizer, chat, {tokenizer.eos_id}, context)
-    )
+    encoder = ConversationEncoder(tokenizer, ChatFormat(tokenizer), {tokenizer.eos_id}, max_seq_len)
+    return tokenizer, ExampleEncoder(encoder)
 
 
-def dialogue_of(fields):
-    ((_, dialogue),) = DatasetReader([fields]).iter_examples(lambda *_: True)
-    return dialogue
+def parse_conversation(fields):
+    ((_, conversation),) = DatasetReader([fields]).iter_examples(lambda *_: True)
+    return conversation
 
 
-def learned(folder, **fields):
-    """For each sequence, the text that is learned."""
-    tokenizer, encoder = encoder_of(folder)
-    (example,) = encoder.encode_sft(dialogue_of(fields))
+def get_learned_texts(folder, **fields):
+    """Return the text of each sequence that is not masked from the loss."""
+    tokenizer, encoder = make_encoder(folder)
+    (example,) = encoder.encode_sft(parse_conversation(fields))
     return [b"".join(map(tokenizer.token_bytes, s[s >= 0].tolist())).decode() for s in example]
 
 
@@ -63,8 +62,8 @@ def learned(folder, **fields):
         {"prompt": "Q", "text": "A"},
     ],
 )
-def test_layouts_of_conversations(fields):
-    assert dialogue_of(fields).messages == [USER, ANSWER]
+def test_conversation_formats(fields):
+    assert parse_conversation(fields).messages == [USER, ANSWER]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +78,7 @@ def test_layouts_of_conversations(fields):
         {"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: No"},
     ],
 )
-def test_layouts_of_preferences(fields):
+def test_preference_formats(fields):
     ((_, sides),) = DatasetReader([fields]).iter_preference_pairs(lambda *_: True)
     assert sides == [([USER, ANSWER], (), 1), ([USER, REFUSAL], (), 1)]
 
@@ -125,24 +124,24 @@ def test_no_prompt_is_lost_and_json_stays_text():
         '[{"role": "admin"}]',
     ):
         fields = {"instruction": "Do", "question": "What?", "completion": completion}
-        assert [m["content"] for m in dialogue_of(fields).messages] == [
-            "Do\n\nWhat?",
-            completion,
-        ]
+        contents = [message["content"] for message in parse_conversation(fields).messages]
+        assert contents == ["Do\n\nWhat?", completion]
 
 
-def test_granite_learns_its_calls_and_its_end_but_no_spelled_token(granite):
+def test_granite_learns_tool_calls_and_eos_but_no_special_token_from_text(granite):
     call = json.dumps({"name": "get_weather", "arguments": {"city": "Oslo"}})
-    spoken = [
+    transcript = [
         ("human", "Rain?"),
         ("function_call", call),
         ("observation", "No"),
         ("gpt", "<|end_of_text|>"),
     ]
-    turns = [{"from": speaker, "value": text} for speaker, text in spoken]
+    turns = [{"from": speaker, "value": text} for speaker, text in transcript]
     fields = {"conversations": turns, "tools": json.dumps([WEATHER["function"]])}
-    assert learned(granite, **fields) == [f"<|tool_call|>[{call}]" + "<|end_of_text|>" * 3]
-    ((sequence,),) = encoder_of(granite)[1].encode_sft(dialogue_of(fields))
+    assert get_learned_texts(granite, **fields) == [
+        f"<|tool_call|>[{call}]" + "<|end_of_text|>" * 3
+    ]
+    ((sequence,),) = make_encoder(granite)[1].encode_sft(parse_conversation(fields))
     assert (sequence == 0).sum() == 2
 
 
@@ -151,7 +150,7 @@ def test_mixtral_is_tuned_on_mistrals_own_ids(tmp_path):
     tokenizer = Tokenizer.from_folder(tmp_path)
     messages = [USER | {"content": "a"}, ANSWER | {"content": "b"}] * 2
     encoder = ExampleEncoder(ConversationEncoder(tokenizer, ChatFormat(tokenizer, True), {2}, 99))
-    ((sequence,),) = encoder.encode_sft(dialogue_of({"messages": messages}))
+    ((sequence,),) = encoder.encode_sft(parse_conversation({"messages": messages}))
     turn = [733, 16289, 28793, 264, 733, 28748, 16289, 28793, 287, 2]
     assert unmask_ids(sequence).tolist() == [1, *turn, *turn]
     assert sequence[sequence >= 0].tolist() == [287, 2, 287, 2]
@@ -165,9 +164,9 @@ def test_a_template_that_rewrites_earlier_turns(talker, tmp_path):
     )
     answers = [ANSWER | {"content": text} for text in ("Hmm. A", "Well. B")]
     messages = [USER, answers[0], USER, answers[1], USER]
-    assert learned(folder, messages=messages) == ["Hmm. A</s>", "Well. B</s>"]
+    assert get_learned_texts(folder, messages=messages) == ["Hmm. A</s>", "Well. B</s>"]
     messages[1] |= {"weight": 0}
-    assert learned(folder, messages=messages) == ["Well. B</s>"]
+    assert get_learned_texts(folder, messages=messages) == ["Well. B</s>"]
 
 
 def test_a_date_is_kept_for_the_run(granite):
@@ -176,39 +175,38 @@ def test_a_date_is_kept_for_the_run(granite):
     assert "February 03, 2001" in tokenizer.decode(ids)
 
 
-def test_what_is_skipped_or_cut_is_counted(talker, tmp_path, capsys):
+def test_skipped_and_truncated_examples_are_counted(talker, tmp_path, capsys):
     long = "word " * 99
     sides = [("a", "b"), ("a", long), (long, "b"), ("a", ""), (" ", "b")]
     data = write_lines(
         tmp_path / "a.jsonl", [{"system": "Hi", "prompt": p, "completion": c} for p, c in sides]
     )
     plan = moekit.sft(data, model=talker.folder, context=40, dry_run=True)
-    said = capsys.readouterr().err
+    stderr = capsys.readouterr().err
     assert plan["examples"] == 2
-    assert all(f"; 1 {what}" in said for what in ("truncated", "skipped as the"))
-    assert all(f"; 1 skipped for having no {what}" in said for what in ("answer", "prompt"))
+    assert all(f"; 1 {what}" in stderr for what in ("truncated", "skipped as the"))
+    assert all(f"; 1 skipped for having no {what}" in stderr for what in ("answer", "prompt"))
 
 
-def test_a_shared_opening_stays_on_one_side(talker):
+def test_examples_with_the_same_prompt_stay_on_one_side_of_the_split(talker):
     records = [{"prompt": f"Q{n % 30}", "completion": f"A{n}"} for n in range(90)]
-    examples = TrainingDataset("sft", encoder_of(talker.folder)[1], [Corpus(records)], [], 0.2, 0)
-    held, kept = (
-        examples.eval_indices,
-        examples.get_shuffled_indices(0, examples.examples_per_epoch),
-    )
-    assert (len(held), sorted([*held, *kept])) == (18, list(range(90)))
-    assert not {index % 30 for index in held} & {index % 30 for index in kept}
+    dataset = TrainingDataset("sft", make_encoder(talker.folder)[1], [Corpus(records)], [], 0.2, 0)
+    eval_indices = dataset.eval_indices
+    train_indices = dataset.get_shuffled_indices(0, dataset.examples_per_epoch)
+    assert len(eval_indices) == 18
+    assert sorted([*eval_indices, *train_indices]) == list(range(90))
+    assert not {index % 30 for index in eval_indices} & {index % 30 for index in train_indices}
 
 
-def test_a_long_text_is_the_same_in_pieces(talker, monkeypatch):
+def test_a_long_text_has_the_same_ids_when_read_in_chunks(talker, monkeypatch):
     def tokens():
-        encoder = encoder_of(talker.folder, 100)[1]
-        examples = TrainingDataset("train", encoder, [Corpus(LICENSE)], [], 0, 0)
-        return [t for i in range(examples.examples_per_epoch) for t in examples[i][0][1:].tolist()]
+        encoder = make_encoder(talker.folder, 100)[1]
+        dataset = TrainingDataset("train", encoder, [Corpus(LICENSE)], [], 0, 0)
+        return [t for i in range(dataset.examples_per_epoch) for t in dataset[i][0][1:].tolist()]
 
     whole = tokens()
     monkeypatch.setattr("moekit.data.file_formats.TEXT_CHUNK_CHARS", 500)
-    assert tokens() == whole == [*encoder_of(talker.folder)[0].encode(LICENSE.read_text()), 2]
+    assert tokens() == whole == [*make_encoder(talker.folder)[0].encode(LICENSE.read_text()), 2]
 
 
 @pytest.fixture(scope="module", params=["talker", "granite"])
@@ -242,7 +240,8 @@ def test_a_text_has_the_same_ids_however_it_is_cut(tokenizer, text):
 
 @pytest.mark.parametrize("unit", ["Some words. ", "x", "7"])
 def test_a_long_text_is_never_tokenized_at_once(unit):
-    sizes, text = [], unit * (500_000 // len(unit))
+    text = unit * (500_000 // len(unit))
+    sizes = []
     ids = encode_in_chunks(lambda piece: sizes.append(len(piece)) or [*piece], text)
     assert ids == [*text]
     assert max(sizes) < 140_000
@@ -253,12 +252,8 @@ def test_a_long_record_is_hashed_once(talker, monkeypatch):
     hashed = []
     monkeypatch.setattr(token_store, "_hash_group_key", lambda key: hashed.append(key) or 0)
     corpus = Corpus([{"text": LICENSE.read_text()}])
-    assert (
-        TrainingDataset(
-            "sft", encoder_of(talker.folder, 32)[1], [corpus], [], 0, 0
-        ).examples_per_epoch
-        > 50
-    )
+    dataset = TrainingDataset("sft", make_encoder(talker.folder, 32)[1], [corpus], [], 0, 0)
+    assert dataset.examples_per_epoch > 50
     assert len(hashed) == 1
 
 
@@ -295,7 +290,7 @@ def test_a_base_model_gets_a_template_that_it_keeps(tmp_path):
     base = Small(tmp_path / "base", "llama", vocab_size=32000)
     shutil.copy(mistral_tokenizer("tokenizer.model.v1"), base.folder / "tokenizer.model")
     moekit.sft(SUMS, tmp_path / "out", model=base.folder, steps=1)
-    prompts = moekit.load(tmp_path / "out").input_processor
-    assert prompts.tokenizer.decode(prompts.encode_chat([USER])) == "<s> User: Q\n\nAssistant:"
+    inputs = moekit.load(tmp_path / "out").input_processor
+    assert inputs.tokenizer.decode(inputs.encode_chat([USER])) == "<s> User: Q\n\nAssistant:"
     (pieces,) = moekit.sft(SUMS[:1], model=base.folder, raw=True, dry_run=True)["example"]
     assert [piece["text"] for piece in pieces] == ["<s> What is 0 and 0?", "It is 0.</s>"]
