@@ -1,1 +1,6 @@
-"""The CPU back end for `q8` and `q4`: a step is recorded once, then replayed by threads."""
+"""The CPU backend for quantised weights.
+
+`graph.py` captures a step once, by running the model on `CpuOps`, and `threadpool.py` replays it
+for each batch. The graph's nodes are the Numba kernels in `kernels/`, whose innermost loops are
+the LLVM IR in `microkernels/`. `train/` is the CPU's training backend.
+"""

@@ -22,7 +22,10 @@ from moekit.ops.specs import SWIGLU, CacheSpec
 
 
 class CpuBackend(HostBackend):
-    """With expert offload, the routed experts stay on disk and are read into slots on demand."""
+    """Runs quantised weights on the CPU.
+
+    With expert offload, the routed experts stay on disk and are read into slots on demand.
+    """
 
     is_batch_invariant = True
 

@@ -1,4 +1,4 @@
-"""A step that is recorded once and replayed for every batch."""
+"""Graph capture and replay on the CPU, which keep Python out of a step as CUDA graphs do."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -17,36 +17,40 @@ from moekit.ops.kv_cache import KVCache
 
 
 class CpuGraph:
-    """Runs `step` once to list its kernels. They read the live row count, so nothing is padded."""
+    """Runs `forward` once to capture its kernels, and replays them for each batch.
+
+    The kernels read the number of rows at run time, so one graph serves any batch without padding.
+    """
 
     def __init__(
         self,
-        step: Callable[[Batch, Ops], tuple[Tensor, ...]],
-        cache: KVCache,
-        capacity: int,
-        threads: int,
-        limits: RoutingLimits | None = None,
+        forward: Callable[[Batch, Ops], tuple[Tensor, ...]],
+        kv_cache: KVCache,
+        max_num_tokens: int,
+        num_threads: int,
+        routing_limits: RoutingLimits | None = None,
     ) -> None:
-        self._inputs = GraphInputs(capacity, cache, limits)
-        recorder = CpuOps(self._inputs, jit.load_microkernels(jit.select_isa()))
-        self._results, self._lock = [], threading.Lock()
-        for result in step(self._inputs.batch, recorder):
-            if not isinstance(result, SymbolicTensor):
-                raise TypeError("the step's result was computed outside the recording")
-            self._results.append(result.rows)
+        self._inputs = GraphInputs(max_num_tokens, kv_cache, routing_limits)
+        ops = CpuOps(self._inputs, jit.load_microkernels(jit.select_isa()))
+        self._outputs = []
+        for output in forward(self._inputs.batch, ops):
+            if not isinstance(output, SymbolicTensor):
+                raise TypeError("the step's result was computed outside graph capture")
+            self._outputs.append(output.rows)
 
-        self._team = ThreadPool(recorder.nodes, threads, recorder.scratch_floats)
-        self._pauses = recorder.graph_breaks
+        self._pool = ThreadPool(ops.nodes, num_threads, ops.scratch_floats)
+        self._graph_breaks = ops.graph_breaks
+        self._lock = threading.Lock()
 
     def __call__(self, batch: Batch) -> Iterator[np.ndarray]:
-        """The step's results, which are valid until the next replay."""
+        """Replay the graph and return its outputs, which are valid until the next replay."""
         with self._lock:
             self._inputs.load_batch(batch)
             start = 0
-            for pause in self._pauses:
-                self._team.run(start, pause.start)
-                for _ in pause.callback():
-                    self._team.run(pause.start, pause.stop)
-                start = pause.stop
-            self._team.run(start, self._team.num_nodes)
-            return map(view_live_rows, self._results)
+            for graph_break in self._graph_breaks:
+                self._pool.run(start, graph_break.start)
+                for _ in graph_break.callback():
+                    self._pool.run(graph_break.start, graph_break.stop)
+                start = graph_break.stop
+            self._pool.run(start, self._pool.num_nodes)
+            return map(view_live_rows, self._outputs)

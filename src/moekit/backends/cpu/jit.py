@@ -1,4 +1,4 @@
-"""The compiled kernels and tiles, from the disk cache.
+"""Selects the instruction set, and JIT-compiles the kernels and microkernels into the disk cache.
 
 A first run loads the file that it has just written, so it runs the same code as every later one.
 """
@@ -23,59 +23,59 @@ from moekit.utils.hardware import child_environment
 
 logger = logging.getLogger(__name__)
 
+KERNEL_MODULES = "attention", "kv_cache", "lora", "matmul", "replay", "routing", "rowwise"
+TRAINING_KERNEL_MODULES = "attention", "lora", "rowwise"
+
 
 def supported_isas(target: CpuTarget = HOST_TARGET) -> list[InstructionSet]:
-    """The instruction sets that a processor has, fastest first."""
+    """Return the instruction sets that a processor has, fastest first."""
     features = set(target.features.split(","))
-    forms = INSTRUCTION_SETS.values()
-    return [form for form in forms if all(f"+{name}" in features for name in form.features)]
+    isas = INSTRUCTION_SETS.values()
+    return [isa for isa in isas if all(f"+{name}" in features for name in isa.features)]
 
 
 def select_isa() -> InstructionSet:
-    forms = {form.name: form for form in supported_isas()}
-    name = os.environ.get("MOEKIT_ISA") or next(iter(forms))
-    if name not in forms:
+    """Return the instruction set that `MOEKIT_ISA` names, or else the fastest."""
+    isas = {isa.name: isa for isa in supported_isas()}
+    name = os.environ.get("MOEKIT_ISA") or next(iter(isas))
+    if name not in isas:
         raise MoekitError(
-            f"MOEKIT_ISA is {name!r}, which this processor cannot run. Use {' or '.join(forms)}."
+            f"MOEKIT_ISA is {name!r}, which this processor cannot run. Use {' or '.join(isas)}."
         )
-    return forms[name]
+    return isas[name]
 
 
 @functools.cache
-def load_microkernels(form: InstructionSet) -> JitLibrary:
+def load_microkernels(isa: InstructionSet) -> JitLibrary:
     return _load_or_compile(
-        f"tiles-{form.name}", lambda: compile_module(build_microkernel_module(form))
+        f"microkernels-{isa.name}", lambda: compile_module(build_microkernel_module(isa))
     )
 
 
 @functools.cache
 def load_kernels() -> JitLibrary:
-    names = "attention", "kv_cache", "lora", "matmul", "replay", "routing", "rowwise"
-    return _load_or_compile(
-        "kernels", lambda: _compile_kernels([f"kernels.{name}" for name in names])
-    )
+    return _load_or_compile("kernels", lambda: _compile_kernels("kernels", KERNEL_MODULES))
 
 
 @functools.cache
 def load_training_kernels() -> JitLibrary:
     return _load_or_compile(
-        "training-kernels",
-        lambda: _compile_kernels(["train.attention", "train.lora", "train.rowwise"]),
+        "training-kernels", lambda: _compile_kernels("train", TRAINING_KERNEL_MODULES)
     )
 
 
-def _compile_kernels(modules: list[str]) -> bytes:
-    """In a process of its own, which spares this one Numba's memory and the user's settings."""
+def _compile_kernels(package: str, modules: tuple[str, ...]) -> bytes:
+    """Compile in a subprocess, which keeps Numba's memory and the user's Numba settings out."""
     logger.info("Compiling the CPU kernels, once…")
     environment = {
         key: value for key, value in child_environment().items() if not key.startswith("NUMBA_")
     }
-    environment["NUMBA_OPT"] = "0"  # the linked module is optimised instead
+    environment["NUMBA_OPT"] = "0"  # The linked module is optimised instead.
     with TemporaryDirectory() as folder:
-        # Not through stdout, to which anything that Python imports may print.
+        # The code comes back in a file, because any imported module might print to stdout.
         out = Path(folder, "kernels.o")
         command = [sys.executable, "-P", "-m", "moekit.backends.cpu.kernels.build", str(out)]
-        command += [f"moekit.backends.cpu.{module}" for module in modules]
+        command += [f"moekit.backends.cpu.{package}.{module}" for module in modules]
         result = subprocess.run(command, env=environment, capture_output=True, check=False)
         if result.returncode:
             raise RuntimeError(f"compiling the kernels failed:\n{result.stderr.decode()}")
@@ -87,7 +87,7 @@ def _load_or_compile(name: str, compile_code: Callable[[], bytes]) -> JitLibrary
         "backends/cpu/**/*.py", "ops/__init__.py", "quant/*.py"
     )
     key = disk_cache.hash_key(sources, version("numba"), version("llvmlite"))
-    # Machines that share a home folder each keep their own.
+    # Different processors that share a home folder each keep their own entry.
     name = f"{name}-{platform.machine()}-{disk_cache.hash_key(HOST_TARGET)[:6]}"
     path = disk_cache.get_or_create(name, key, lambda path: path.write_bytes(compile_code()))
     return JitLibrary(path.read_bytes())

@@ -1,8 +1,8 @@
-"""Each kernel's arguments.
+"""The argument record of each inference kernel.
 
-The recorder fills these tuples with arrays. A kernel receives the same tuple, in which every
-array has become a bare pointer and an absent one a null pointer. Whatever changes between
-steps, such as the number of rows, is read from an array.
+`CpuOps` fills a record with NumPy arrays, and its type selects the kernel. The kernel receives the
+same record, in which each array has become a bare pointer, and `NULL_PTR` a null pointer. Anything
+that changes between steps, such as the number of rows, is read from an array.
 """
 
 from typing import Annotated, NamedTuple
@@ -15,103 +15,117 @@ Int64Ptr = Annotated[np.ndarray, "int64"]
 BytePtr = Annotated[np.ndarray, "uint8"]
 
 FunctionPtr = int
-"""A compiled function: a tile of the instruction set in use."""
+"""The address of a compiled function, such as a microkernel."""
 
 
 class RowBuffer(NamedTuple):
-    """Activations. The columns from `width` up to a whole panel hold zeros."""
+    """A matrix of activations. Its columns from `width` up to a whole panel hold zeros."""
 
     values: Float32Ptr
-    live: Int64Ptr
+    num_rows: Int64Ptr  # This one integer is the number of rows in the current step.
     width: int
     stride: int
 
 
 class QuantizedRows(NamedTuple):
-    """Rows of activations in blocks, and the tile that rounds them."""
+    """Activations in blocks of int8, and the microkernel that quantises them."""
 
     values: BytePtr
-    blocks: int
-    quantise: FunctionPtr
+    num_blocks: int  # in one row
+    quantize: FunctionPtr
 
 
 class PackedWeightView(NamedTuple):
-    """A stack of packed matrices, and the tile that multiplies by one panel."""
+    """A stack of packed matrices, and the microkernel that multiplies by one panel."""
 
     values: BytePtr
     stride: int
-    slots: Int64Ptr  # each matrix's place; absent: its index
-    panels: int
-    blocks: int  # in a panel
-    factor_bytes: int  # of one block
-    plane_bytes: int
-    multiply: FunctionPtr
+    slots: Int64Ptr  # Each matrix's slot under expert offload. If null, the slot is its index.
+    num_panels: int
+    num_blocks: int  # in one panel
+    scale_bytes: int  # in one block
+    plane_bytes: int  # in one block
+    matmul: FunctionPtr
 
 
 class GroupTable(NamedTuple):
-    """Choices sorted by the matrix that they need."""
+    """The rows of a grouped matmul: one for each (token, expert) choice, sorted by matrix."""
 
-    total: Int64Ptr
-    table: Int64Ptr  # for each group: its matrix, its first place and its number of rows
-    sources: Int64Ptr  # the row of the input that each place takes
-    places: Int64Ptr  # the place of each (token, choice), or -1
+    num_groups: Int64Ptr
+    table: Int64Ptr  # Each group has its matrix, its first sorted row and its number of rows.
+    input_rows: Int64Ptr  # For each sorted row, this is the row of the input that it reads.
+    sorted_rows: Int64Ptr  # [num_tokens, top_k]: each choice's sorted row, or -1
 
 
 class LoraDelta(NamedTuple):
-    """An adapter's share of a product: its `b`, and what its `a` made of each place's input."""
+    """What a matmul needs for LoRA's expand step: the B matrix, and the result of the shrink."""
 
-    b: Float32Ptr  # [matrices, rank, padded outputs]
-    rank: int  # 0 without an adapter
-    projected: Float32Ptr  # [places, rank]
+    lora_b: Float32Ptr  # [num_matrices, lora_rank, padded out_features]
+    lora_rank: int  # This is 0 without an adapter.
+    shrunk: Float32Ptr  # [sorted rows, lora_rank]
 
 
 class EmbedArgs(NamedTuple):
-    ids: Int64Ptr
+    """Arguments of `kernels.rowwise.embed`."""
+
+    input_ids: Int64Ptr
     table: PackedWeightView
     scale: float
     out: RowBuffer
 
 
 class RopeCosSinArgs(NamedTuple):
+    """Arguments of `kernels.rowwise.rope_cos_sin`."""
+
     positions: Int64Ptr
-    frequencies: Float32Ptr
+    inv_freq: Float32Ptr
     out: RowBuffer
 
 
-class SelectArgs(NamedTuple):
-    x: Float32Ptr  # whatever they hold, as 32-bit words
+class SelectRowsArgs(NamedTuple):
+    """Arguments of `kernels.rowwise.select_rows`, which copies any dtype as 32-bit words."""
+
+    x: Float32Ptr
     stride: int
-    wanted: Int64Ptr
-    live: Int64Ptr
+    indices: Int64Ptr
+    num_rows: Int64Ptr
     out: Float32Ptr
 
 
 class AddRmsNormArgs(NamedTuple):
-    stream: RowBuffer
-    branch: RowBuffer
-    branch_scale: float
+    """Arguments of `kernels.rowwise.add_rms_norm`."""
+
+    residual: RowBuffer
+    hidden: RowBuffer  # If this is null, `residual_out` must be `residual` itself.
+    residual_scale: float
     weight: Float32Ptr
     eps: float
-    total: RowBuffer
+    residual_out: RowBuffer
     normed: RowBuffer
 
 
 class QuantizeArgs(NamedTuple):
+    """Arguments of `kernels.rowwise.quantize`."""
+
     x: RowBuffer
     out: QuantizedRows
 
 
 class LoraShrinkArgs(NamedTuple):
-    a: Float32Ptr  # [matrices, rank, padded width]
-    rank: int
+    """Arguments of `kernels.lora.lora_shrink`."""
+
+    lora_a: Float32Ptr  # [num_matrices, lora_rank, padded in_features]
+    lora_rank: int
     x: QuantizedRows
     groups: GroupTable
     out: Float32Ptr
 
 
 class MatmulArgs(NamedTuple):
-    weights: PackedWeightView
-    correction: LoraDelta
+    """Arguments of `kernels.matmul.matmul`."""
+
+    weight: PackedWeightView
+    lora: LoraDelta
     x: QuantizedRows
     groups: GroupTable
     bias: Float32Ptr
@@ -120,133 +134,154 @@ class MatmulArgs(NamedTuple):
 
 
 class SwiGLUArgs(NamedTuple):
-    gate: PackedWeightView
-    up: PackedWeightView
-    gate_correction: LoraDelta
-    up_correction: LoraDelta
+    """Arguments of `kernels.matmul.swiglu`."""
+
+    gate_proj: PackedWeightView
+    up_proj: PackedWeightView
+    gate_lora: LoraDelta
+    up_lora: LoraDelta
     x: QuantizedRows
     groups: GroupTable
     out: QuantizedRows
 
 
 class RouterLogitsArgs(NamedTuple):
+    """Arguments of `kernels.routing.router_logits`."""
+
     x: RowBuffer
-    weight: Float32Ptr  # [experts, padded width]
+    weight: Float32Ptr  # [num_experts, hidden_size], with both axes padded to whole panels
     out: RowBuffer
 
 
 class RoutingRules(NamedTuple):
-    """One layer of a `Steering`."""
+    """One layer of a `RoutingOverride`."""
 
     values: BytePtr
     stride: int
-    picks: Int64Ptr  # absent: no row is steered
+    rule_indices: Int64Ptr  # If this is null, no token's routing is overridden.
 
 
 class TopKArgs(NamedTuple):
-    scores: RowBuffer
-    chosen: int
-    sigmoid: int
-    renormalise: int
+    """Arguments of `kernels.routing.select_top_k`."""
+
+    scores: RowBuffer  # These are the router's logits, until the kernel overwrites them.
+    top_k: int
+    use_sigmoid: int
+    renormalize: int
     bias: Float32Ptr
-    passed_over: int
+    skip_top_k: int
     rules: RoutingRules
     ids: Int64Ptr
     gates: RowBuffer
 
 
 class GroupByExpertArgs(NamedTuple):
-    live: Int64Ptr
-    ids: Int64Ptr  # absent: every row goes to the only matrix
-    chosen: int
-    slots: Int64Ptr
-    experts: int
-    matrices: int
+    """Arguments of `kernels.routing.group_by_expert`."""
+
+    num_tokens: Int64Ptr
+    ids: Int64Ptr  # If this is null, every token goes to the first matrix.
+    top_k: int
+    expert_map: Int64Ptr  # If this is null, an expert's matrix is its id.
+    num_experts: int
+    num_matrices: int
     out: GroupTable
 
 
 class CombineArgs(NamedTuple):
-    outputs: RowBuffer
-    places: Int64Ptr
-    gates: RowBuffer
-    chosen: int
-    onto: RowBuffer
+    """Arguments of `kernels.routing.combine`."""
+
+    expert_outputs: RowBuffer
+    sorted_rows: Int64Ptr
+    gates: RowBuffer  # If this is null, every gate is 1.
+    top_k: int
+    add_to: RowBuffer
     out: RowBuffer
 
 
 class PagedAttentionState(NamedTuple):
-    """A step's sequences, and one layer of their cache.
+    """A step's sequences and quantised queries, and one layer of their paged KV cache.
 
-    One head's share of a page holds int16 keys as `[PAGE / PANEL, size / 2, PANEL, 2]`, int16
-    values as `[size / PANEL, PAGE / 2, PANEL, 2]`, then a float32 scale for each key and value.
+    For each KV head, a page holds these arrays in turn:
+
+    - int16 keys, as `[PAGE_SIZE / PANEL_SIZE, padded_dim / 2, PANEL_SIZE, 2]`;
+    - int16 values, as `[padded_dim / PANEL_SIZE, PAGE_SIZE / 2, PANEL_SIZE, 2]`;
+    - a float32 scale for each key, and then one for each value.
     """
 
-    sequences: Int64Ptr
-    bounds: Int64Ptr
+    num_sequences: Int64Ptr
+    cu_seqlens: Int64Ptr
     positions: Int64Ptr
-    page_bounds: Int64Ptr
-    pages: Int64Ptr
-    cache: BytePtr
+    page_indptr: Int64Ptr
+    page_table: Int64Ptr
+    kv_cache: BytePtr
     page_bytes: int
     head_bytes: int
-    kv_heads: int
-    group: int  # query heads for each key-value head
-    head_size: int
-    size: int  # the head size, padded
-    window: int
-    capacity: int  # tokens in the largest step
-    queries: Int16Ptr  # [kv_heads, capacity, group, size]
+    num_kv_heads: int
+    gqa_ratio: int  # This many query heads share one KV head.
+    head_dim: int
+    padded_dim: int  # This is `head_dim`, rounded up to whole panels.
+    sliding_window: int  # This is 0 for full attention.
+    max_num_tokens: int
+    queries: Int16Ptr  # [num_kv_heads, max_num_tokens, gqa_ratio, padded_dim]
     query_scales: Float32Ptr
 
 
 class QkNormArgs(NamedTuple):
+    """Arguments of `kernels.rowwise.qk_norm`, for either the queries' columns or the keys'."""
+
     qkv: RowBuffer
-    first: int
-    columns: int
+    first_column: int
+    num_columns: int
     weight: Float32Ptr
-    size: int
+    norm_size: int
     eps: float
 
 
 class WriteKvCacheArgs(NamedTuple):
-    heads: PagedAttentionState
+    """Arguments of `kernels.kv_cache.write_kv_cache`."""
+
+    attn: PagedAttentionState
     qkv: RowBuffer
-    rotations: RowBuffer
-    clip: float
+    cos_sin: RowBuffer
+    clip_qkv: float
     scale: float
 
 
 class AttentionWorkspace(NamedTuple):
-    """How a step's attention is divided. `Attend` plans it, and `Merge` follows."""
+    """A step's division of attention into tiles, which is planned once and reused by the merge."""
 
-    state: Int64Ptr  # the number of tiles, and whether each covers a single span
+    plan: Int64Ptr  # This holds the number of tiles, and whether each covers a single KV split.
     tiles: Int64Ptr
     partials: Float32Ptr
 
 
 class PagedAttentionArgs(NamedTuple):
-    heads: PagedAttentionState
-    work: AttentionWorkspace
-    pairs: FunctionPtr
+    """Arguments of `kernels.attention.paged_attention`."""
+
+    attn: PagedAttentionState
+    workspace: AttentionWorkspace
+    matmul_int16: FunctionPtr
     out: RowBuffer
 
 
 class MergeAttentionArgs(NamedTuple):
-    heads: PagedAttentionState
-    work: AttentionWorkspace
+    """Arguments of `kernels.attention.merge_attention`."""
+
+    attn: PagedAttentionState
+    workspace: AttentionWorkspace
     out: RowBuffer
 
 
 class ReplayState(NamedTuple):
-    """A recording's kernels, and the state that its threads share."""
+    """A graph's nodes, and the state that its threads share in `kernels.replay`."""
 
-    entries: Int64Ptr  # for each: the addresses of its plan, its work and its arguments
-    threads: int
-    board: Int64Ptr
-    tasks: Int64Ptr
-    finished: Int64Ptr
-    claimed: Int64Ptr  # [threads, stride]
-    stride: int
+    nodes: Int64Ptr  # Each node has the addresses of its plan, its work and its arguments.
+    num_threads: int
+    sync_state: Int64Ptr
+    num_tasks: Int64Ptr  # for each node
+    num_finished: Int64Ptr  # for each node
+    num_claimed: Int64Ptr  # [num_threads, claimed_stride]
+    claimed_stride: int
     scratch: Float32Ptr
     scratch_stride: int
-    give_way: FunctionPtr
+    sched_yield: FunctionPtr

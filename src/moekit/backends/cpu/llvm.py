@@ -1,4 +1,4 @@
-"""LLVM's last steps: from a module to object code, and from object code to addresses."""
+"""Compiles LLVM IR to object code, and loads object code into this process."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,17 +12,19 @@ binding.initialize_native_asmparser()
 
 
 class CpuTarget(NamedTuple):
+    """A processor as LLVM names it. `features` is a list such as `+avx2,+fma`."""
+
     triple: str
     cpu: str
     features: str
 
     @classmethod
     def from_features(
-        cls, triple: str, cpu: str, by_llvm: str, by_numpy: Mapping[str, bool]
+        cls, triple: str, cpu: str, llvm_features: str, numpy_features: Mapping[str, bool]
     ) -> "CpuTarget":
-        """llvmlite reports Arm's dot product on neither Linux nor macOS, and NumPy does."""
-        dot_product = ["+dotprod"] if by_numpy.get("ASIMDDP") else []
-        return cls(triple, cpu, ",".join(filter(None, [by_llvm, *dot_product])))
+        """Take Arm's `dotprod` from NumPy, as llvmlite reports it on neither Linux nor macOS."""
+        dot_product = ["+dotprod"] if numpy_features.get("ASIMDDP") else []
+        return cls(triple, cpu, ",".join(filter(None, [llvm_features, *dot_product])))
 
     def create_machine(self) -> binding.TargetMachine:
         target = binding.Target.from_triple(self.triple)
@@ -40,7 +42,7 @@ HOST_TARGET = CpuTarget.from_features(
 def optimize_module(module: binding.ModuleRef, machine: binding.TargetMachine) -> binding.ModuleRef:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     options = binding.create_pipeline_tuning_options(speed_level=3)
-    options.loop_unrolling = False  # the hot loops are unrolled as they are written
+    options.loop_unrolling = False  # The hot loops are already unrolled in the source.
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return module
@@ -52,7 +54,7 @@ def compile_module(module: binding.ModuleRef, target: CpuTarget = HOST_TARGET) -
 
 
 class JitLibrary:
-    """Object code, loaded for the rest of the process's life."""
+    """Maps symbols to addresses in object code, which stays loaded until the process exits."""
 
     def __init__(self, code: bytes) -> None:
         self._engine = binding.create_mcjit_compiler(

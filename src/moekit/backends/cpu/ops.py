@@ -1,4 +1,4 @@
-"""The operations, as entries in a recording.
+"""The model's operations on the CPU, which append nodes to a graph instead of computing.
 
 Every shape is checked here, once, because the kernels check nothing.
 """
@@ -25,9 +25,11 @@ from moekit.backends.cpu.inputs import GraphInputs
 from moekit.backends.cpu.kernel_args import RowBuffer
 from moekit.backends.cpu.layout import (
     ACT_BLOCK_BYTES,
+    GROUP_MATRIX,
     KV_SPLIT_SIZE,
     MAX_GROUP_ROWS,
     MAX_PARTIAL_ROWS,
+    NUM_GROUP_FIELDS,
     NUM_TILE_FIELDS,
     PANEL_SIZE,
     PARTIAL_HEADER,
@@ -46,9 +48,12 @@ from moekit.ops.reference import REFERENCE
 from moekit.ops.specs import SWIGLU, AttentionSpec, CacheSpec, RouterSpec
 from moekit.quant import BLOCK_SIZE
 
+NO_LORA = kernel.LoraDelta(lora_b=NULL_PTR, lora_rank=0, shrunk=NULL_PTR)
+NO_ROUTING_RULES = kernel.RoutingRules(values=NULL_PTR, stride=0, rule_indices=NULL_PTR)
+
 
 class GraphBreak(NamedTuple):
-    """Python runs before entry `start`. Each time that it yields, those up to `stop` run."""
+    """A call to Python before node `start`. Each time it yields, the nodes up to `stop` run."""
 
     start: int
     stop: int
@@ -63,27 +68,36 @@ def get_page_layout(spec: CacheSpec) -> PageLayout | None:
 
 
 class CpuOps(ReferenceFallback):
-    def __init__(self, inputs: GraphInputs, tiles: JitLibrary) -> None:
+    """Implements `Ops` by capturing a graph, in which each node is one kernel's argument record."""
+
+    def __init__(self, inputs: GraphInputs, microkernels: JitLibrary) -> None:
         self.nodes: list[tuple[Any, ...]] = []
         self.graph_breaks: list[GraphBreak] = []
+        # Each thread has this much scratch. SwiGLU needs a panel of both of its projections.
         self.scratch_floats = 2 * MAX_GROUP_ROWS * PANEL_SIZE
-        self._inputs, self._tiles, self._buffers = inputs, tiles, BufferPool(inputs.max_num_tokens)
+        self._inputs = inputs
+        self._microkernels = microkernels
+        self._buffers = BufferPool(inputs.max_num_tokens)
 
     def embed(self, ids: Tensor, table: PackedWeight, scale: float) -> Tensor:
-        _require(
-            ids is self._inputs.batch.input_ids and table.bits == 8, "the batch's ids and 8 bits"
-        )
+        _require(ids is self._inputs.batch.input_ids, "the batch's input_ids")
+        _require(table.bits == 8, "an 8-bit table")
         self._inputs.vocab_size = min(self._inputs.vocab_size, table.shape[0])
-        out = self._buffers.new_tensor(_rows(ids).live, table.shape[1])
+        id_rows = _get_rows(ids)
+        out = self._buffers.new_tensor(id_rows.num_rows, table.shape[1])
         self.nodes.append(
-            kernel.EmbedArgs(_rows(ids).values, self._matrices(table), scale, out.rows)
+            kernel.EmbedArgs(
+                input_ids=id_rows.values, table=self._view_weight(table), scale=scale, out=out.rows
+            )
         )
         return out
 
     def rope_cos_sin(self, positions: Tensor, inv_freq: Tensor) -> Tensor:
-        rows = _rows(positions)
-        out = self._buffers.new_tensor(rows.live, 2 * len(inv_freq))
-        self.nodes.append(kernel.RopeCosSinArgs(rows.values, _floats(inv_freq), out.rows))
+        rows = _get_rows(positions)
+        out = self._buffers.new_tensor(rows.num_rows, 2 * len(inv_freq))
+        self.nodes.append(
+            kernel.RopeCosSinArgs(positions=rows.values, inv_freq=_pad(inv_freq), out=out.rows)
+        )
         return out
 
     def add_rms_norm(
@@ -94,16 +108,26 @@ class CpuOps(ReferenceFallback):
         weight: Tensor,
         eps: float,
     ) -> tuple[Tensor, Tensor]:
-        rows = _rows(residual, len(weight))
-        added = NULL_ROWS if hidden is None else _rows(hidden, rows.width, rows.live)
-        total = residual if hidden is None else self._buffers.new_tensor(rows.live, rows.width)
-        normed = self._buffers.new_tensor(rows.live, rows.width)
+        rows = _get_rows(residual, len(weight))
+        if hidden is None:
+            hidden_rows = NULL_ROWS
+            residual_out = residual
+        else:
+            hidden_rows = _get_rows(hidden, rows.width, rows.num_rows)
+            residual_out = self._buffers.new_tensor(rows.num_rows, rows.width)
+        normed = self._buffers.new_tensor(rows.num_rows, rows.width)
         self.nodes.append(
             kernel.AddRmsNormArgs(
-                rows, added, residual_scale, _floats(weight), eps, _rows(total), normed.rows
+                residual=rows,
+                hidden=hidden_rows,
+                residual_scale=residual_scale,
+                weight=_pad(weight),
+                eps=eps,
+                residual_out=_get_rows(residual_out),
+                normed=normed.rows,
             )
         )
-        return total, normed
+        return residual_out, normed
 
     def linear(
         self,
@@ -113,16 +137,22 @@ class CpuOps(ReferenceFallback):
         scale: float = 1.0,
         lora: LoraWeights | None = None,
     ) -> Tensor:
-        outputs, width = weight.shape
-        _require(bias is None or len(bias) == outputs, "a bias for each output")
-        rows = _rows(x, width)
-        out = self._buffers.new_tensor(rows.live, outputs)
-        inputs, groups = self._quantise(rows, weight.bits), self._group(rows.live)
-        offsets = NULL_PTR if bias is None else _floats(bias)
-        (correction,) = self._corrections(lora, [weight], inputs, groups)
+        out_features, in_features = weight.shape
+        _require(bias is None or len(bias) == out_features, "a bias for each output")
+        rows = _get_rows(x, in_features)
+        out = self._buffers.new_tensor(rows.num_rows, out_features)
+        quantized = self._quantize(rows, weight.bits)
+        groups = self._group_by_expert(rows.num_rows)
+        (delta,) = self._lora_shrink(lora, [weight], quantized, groups)
         self.nodes.append(
             kernel.MatmulArgs(
-                self._matrices(weight), correction, inputs, groups, offsets, scale, out.rows
+                weight=self._view_weight(weight),
+                lora=delta,
+                x=quantized,
+                groups=groups,
+                bias=NULL_PTR if bias is None else _pad(bias),
+                scale=scale,
+                out=out.rows,
             )
         )
         return out
@@ -135,32 +165,32 @@ class CpuOps(ReferenceFallback):
         spec: AttentionSpec,
         qk_norms: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        _require(batch is self._inputs.batch, "the recording's batch")
-        queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        rows = _rows(qkv, queries + 2 * keys, self._inputs.num_tokens)
-        for first, columns, norm in zip(
-            (0, queries), (queries, keys), qk_norms or (), strict=False
-        ):
-            self.nodes.append(
-                kernel.QkNormArgs(rows, first, columns, _floats(norm), len(norm), spec.norm_eps)
-            )
-        heads, workspace = self._heads(spec), self._buffers.workspace
-        result = heads.group * (PARTIAL_HEADER + heads.size)
-        work = kernel.AttentionWorkspace(
-            workspace("attention", 2, np.int64),
-            workspace("tiles", (max(heads.capacity, MAX_PARTIAL_ROWS), NUM_TILE_FIELDS), np.int64),
-            workspace("partials", (spec.num_kv_heads, MAX_PARTIAL_ROWS, result), np.float32),
-        )
-        # For each query: its state, its partial, its scores and its weights.
-        each = 2 * (PARTIAL_HEADER + heads.size) + 2 * SCORE_STRIDE
-        self._need_scratch(PARTIAL_HEADER + 2 * KV_SPLIT_SIZE + max(QUERY_ROWS, heads.group) * each)
-        angles = _rows(cos_sin, spec.head_dim, rows.live)
-        clip = math.inf if spec.clip_qkv is None else spec.clip_qkv
-        out = self._buffers.new_tensor(rows.live, queries)
+        _require(batch is self._inputs.batch, "the batch that is being captured")
+        q_size = spec.num_heads * spec.head_dim
+        kv_size = spec.num_kv_heads * spec.head_dim
+        rows = _get_rows(qkv, q_size + 2 * kv_size, self._inputs.num_tokens)
+        if qk_norms:
+            q_norm, k_norm = qk_norms
+            self._qk_norm(rows, 0, q_size, q_norm, spec.norm_eps)
+            self._qk_norm(rows, q_size, kv_size, k_norm, spec.norm_eps)
+        attn = self._build_attention_state(spec)
+        workspace = self._reserve_attention_workspace(attn)
+        out = self._buffers.new_tensor(rows.num_rows, q_size)
         self.nodes += [
-            kernel.WriteKvCacheArgs(heads, rows, angles, clip, spec.scale),
-            kernel.PagedAttentionArgs(heads, work, self._tiles["pairs"], out.rows),
-            kernel.MergeAttentionArgs(heads, work, out.rows),
+            kernel.WriteKvCacheArgs(
+                attn=attn,
+                qkv=rows,
+                cos_sin=_get_rows(cos_sin, spec.head_dim, rows.num_rows),
+                clip_qkv=math.inf if spec.clip_qkv is None else spec.clip_qkv,
+                scale=spec.scale,
+            ),
+            kernel.PagedAttentionArgs(
+                attn=attn,
+                workspace=workspace,
+                matmul_int16=self._microkernels["matmul_int16"],
+                out=out.rows,
+            ),
+            kernel.MergeAttentionArgs(attn=attn, workspace=workspace, out=out.rows),
         ]
         return out
 
@@ -172,29 +202,37 @@ class CpuOps(ReferenceFallback):
         bias: Tensor | None = None,
         override: RoutingOverride | None = None,
     ) -> Routing:
-        (experts, width), top_k = weight.shape, spec.top_k
-        _require(1 <= top_k <= experts - spec.skip_top_k, f"1 to {experts} chosen experts")
-        rows = _rows(x, width)
-        most, rules = top_k, kernel.RoutingRules(NULL_PTR, 0, NULL_PTR)
+        num_experts, hidden_size = weight.shape
+        _require(1 <= spec.top_k <= num_experts - spec.skip_top_k, f"a top-k of 1 to {num_experts}")
+        _require(bias is None or len(bias) == num_experts, "a bias for each expert")
+        rows = _get_rows(x, hidden_size)
+        max_top_k = spec.top_k
+        rules = NO_ROUTING_RULES
         if override:
-            _require(override.rules.shape[2] == 1 + experts, "rules for these experts")
-            picks = _rows(override.rule_indices, live=rows.live)
-            most, table = max(top_k, override.max_top_k), override.rules.numpy()[:, override.layer]
-            rules = kernel.RoutingRules(table, table.strides[0], picks.values)
-        ids = self._buffers.new_tensor(rows.live, most, np.int64)
-        gates, scores = (self._buffers.new_tensor(rows.live, size) for size in (most, experts))
-        self._need_scratch(experts)
-        _require(bias is None or len(bias) == experts, "a bias for each expert")
-        settings = (
-            top_k,
-            spec.scoring == "sigmoid",
-            spec.renormalize,
-            NULL_PTR if bias is None else _floats(bias),
-        )
+            _require(override.rules.shape[2] == 1 + num_experts, "rules for these experts")
+            max_top_k = max(spec.top_k, override.max_top_k)
+            layer_rules = override.rules.numpy()[:, override.layer]
+            rules = kernel.RoutingRules(
+                values=layer_rules,
+                stride=layer_rules.strides[0],
+                rule_indices=_get_rows(override.rule_indices, num_rows=rows.num_rows).values,
+            )
+        ids = self._buffers.new_tensor(rows.num_rows, max_top_k, np.int64)
+        gates = self._buffers.new_tensor(rows.num_rows, max_top_k)
+        scores = self._buffers.new_tensor(rows.num_rows, num_experts)
+        self._reserve_scratch(num_experts)
         self.nodes += [
-            kernel.RouterLogitsArgs(rows, _floats(weight), scores.rows),
+            kernel.RouterLogitsArgs(x=rows, weight=_pad(weight), out=scores.rows),
             kernel.TopKArgs(
-                scores.rows, *settings, spec.skip_top_k, rules, ids.rows.values, gates.rows
+                scores=scores.rows,
+                top_k=spec.top_k,
+                use_sigmoid=spec.scoring == "sigmoid",
+                renormalize=spec.renormalize,
+                bias=NULL_PTR if bias is None else _pad(bias),
+                skip_top_k=spec.skip_top_k,
+                rules=rules,
+                ids=ids.rows.values,
+                gates=gates.rows,
             ),
         ]
         return Routing(ids, gates, scores)
@@ -208,50 +246,49 @@ class CpuOps(ReferenceFallback):
     ) -> Tensor:
         if weights.activation != SWIGLU:
             return self.run_reference("experts", x, weights, routing, add_to)
-        (gate, up), down, slots = weights.gate_up.split(), weights.down, weights.expert_map
-        count, hidden_width, width = gate.shape
-        _require(down.shape == (count, width, hidden_width), "down shaped as gate's transpose")
-        rows = _rows(x, width)
-        ids = NULL_ROWS if routing is None else _rows(routing.ids, live=rows.live)
-        gates = NULL_ROWS if routing is None else _rows(routing.gates, ids.width, rows.live)
-        base = NULL_ROWS if add_to is None else _rows(add_to, width, rows.live)
-        chosen = ids.width or 1
-        places = self._buffers.max_num_tokens * chosen
+        num_matrices, _, hidden_size = weights.gate_up.shape
+        rows = _get_rows(x, hidden_size)
+        ids = gates = add_to_rows = NULL_ROWS
+        if routing is not None:
+            ids = _get_rows(routing.ids, num_rows=rows.num_rows)
+            gates = _get_rows(routing.gates, ids.width, rows.num_rows)
+        if add_to is not None:
+            add_to_rows = _get_rows(add_to, hidden_size, rows.num_rows)
 
-        inputs, groups = self._quantise(rows, gate.bits), self._group(rows.live, ids, slots, count)
-        hidden = self._blocks("hidden", places, hidden_width, down.bits)
-        in_place = groups._replace(sources=self._inputs.arange(places))
-        values = self._buffers.workspace("outputs", (places, row_stride(width)), np.float32)
-        outputs = RowBuffer(values, NULL_PTR, width, row_stride(width))
-        out = self._buffers.new_tensor(rows.live, width)
+        quantized = self._quantize(rows, weights.gate_up.bits)
+        groups = self._group_by_expert(rows.num_rows, ids, weights.expert_map, num_matrices)
         start = len(self.nodes)
-        for_gate, for_up = self._corrections(weights.gate_up_lora, [gate, up], inputs, groups)
+        expert_outputs = self._grouped_ffn(quantized, weights, groups)
+        if offload := weights.gate_up.offload:
+            callback = partial(_fetch_experts_in_waves, rows, groups, offload)
+            self.graph_breaks.append(GraphBreak(start, len(self.nodes), callback))
+
+        out = self._buffers.new_tensor(rows.num_rows, hidden_size)
         self.nodes.append(
-            kernel.SwiGLUArgs(
-                self._matrices(gate), self._matrices(up), for_gate, for_up, inputs, groups, hidden
+            kernel.CombineArgs(
+                expert_outputs=expert_outputs,
+                sorted_rows=groups.sorted_rows,
+                gates=gates,
+                top_k=ids.width or 1,
+                add_to=add_to_rows,
+                out=out.rows,
             )
         )
-        (for_down,) = self._corrections(weights.down_lora, [down], hidden, in_place)
-        self.nodes.append(
-            kernel.MatmulArgs(
-                self._matrices(down), for_down, hidden, in_place, NULL_PTR, 1.0, outputs
-            )
-        )
-        if gate.offload:
-            self.graph_breaks.append(
-                GraphBreak(start, len(self.nodes), partial(_waves, rows, groups, gate.offload))
-            )
-        self.nodes.append(kernel.CombineArgs(outputs, groups.places, gates, chosen, base, out.rows))
         return out
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        _require(rows is self._inputs.batch.logits_indices, "the batch's wanted rows")
-        source, wanted = _rows(x, live=self._inputs.num_tokens), _rows(rows)
-        out = self._buffers.new_tensor(wanted.live, source.width, source.values.dtype.type)
-        source_words, out_words = (each.values.view(np.float32) for each in (source, out.rows))
+        _require(rows is self._inputs.batch.logits_indices, "the batch's logits_indices")
+        source = _get_rows(x, num_rows=self._inputs.num_tokens)
+        indices = _get_rows(rows)
+        out = self._buffers.new_tensor(indices.num_rows, source.width, source.values.dtype.type)
+        source_words = source.values.view(np.float32)
         self.nodes.append(
-            kernel.SelectArgs(
-                source_words, source_words.shape[1], wanted.values, wanted.live, out_words
+            kernel.SelectRowsArgs(
+                x=source_words,
+                stride=source_words.shape[1],
+                indices=indices.values,
+                num_rows=indices.num_rows,
+                out=out.rows.values.view(np.float32),
             )
         )
         return out
@@ -260,18 +297,20 @@ class CpuOps(ReferenceFallback):
         self, function: Callable[..., object], *tensors: Tensor, capturable: bool = False
     ) -> None:
         _require(not self._inputs.contains_any(tensors), "activations, not the batch's indices")
-        operands = [_rows(tensor) for tensor in tensors]
+        operands = [_get_rows(tensor) for tensor in tensors]
 
-        def call() -> Iterable[object]:
+        def callback() -> Iterable[object]:
             function(*(torch.from_numpy(view_live_rows(rows)) for rows in operands))
             return ()
 
-        self.graph_breaks.append(GraphBreak(len(self.nodes), len(self.nodes), call))
+        self.graph_breaks.append(GraphBreak(len(self.nodes), len(self.nodes), callback))
 
     def run_reference(self, operation: str, *args: Any) -> Tensor:
         """Break the graph here. The result has a row for each row of the first operand."""
         note_fallback(operation)
         function = getattr(REFERENCE, operation)
+        # The graph keeps the buffers and not their tensors, so that the pool can reuse them.
+        operands = map_operands(lambda x: x.rows if isinstance(x, SymbolicTensor) else x, args)
 
         def bind(batch: Batch | None, get_values: Callable[[RowBuffer], np.ndarray]) -> Any:
             def convert(operand: Any) -> Any:
@@ -281,127 +320,241 @@ class CpuOps(ReferenceFallback):
                     return operand[0]
                 return batch if isinstance(operand, Batch) else operand
 
-            return map_operands(convert, buffered, leaf_type=RowBuffer)
+            return map_operands(convert, operands, leaf_type=RowBuffer)
 
-        # The graph keeps the buffers and not their tensors, so that the pool can reuse them.
-        buffered = map_operands(lambda x: x.rows if isinstance(x, SymbolicTensor) else x, args)
         # A trial on one token of zeros, without the KV cache, gives the result's width.
         one_token = Batch.from_input_ids(torch.zeros(1, dtype=torch.int64))
         with torch.no_grad():
             trial = function(*bind(one_token, lambda x: np.zeros((1, x.width), x.values.dtype)))
-        out = self._buffers.new_tensor(_rows(args[0]).live, trial.shape[1])
-        out_rows, inputs = out.rows, self._inputs
+        out = self._buffers.new_tensor(_get_rows(args[0]).num_rows, trial.shape[1])
+        out_rows = out.rows
+        inputs = self._inputs
 
         @torch.no_grad()
-        def call() -> Iterable[object]:
-            if num_rows := out_rows.live[0]:
+        def callback() -> Iterable[object]:
+            if num_rows := out_rows.num_rows[0]:
                 result = function(*bind(inputs.loaded_batch, view_live_rows))
                 out_rows.values[:num_rows, out_rows.width :] = 0
                 view_live_rows(out_rows)[:] = result.numpy()
             return ()
 
-        self.graph_breaks.append(GraphBreak(len(self.nodes), len(self.nodes), call))
+        self.graph_breaks.append(GraphBreak(len(self.nodes), len(self.nodes), callback))
         return out
 
-    def _need_scratch(self, floats: int) -> None:
-        self.scratch_floats = max(self.scratch_floats, pad_to_panel(floats))
+    def _reserve_scratch(self, num_floats: int) -> None:
+        self.scratch_floats = max(self.scratch_floats, pad_to_panel(num_floats))
 
-    def _matrices(self, weight: PackedWeight) -> kernel.PackedWeightView:
+    # Grouped matmuls
+
+    def _view_weight(self, weight: PackedWeight) -> kernel.PackedWeightView:
         _require(isinstance(weight, PackedWeight), "packed weights")
-        return weight.kernel_view(self._tiles[f"multiply_{weight.quant_type}"])
+        return weight.kernel_view(self._microkernels[f"matmul_{weight.quant_type}"])
 
-    def _corrections(
+    def _allocate_quantized(
+        self, name: str, max_rows: int, width: int, weight_bits: int
+    ) -> kernel.QuantizedRows:
+        num_blocks = pad_to_panel(width) // BLOCK_SIZE
+        return kernel.QuantizedRows(
+            values=self._buffers.workspace(name, (max_rows, num_blocks, ACT_BLOCK_BYTES), np.uint8),
+            num_blocks=num_blocks,
+            quantize=self._microkernels[f"quantize_for_{weight_bits}bit"],
+        )
+
+    def _quantize(self, rows: RowBuffer, weight_bits: int) -> kernel.QuantizedRows:
+        """Append the node that quantises activations to int8, for weights of so many bits."""
+        max_rows = self._buffers.max_num_tokens
+        out = self._allocate_quantized("quantized", max_rows, rows.width, weight_bits)
+        self.nodes.append(kernel.QuantizeArgs(x=rows, out=out))
+        return out
+
+    def _group_by_expert(
         self,
-        factors: LoraWeights | None,
+        num_tokens: np.ndarray,
+        ids: RowBuffer = NULL_ROWS,
+        expert_map: Tensor | None = None,
+        num_matrices: int = 1,
+    ) -> kernel.GroupTable:
+        """Append the node that sorts rows by matrix. Without `ids`, it only cuts up the rows."""
+        top_k = ids.width or 1
+        max_rows = self._buffers.max_num_tokens * top_k
+        max_groups = num_matrices + max_rows // MAX_GROUP_ROWS
+        workspace = self._buffers.workspace
+        out = kernel.GroupTable(
+            num_groups=workspace("num_groups", 1, np.int64),
+            table=workspace("groups", (max_groups, NUM_GROUP_FIELDS), np.int64),
+            input_rows=workspace("input_rows", max_rows, np.int64),
+            sorted_rows=workspace("sorted_rows", max_rows, np.int64),
+        )
+        # The map is shared and not copied, because a host callback may move experts between steps.
+        _require(expert_map is None or expert_map.is_contiguous(), "a contiguous expert_map")
+        self._reserve_scratch(2 * num_matrices)
+        self.nodes.append(
+            kernel.GroupByExpertArgs(
+                num_tokens=num_tokens,
+                ids=ids.values,
+                top_k=top_k,
+                expert_map=NULL_PTR if expert_map is None else expert_map.numpy(),
+                num_experts=num_matrices if expert_map is None else len(expert_map),
+                num_matrices=num_matrices,
+                out=out,
+            )
+        )
+        return out
+
+    def _lora_shrink(
+        self,
+        lora: LoraWeights | None,
         weights: list[PackedWeight],
         x: kernel.QuantizedRows,
         groups: kernel.GroupTable,
     ) -> list[kernel.LoraDelta]:
-        """One for each of the weights, whose rows `factors.b` has in turn."""
-        if factors is None:
-            return [kernel.LoraDelta(NULL_PTR, 0, NULL_PTR)] * len(weights)
-        (*count, outputs, width), rank = weights[0].shape, factors.a.shape[-2]
-        shapes = (*count, rank, width), (*count, len(weights) * outputs, rank)
-        _require((factors.a.shape, factors.b.shape) == shapes, "factors that fit the weights")
-        out = self._buffers.workspace("projected", (len(groups.sources), rank), np.float32)
-        self._need_scratch(width)
-        self.nodes.append(kernel.LoraShrinkArgs(_floats(factors.a, 1), rank, x, groups, out))
-        parts = factors.b.mT.chunk(len(weights), -1)
-        return [kernel.LoraDelta(_floats(b, 1), rank, out) for b in parts]
-
-    def _blocks(self, name: str, rows: int, width: int, bits: int) -> kernel.QuantizedRows:
-        blocks = pad_to_panel(width) // BLOCK_SIZE
-        values = self._buffers.workspace(name, (rows, blocks, ACT_BLOCK_BYTES), np.uint8)
-        return kernel.QuantizedRows(values, blocks, self._tiles[f"quantise{bits}"])
-
-    def _quantise(self, rows: RowBuffer, bits: int) -> kernel.QuantizedRows:
-        out = self._blocks("inputs", self._buffers.max_num_tokens, rows.width, bits)
-        self.nodes.append(kernel.QuantizeArgs(rows, out))
-        return out
-
-    def _group(
-        self,
-        live: np.ndarray,
-        ids: RowBuffer = NULL_ROWS,
-        slots: Tensor | None = None,
-        matrices: int = 1,
-    ) -> kernel.GroupTable:
-        chosen, workspace = ids.width or 1, self._buffers.workspace
-        places = self._buffers.max_num_tokens * chosen
-        out = kernel.GroupTable(
-            workspace("total", 1, np.int64),
-            workspace("groups", (matrices + places // MAX_GROUP_ROWS, 3), np.int64),
-            workspace("sources", places, np.int64),
-            workspace("places", places, np.int64),
-        )
-        # The table is shared, not copied: a host call may move experts between steps.
-        _require(slots is None or slots.is_contiguous(), "a contiguous table of slots")
-        table, experts = (NULL_PTR, matrices) if slots is None else (slots.numpy(), len(slots))
-        self._need_scratch(2 * matrices)
+        """Append LoRA's shrink, and return each weight's delta. `lora.b` has their rows in turn."""
+        if lora is None:
+            return [NO_LORA] * len(weights)
+        *stack_shape, out_features, in_features = weights[0].shape
+        lora_rank = lora.a.shape[-2]
+        a_shape = (*stack_shape, lora_rank, in_features)
+        b_shape = (*stack_shape, len(weights) * out_features, lora_rank)
+        _require(lora.a.shape == a_shape and lora.b.shape == b_shape, "LoRA weights that fit")
+        shrunk = self._buffers.workspace("shrunk", (len(groups.input_rows), lora_rank), np.float32)
+        self._reserve_scratch(in_features)
         self.nodes.append(
-            kernel.GroupByExpertArgs(live, ids.values, chosen, table, experts, matrices, out)
+            kernel.LoraShrinkArgs(
+                lora_a=_pad(lora.a, num_axes=1), lora_rank=lora_rank, x=x, groups=groups, out=shrunk
+            )
+        )
+        return [
+            kernel.LoraDelta(lora_b=_pad(lora_b, num_axes=1), lora_rank=lora_rank, shrunk=shrunk)
+            for lora_b in lora.b.mT.chunk(len(weights), -1)
+        ]
+
+    def _grouped_ffn(
+        self, x: kernel.QuantizedRows, weights: ExpertWeights, groups: kernel.GroupTable
+    ) -> RowBuffer:
+        """Append SwiGLU and the down projection, and return their output for each sorted row."""
+        gate_proj, up_proj = weights.gate_up.split()
+        down_proj = weights.down
+        num_matrices, intermediate_size, hidden_size = gate_proj.shape
+        _require(
+            down_proj.shape == (num_matrices, hidden_size, intermediate_size),
+            "a down projection shaped as the gate projection's transpose",
+        )
+        max_rows = len(groups.input_rows)
+        hidden = self._allocate_quantized("hidden", max_rows, intermediate_size, down_proj.bits)
+        gate_lora, up_lora = self._lora_shrink(
+            weights.gate_up_lora, [gate_proj, up_proj], x, groups
+        )
+        self.nodes.append(
+            kernel.SwiGLUArgs(
+                gate_proj=self._view_weight(gate_proj),
+                up_proj=self._view_weight(up_proj),
+                gate_lora=gate_lora,
+                up_lora=up_lora,
+                x=x,
+                groups=groups,
+                out=hidden,
+            )
+        )
+
+        # The down projection's input is already in sorted order.
+        sorted_groups = groups._replace(input_rows=self._inputs.arange(max_rows))
+        stride = row_stride(hidden_size)
+        values = self._buffers.workspace("expert_outputs", (max_rows, stride), np.float32)
+        out = RowBuffer(values=values, num_rows=NULL_PTR, width=hidden_size, stride=stride)
+        (down_lora,) = self._lora_shrink(weights.down_lora, [down_proj], hidden, sorted_groups)
+        self.nodes.append(
+            kernel.MatmulArgs(
+                weight=self._view_weight(down_proj),
+                lora=down_lora,
+                x=hidden,
+                groups=sorted_groups,
+                bias=NULL_PTR,
+                scale=1.0,
+                out=out,
+            )
         )
         return out
 
-    def _heads(self, spec: AttentionSpec) -> kernel.PagedAttentionState:
-        inputs, size = self._inputs, pad_to_panel(spec.head_dim)
+    # Attention
+
+    def _qk_norm(
+        self, qkv: RowBuffer, first_column: int, num_columns: int, weight: Tensor, eps: float
+    ) -> None:
+        self.nodes.append(
+            kernel.QkNormArgs(
+                qkv=qkv,
+                first_column=first_column,
+                num_columns=num_columns,
+                weight=_pad(weight),
+                norm_size=len(weight),
+                eps=eps,
+            )
+        )
+
+    def _build_attention_state(self, spec: AttentionSpec) -> kernel.PagedAttentionState:
+        inputs = self._inputs
         assert inputs.batch.kv_cache is not None
-        cache = inputs.batch.kv_cache.layers[spec.layer]
+        layer_cache = inputs.batch.kv_cache.layers[spec.layer]
         _require(
-            (cache.shape[1:], cache.dtype) == get_page_layout(spec.cache),
-            "a cache made for these heads",
+            (layer_cache.shape[1:], layer_cache.dtype) == get_page_layout(spec.cache),
+            "a KV cache made for these heads",
         )
         _require(spec.num_heads % spec.num_kv_heads == 0, "whole groups of heads")
-        queries = inputs.max_num_tokens * spec.num_heads
+        padded_dim = pad_to_panel(spec.head_dim)
+        max_queries = inputs.max_num_tokens * spec.num_heads
         return kernel.PagedAttentionState(
-            sequences=inputs.num_sequences,
-            bounds=inputs.cu_seqlens,
+            num_sequences=inputs.num_sequences,
+            cu_seqlens=inputs.cu_seqlens,
             positions=inputs.positions,
-            page_bounds=inputs.page_indptr,
-            pages=inputs.page_table,
-            cache=cache.numpy(),
-            page_bytes=cache.stride(0),
-            head_bytes=cache.stride(1),
-            kv_heads=spec.num_kv_heads,
-            group=spec.num_heads // spec.num_kv_heads,
-            head_size=spec.head_dim,
-            size=size,
-            window=spec.sliding_window or 0,
-            capacity=inputs.max_num_tokens,
-            queries=self._buffers.workspace("queries", (queries, size), np.int16),
-            query_scales=self._buffers.workspace("query scales", queries, np.float32),
+            page_indptr=inputs.page_indptr,
+            page_table=inputs.page_table,
+            kv_cache=layer_cache.numpy(),
+            page_bytes=layer_cache.stride(0),
+            head_bytes=layer_cache.stride(1),
+            num_kv_heads=spec.num_kv_heads,
+            gqa_ratio=spec.num_heads // spec.num_kv_heads,
+            head_dim=spec.head_dim,
+            padded_dim=padded_dim,
+            sliding_window=spec.sliding_window or 0,
+            max_num_tokens=inputs.max_num_tokens,
+            queries=self._buffers.workspace("queries", (max_queries, padded_dim), np.int16),
+            query_scales=self._buffers.workspace("query_scales", max_queries, np.float32),
+        )
+
+    def _reserve_attention_workspace(
+        self, attn: kernel.PagedAttentionState
+    ) -> kernel.AttentionWorkspace:
+        """Reserve each thread's scratch, and return the memory that the threads share."""
+        partial_size = PARTIAL_HEADER + attn.padded_dim
+        # Each query has its running result, its partial result, its scores and its probabilities.
+        query_floats = 2 * partial_size + 2 * SCORE_STRIDE
+        max_queries = max(QUERY_ROWS, attn.gqa_ratio)
+        self._reserve_scratch(PARTIAL_HEADER + 2 * KV_SPLIT_SIZE + max_queries * query_floats)
+
+        max_tiles = max(attn.max_num_tokens, MAX_PARTIAL_ROWS)
+        partials_shape = attn.num_kv_heads, MAX_PARTIAL_ROWS, attn.gqa_ratio * partial_size
+        return kernel.AttentionWorkspace(
+            plan=self._buffers.workspace("attention_plan", 2, np.int64),
+            tiles=self._buffers.workspace("tiles", (max_tiles, NUM_TILE_FIELDS), np.int64),
+            partials=self._buffers.workspace("partials", partials_shape, np.float32),
         )
 
 
-def _waves(x: RowBuffer, groups: kernel.GroupTable, paging: OffloadHandle) -> Iterator[None]:
-    """Narrow the groups to the experts that have arrived. Each row keeps its place throughout."""
-    table = groups.table[: groups.total[0]].tolist()
-    rows: dict[int, int] = {}
-    for expert, _, count in table:
-        rows[expert] = rows.get(expert, 0) + count
-    for arrived in paging.fetch(rows, view_live_rows(x)):
-        wave = [group for group in table if group[0] in arrived]
-        groups.table[: len(wave)], groups.total[0] = wave, len(wave)
+def _fetch_experts_in_waves(
+    x: RowBuffer, groups: kernel.GroupTable, offload: OffloadHandle
+) -> Iterator[None]:
+    """Yield for each wave of offloaded experts, with only their groups left in the table.
+
+    The sorted rows do not move, so together the waves fill the same output as one pass would.
+    """
+    table = groups.table[: groups.num_groups[0]].tolist()
+    rows_per_expert: dict[int, int] = {}
+    for expert, _, num_rows in table:
+        rows_per_expert[expert] = rows_per_expert.get(expert, 0) + num_rows
+    for arrived in offload.fetch(rows_per_expert, view_live_rows(x)):
+        wave = [group for group in table if group[GROUP_MATRIX] in arrived]
+        groups.table[: len(wave)] = wave
+        groups.num_groups[0] = len(wave)
         yield
 
 
@@ -410,16 +563,20 @@ def _require(condition: bool, what: str) -> None:
         raise ValueError(f"this operation needs {what}")
 
 
-def _rows(tensor: Tensor, width: int | None = None, live: np.ndarray | None = None) -> RowBuffer:
+def _get_rows(
+    tensor: Tensor, width: int | None = None, num_rows: np.ndarray | None = None
+) -> RowBuffer:
+    """Return a symbolic tensor's buffer, after checking any width and row count that are given."""
     if not isinstance(tensor, SymbolicTensor):
-        raise TypeError("an operand was computed outside the recording, and would not be replayed")
+        raise TypeError("an operand was computed outside graph capture, and would not be replayed")
     _require(width in (None, tensor.rows.width), f"a width of {width}, not {tensor.rows.width}")
-    _require(live is None or live is tensor.rows.live, "operands with the same rows")
+    _require(num_rows is None or num_rows is tensor.rows.num_rows, "operands with the same rows")
     return tensor.rows
 
 
-def _floats(tensor: Tensor, axes: int = 2) -> np.ndarray:
-    """A small weight, with zeros up to whole panels along its last `axes`."""
-    values = np.ascontiguousarray(tensor.detach().numpy())
-    padding = [(0, 0)] * (values.ndim - axes) + [(0, -n % PANEL_SIZE) for n in values.shape[-axes:]]
+def _pad(weight: Tensor, num_axes: int = 2) -> np.ndarray:
+    """Return a small weight as an array, padded with zeros to whole panels on its last axes."""
+    values = np.ascontiguousarray(weight.detach().numpy())
+    padding = [(0, 0)] * (values.ndim - num_axes)
+    padding += [(0, -size % PANEL_SIZE) for size in values.shape[-num_axes:]]
     return np.pad(values, padding) if any(after for _, after in padding) else values

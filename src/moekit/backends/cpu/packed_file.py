@@ -1,8 +1,8 @@
-"""Weights packed for the CPU kernels: written once to the disk cache, then mapped or paged.
+"""The file of packed weights in the disk cache, which is written once and then memory-mapped.
 
-The file is the parameters in the model's order. A routed expert's matrices lie together in
-whole sectors, so that one direct read fetches it. The layout follows from the config and is part
-of the file's key, so there is no header.
+The file holds the parameters in the model's order. A routed expert's matrices lie together in
+whole disk sectors, so that expert offload can fetch it with one direct read. The layout follows
+from the config and is part of the file's cache key, so there is no header.
 """
 
 import json
@@ -46,9 +46,11 @@ MAX_PACKING_THREADS = 16
 
 
 class PackedEntry(NamedTuple):
+    """The position and format of one parameter in the file."""
+
     offset: int
-    matrix_bytes: int  # of one matrix
-    stride: int
+    matrix_bytes: int
+    stride: int  # This many bytes separate the starts of two matrices in a stack.
     shape: Shape
     quant_type: str
     num_parts: int
@@ -58,11 +60,11 @@ class PackedEntry(NamedTuple):
         return (math.prod(self.shape[:-2]) - 1) * self.stride + self.matrix_bytes
 
     def to_weight(self, data: np.ndarray) -> Weight:
-        """From the bytes that it spans."""
+        """Build the weight from the `num_bytes` bytes at `offset` in the file."""
         if self.quant_type not in BLOCK_FORMATS:
             return torch.from_numpy(data.view(np.float32).reshape(self.shape).copy())
-        rows = math.prod(self.shape[:-2]), self.matrix_bytes
-        matrices = np.ndarray(rows, np.uint8, data, 0, (self.stride, 1))
+        shape = math.prod(self.shape[:-2]), self.matrix_bytes
+        matrices = np.ndarray(shape, np.uint8, buffer=data, strides=(self.stride, 1))
         return PackedWeight(matrices, self.shape, self.quant_type, num_parts=self.num_parts)
 
 
@@ -72,6 +74,7 @@ def get_num_parts(spec: ParamSpec) -> int:
 
 
 def get_packed_bytes(spec: ParamSpec, quant_type: str) -> int:
+    """Return the size of a whole parameter in the CPU's layout."""
     if quant_type not in BLOCK_FORMATS:
         return get_stored_bytes(spec, quant_type)
     matrix_bytes = packed_matrix_bytes(spec.shape, quant_type, get_num_parts(spec))
@@ -79,7 +82,7 @@ def get_packed_bytes(spec: ParamSpec, quant_type: str) -> int:
 
 
 class PackedLayout:
-    """Where each of the parameters in `quant_types` lies in the file."""
+    """Computes where each of the parameters in `quant_types` lies in the file."""
 
     def __init__(self, config: ModelConfig, quant_types: QuantTypeMap) -> None:
         self.specs = [spec for spec in parameter_specs(config).values() if spec.name in quant_types]
@@ -111,25 +114,31 @@ class PackedLayout:
 
 
 class PackedFile(NamedTuple):
+    """A file of packed weights, and any second file with the ones that an adapter replaces."""
+
     path: Path
     layout: PackedLayout
-    overlay: "PackedFile | None" = None  # an adapter's saved weights, which take the place of some
+    overlay: "PackedFile | None" = None
 
     def file_for(self, name: str) -> "PackedFile":
-        """The file that has this parameter."""
+        """Return the file that holds this parameter."""
         return self.overlay if self.overlay and name in self.overlay.layout.entries else self
 
     def load_mmap(self, only: Container[str] | None = None) -> dict[str, Weight]:
+        """Memory-map the file and return its weights, or `only` those with these names."""
         with self.path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with suppress(AttributeError, OSError):  # not every system has huge pages
+        with suppress(AttributeError, OSError):  # Not every system has huge pages.
             mapping.madvise(mmap.MADV_HUGEPAGE)
         data = np.frombuffer(mapping, np.uint8)
-        return {
-            name: place.to_weight(data[place.offset :][: place.num_bytes])
-            for name, place in self.layout.entries.items()
+        weights = {
+            name: entry.to_weight(data[entry.offset : entry.offset + entry.num_bytes])
+            for name, entry in self.layout.entries.items()
             if only is None or name in only
-        } | (self.overlay.load_mmap(only) if self.overlay else {})
+        }
+        if self.overlay:
+            weights |= self.overlay.load_mmap(only)
+        return weights
 
     def load_offloaded(self, policy: EvictionPolicy) -> dict[str, Weight]:
         """Leave the routed experts on disk. Read the rest, so that the OS cannot evict it."""
@@ -159,7 +168,7 @@ class PackedFile(NamedTuple):
 def _build_prefetcher(
     specs: list[ParamSpec], weights: dict[str, Weight], policy: EvictionPolicy
 ) -> ExpertPrefetcher | None:
-    """Prefetching needs routers that read the residual stream and choose among just these experts."""
+    """Return a prefetcher if the routers read the residual stream and score just these experts."""
     routers = {spec.layer: weights[spec.name] for spec in specs if spec.role is Role.ROUTER}
     norms = {spec.layer: weights[spec.name] for spec in specs if spec.role is Role.FFN_NORM}
     router_weights = np.stack(list(routers.values()))
@@ -169,28 +178,37 @@ def _build_prefetcher(
     return ExpertPrefetcher(router_weights, norm_weights, policy.top_k)
 
 
-def get_packed_file(checkpoint: Checkpoint, config: ModelConfig, weights: str) -> PackedFile:
-    """An adapter's saved weights get a small file beside the base's, unless they are experts."""
-    kinds, base = get_quant_types(config, weights, checkpoint.quant_types), checkpoint.unadapted
-    changed = {name: kind for name, kind in kinds.items() if name in checkpoint.changed_parameters}
+def get_packed_file(checkpoint: Checkpoint, config: ModelConfig, weight_format: str) -> PackedFile:
+    """Return a checkpoint's packed file, and write it first if it is not in the disk cache.
+
+    Weights that an adapter replaces go in a small overlay, unless any are routed experts.
+    """
+    quant_types = get_quant_types(config, weight_format, checkpoint.quant_types)
+    base = checkpoint.unadapted
+    changed = {
+        name: quant_type
+        for name, quant_type in quant_types.items()
+        if name in checkpoint.changed_parameters
+    }
     if base is None or any(checkpoint.specs[name].is_routed_expert for name in changed):
-        return _file(checkpoint, PackedLayout(config, kinds), weights)
-    overlay = _file(checkpoint, PackedLayout(config, changed), weights)
-    return get_packed_file(base, base.config, weights)._replace(overlay=overlay)
+        return _get_or_write(checkpoint, PackedLayout(config, quant_types), weight_format)
+    overlay = _get_or_write(checkpoint, PackedLayout(config, changed), weight_format)
+    return get_packed_file(base, base.config, weight_format)._replace(overlay=overlay)
 
 
-def _file(checkpoint: Checkpoint, layout: PackedLayout, weights: str) -> PackedFile:
+def _get_or_write(checkpoint: Checkpoint, layout: PackedLayout, weight_format: str) -> PackedFile:
+    folder = checkpoint.paths[0].parent
     path = disk_cache.get_or_create(
-        disk_cache.build_entry_name(checkpoint.short_name, weights, checkpoint.paths[0].parent),
-        _key(checkpoint, layout),
+        disk_cache.build_entry_name(checkpoint.short_name, weight_format, folder),
+        _get_cache_key(checkpoint, layout),
         make=lambda path: _write(path, checkpoint, layout),
         is_valid=disk_cache.is_verified,
     )
     return PackedFile(path, layout)
 
 
-def _key(checkpoint: Checkpoint, layout: PackedLayout) -> str:
-    """Which bytes of which files go where. As JSON, it does not depend on any class's name."""
+def _get_cache_key(checkpoint: Checkpoint, layout: PackedLayout) -> str:
+    """Hash which bytes of which files go where. JSON keeps class names out of the key."""
     files = disk_cache.fingerprint_files(checkpoint.paths)
     tensors = sorted(checkpoint.tensor_infos.items()), checkpoint.spans, checkpoint.shard_columns
     return disk_cache.hash_key(
@@ -199,35 +217,40 @@ def _key(checkpoint: Checkpoint, layout: PackedLayout) -> str:
 
 
 def _write(path: Path, checkpoint: Checkpoint, layout: PackedLayout) -> None:
-    def write(band: RowSlice) -> int:
-        place = layout.entries[band.parameter]
-        if place.quant_type in BLOCK_FORMATS:
-            blocks = checkpoint.read_blocks(band, place.quant_type).check_finite(
-                checkpoint.name, band.parameter
-            )
-            part_shape = get_part_shape(place.shape, place.num_parts)
-            part, first_row = divmod(band.start, part_shape[-2])
-            start = part * place.matrix_bytes // place.num_parts
-            pieces = [(start + at, data) for at, data in pack_rows(blocks, first_row, part_shape)]
-        else:
-            values = checkpoint.read(band)
-            pieces = [(band.start * values[0].nbytes, values)]
+    def write_slice(row_slice: RowSlice) -> int:
+        entry = layout.entries[row_slice.parameter]
+        pieces = _pack_slice(checkpoint, row_slice, entry)
         with path.open("r+b") as file:
             for offset, data in pieces:
-                file.seek(place.offset + band.matrix * place.stride + offset)
+                file.seek(entry.offset + row_slice.matrix * entry.stride + offset)
                 file.write(data.tobytes())
         return sum(data.nbytes for _, data in pieces)
 
     disk_cache.preallocate(path, layout.size)
-    work = [
-        band
-        for name, place in layout.entries.items()
-        for band in iter_row_slices(name, place.shape, place.num_parts)
+    row_slices = [
+        row_slice
+        for name, entry in layout.entries.items()
+        for row_slice in iter_row_slices(name, entry.shape, entry.num_parts)
     ]
     description = f"Packing the weights ({console.format_bytes(layout.size)}), once"
     with (
         console.progress_bar(description, layout.size) as advance,
         ThreadPoolExecutor(min(hardware.usable_cores(), MAX_PACKING_THREADS)) as pool,
     ):
-        for written in pool.map(write, work):
-            advance(written)
+        for num_bytes in pool.map(write_slice, row_slices):
+            advance(num_bytes)
+
+
+def _pack_slice(
+    checkpoint: Checkpoint, row_slice: RowSlice, entry: PackedEntry
+) -> list[tuple[int, np.ndarray]]:
+    """Read and pack some rows, and return each piece after its byte offset in their matrix."""
+    if entry.quant_type not in BLOCK_FORMATS:
+        values = checkpoint.read(row_slice)
+        return [(row_slice.start * values[0].nbytes, values)]
+    rows = checkpoint.read_blocks(row_slice, entry.quant_type)
+    rows.check_finite(checkpoint.name, row_slice.parameter)
+    part_shape = get_part_shape(entry.shape, entry.num_parts)
+    part, first_row = divmod(row_slice.start, part_shape[-2])
+    part_start = part * entry.matrix_bytes // entry.num_parts
+    return [(part_start + offset, data) for offset, data in pack_rows(rows, first_row, part_shape)]

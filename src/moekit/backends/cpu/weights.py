@@ -1,8 +1,9 @@
-"""Blocks of weights in the order that the tiles read them.
+"""Quantised weights, packed in the order in which the matmul microkernel reads them.
 
-A matrix is cut into panels of 32 rows. A block of a panel is its rows' factors and eight steps,
-each with four codes of every row in turn; in four bits, two steps share their bytes. A matrix
-holds all its factors and then its planes, over which every block's steps are dealt.
+A matrix is cut into panels of 32 rows, which are 32 output columns of the matmul. One block of a
+panel has those rows' scales (and any mins) and eight k-steps. A k-step holds four codes of each row
+in turn, and with 4-bit codes, two k-steps share their bytes. A packed matrix holds all its scales
+first, and then four planes of codes, to which each block's k-steps go in turn.
 """
 
 import math
@@ -28,15 +29,15 @@ from moekit.quant.formats import BLOCK_FORMATS, QuantizedMatrix
 
 
 class OffloadHandle(NamedTuple):
-    """For a stack that is in memory only in part."""
+    """Connects one layer's offloaded experts to the `DiskExpertCache` that holds some of them."""
 
-    slots: np.ndarray  # where each matrix is, for as long as it is in use
-    fetch: Callable[[dict[int, int], np.ndarray], Iterator[list[int]]]  # as `ExpertStore`'s
+    slots: np.ndarray  # Each expert's slot, which is valid while the expert is in use.
+    fetch: Callable[[dict[int, int], np.ndarray], Iterator[list[int]]]  # `DiskExpertCache.fetch`
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A packed matrix, or a stack of them. `shape` is what it was before padding."""
+    """A packed matrix, or a stack of them. `shape` is its shape before padding."""
 
     data: np.ndarray  # [matrices or slots, bytes], with any stride
     shape: Shape
@@ -45,9 +46,9 @@ class PackedWeight:
     num_parts: int = 1  # The gate and up projections are packed one after the other.
 
     def __post_init__(self) -> None:
-        count = len(self.data) if self.offload else math.prod(self.shape[:-2])
+        num_matrices = len(self.data) if self.offload else math.prod(self.shape[:-2])
         matrix_bytes = packed_matrix_bytes(self.shape, self.quant_type, self.num_parts)
-        if self.data.shape != (count, matrix_bytes):
+        if self.data.shape != (num_matrices, matrix_bytes):
             raise ValueError(f"{self.data.shape} bytes are not {self.shape} in {self.quant_type}")
 
     def split(self) -> list["PackedWeight"]:
@@ -60,11 +61,13 @@ class PackedWeight:
 
     def __getitem__(self, matrix: int) -> Tensor:
         """Dequantise one matrix of the stack to float32."""
-        block_format, parts = BLOCK_FORMATS[self.quant_type], []
+        block_format = BLOCK_FORMATS[self.quant_type]
+        parts = []
         for part in self.split():
             data = torch.tensor(part.data[matrix])
             levels, scales = unpack_matrix(data, part.shape, self.quant_type)
-            blocks, scales = levels.unflatten(1, (-1, BLOCK_SIZE)).float(), scales.float()
+            blocks = levels.unflatten(1, (-1, BLOCK_SIZE)).float()
+            scales = scales.float()
             if block_format.has_min:
                 parts.append((blocks + block_format.zero_point) * scales[..., :1] + scales[..., 1:])
             else:
@@ -75,30 +78,29 @@ class PackedWeight:
     def bits(self) -> int:
         return BLOCK_FORMATS[self.quant_type].bits
 
-    def kernel_view(self, multiply: FunctionPtr = 0) -> PackedWeightView:
-        outputs, width = map(pad_to_panel, self.shape[-2:])
-        slots = self.offload.slots if self.offload else NULL_PTR
-        sizes = (
-            outputs // PANEL_SIZE,
-            width // BLOCK_SIZE,
-            block_scale_bytes(self.quant_type),
-            block_plane_bytes(self.quant_type),
+    def kernel_view(self, matmul: FunctionPtr = 0) -> PackedWeightView:
+        """Describe a weight of one part to the kernels, with the microkernel for its type."""
+        return PackedWeightView(
+            values=self.data,
+            stride=self.data.strides[0],
+            slots=self.offload.slots if self.offload else NULL_PTR,
+            num_panels=_count_panels(self.shape),
+            num_blocks=pad_to_panel(self.shape[-1]) // BLOCK_SIZE,
+            scale_bytes=block_scale_bytes(self.quant_type),
+            plane_bytes=block_plane_bytes(self.quant_type),
+            matmul=matmul,
         )
-        return PackedWeightView(self.data, self.data.strides[0], slots, *sizes, multiply)
 
     def scales_and_codes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Views of each matrix's factors, `[panels, blocks, 1 or 2, PANEL]`, and of its planes."""
-        factors, codes = np.split(
-            self.data, [_blocks(self.shape) * block_scale_bytes(self.quant_type)], 1
-        )
-        grid = (
-            len(self.data),
-            pad_to_panel(self.shape[-2]) // PANEL_SIZE,
-            -1,
-            BLOCK_FORMATS[self.quant_type].num_params,
-            PANEL_SIZE,
-        )
-        return factors.view(np.float16).reshape(grid), codes
+        """Return views of the scales (with any mins) and the planes of a weight of one part.
+
+        The scales are `[matrices, panels, blocks, 1 or 2, PANEL_SIZE]`.
+        """
+        codes_start = _count_blocks(self.shape) * block_scale_bytes(self.quant_type)
+        scales, codes = np.split(self.data, [codes_start], axis=1)
+        num_params = BLOCK_FORMATS[self.quant_type].num_params
+        shape = len(self.data), _count_panels(self.shape), -1, num_params, PANEL_SIZE
+        return scales.view(np.float16).reshape(shape), codes
 
 
 def get_part_shape(shape: Shape, num_parts: int) -> Shape:
@@ -106,45 +108,61 @@ def get_part_shape(shape: Shape, num_parts: int) -> Shape:
 
 
 def packed_matrix_bytes(shape: Shape, quant_type: str, num_parts: int = 1) -> int:
+    """Return the size of one matrix of a stack, with its padding."""
     block_bytes = block_scale_bytes(quant_type) + NUM_PLANES * block_plane_bytes(quant_type)
-    return num_parts * _blocks(get_part_shape(shape, num_parts)) * block_bytes
+    return num_parts * _count_blocks(get_part_shape(shape, num_parts)) * block_bytes
 
 
-def pack_rows(blocks: QuantizedMatrix, first: int, shape: Shape) -> list[tuple[int, np.ndarray]]:
-    """A matrix's rows from a panel's `first` on, as pieces and their offsets in the matrix."""
-    kind, codes, factors = blocks
-    if missing := -len(codes) % PANEL_SIZE:
-        codes, factors = (np.pad(a, [(0, missing), (0, 0), (0, 0)]) for a in (codes, factors))
-    steps, count = codes.view(np.uint32), codes.shape[1]
-    if BLOCK_FORMATS[kind].bits == 4:
-        steps = steps[..., 0::2] | steps[..., 1::2] << np.uint32(4)
-    planes = steps.reshape(
-        -1, PANEL_SIZE, count, BLOCK_FORMATS[kind].bits // NUM_PLANES, NUM_PLANES
-    ).transpose(4, 0, 2, 3, 1)
+def pack_rows(rows: QuantizedMatrix, first_row: int, shape: Shape) -> list[tuple[int, np.ndarray]]:
+    """Pack some rows of a matrix of `shape`, and return each piece after its byte offset.
 
-    before, start = first // PANEL_SIZE * count, _blocks(shape) * block_scale_bytes(kind)
-    by_panel = factors.reshape(len(factors) // PANEL_SIZE, PANEL_SIZE, -1).mT
-    pieces = [(before * block_scale_bytes(kind), by_panel.copy())]
+    `first_row` must be the first of a panel.
+    """
+    quant_type, codes, scales = rows
+    bits = BLOCK_FORMATS[quant_type].bits
+    if num_missing := -len(codes) % PANEL_SIZE:
+        padding = [(0, num_missing), (0, 0), (0, 0)]
+        codes = np.pad(codes, padding)
+        scales = np.pad(scales, padding)
+    blocks_per_row = codes.shape[1]
+    k_steps = codes.view(np.uint32)
+    if bits == 4:
+        k_steps = k_steps[..., 0::2] | k_steps[..., 1::2] << np.uint32(4)
+    k_steps = k_steps.reshape(-1, PANEL_SIZE, blocks_per_row, bits // NUM_PLANES, NUM_PLANES)
+    planes = k_steps.transpose(4, 0, 2, 3, 1)  # [planes, panels, blocks, k-steps, rows]
+    panel_scales = scales.reshape(len(scales) // PANEL_SIZE, PANEL_SIZE, -1).mT
+
+    first_block = first_row // PANEL_SIZE * blocks_per_row
+    num_blocks = _count_blocks(shape)
+    codes_start = num_blocks * block_scale_bytes(quant_type)
+    pieces = [(first_block * block_scale_bytes(quant_type), panel_scales.copy())]
     for index, plane in enumerate(planes):
-        pieces.append(
-            (start + (index * _blocks(shape) + before) * block_plane_bytes(kind), plane.copy())
-        )
+        offset = codes_start + (index * num_blocks + first_block) * block_plane_bytes(quant_type)
+        pieces.append((offset, plane.copy()))
     return pieces
 
 
-def unpack_matrix(data: Tensor, shape: Shape, kind: str) -> tuple[Tensor, Tensor]:
-    """One packed matrix's signed codes and their factors, by rows, on the device of its bytes."""
-    rows, panels, bits = shape[-2], pad_to_panel(shape[-2]) // PANEL_SIZE, BLOCK_FORMATS[kind].bits
-    split = _blocks(shape) * block_scale_bytes(kind)
-    factors = data[:split].view(torch.float16).view(panels, -1, PANEL_SIZE).mT.flatten(0, 1)
-    steps = data[split:].view(NUM_PLANES, panels, -1, bits // NUM_PLANES, PANEL_SIZE, 1, 4)
-    if bits == 4:
-        steps = torch.cat([steps & 15, steps >> 4], -2)
-    codes = steps.permute(1, 4, 2, 3, 0, 5, 6).reshape(len(factors), -1)
-    levels = (codes - 2 ** (bits - 1)).view(torch.int8)
-    return levels[:rows], factors[:rows].unflatten(1, (-1, BLOCK_FORMATS[kind].num_params))
+def unpack_matrix(data: Tensor, shape: Shape, quant_type: str) -> tuple[Tensor, Tensor]:
+    """Return one packed matrix's signed codes and its scales in row order, on `data`'s device."""
+    block_format = BLOCK_FORMATS[quant_type]
+    num_rows = shape[-2]
+    num_panels = _count_panels(shape)
+    codes_start = _count_blocks(shape) * block_scale_bytes(quant_type)
+    scales = data[:codes_start].view(torch.float16).view(num_panels, -1, PANEL_SIZE)
+    scales = scales.mT.flatten(0, 1)
+    steps_per_plane = block_format.bits // NUM_PLANES
+    k_steps = data[codes_start:].view(NUM_PLANES, num_panels, -1, steps_per_plane, PANEL_SIZE, 1, 4)
+    if block_format.bits == 4:
+        k_steps = torch.cat([k_steps & 15, k_steps >> 4], -2)
+    codes = k_steps.permute(1, 4, 2, 3, 0, 5, 6).reshape(len(scales), -1)
+    levels = (codes - block_format.zero_point).view(torch.int8)
+    return levels[:num_rows], scales[:num_rows].unflatten(1, (-1, block_format.num_params))
 
 
-def _blocks(shape: Shape) -> int:
-    """In all the panels of one matrix."""
-    return pad_to_panel(shape[-2]) // PANEL_SIZE * (pad_to_panel(shape[-1]) // BLOCK_SIZE)
+def _count_panels(shape: Shape) -> int:
+    return pad_to_panel(shape[-2]) // PANEL_SIZE
+
+
+def _count_blocks(shape: Shape) -> int:
+    """Return the number of blocks in all the panels of one matrix."""
+    return _count_panels(shape) * (pad_to_panel(shape[-1]) // BLOCK_SIZE)

@@ -1,1 +1,1 @@
-"""The Numba kernels. Only the process that compiles them imports this package."""
+"""The Numba kernels for inference. Only the subprocess that compiles them imports this package."""

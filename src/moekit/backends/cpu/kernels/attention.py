@@ -1,8 +1,10 @@
-"""Causal attention over the paged cache.
+"""Causal attention over the paged KV cache, with an online softmax as in FlashAttention.
 
-Each span of keys gives a query a partial result: its highest score, the sum of its weights,
-and its weighted values. Partials are folded in order of span. A long prompt's tasks fold as
-they go; a small step makes each span a task and `merge` folds them, to the same bits.
+The keys are cut into splits of `KV_SPLIT_SIZE`. Each split gives a query a partial result: its
+highest score, the sum of its unnormalised probabilities, and its weighted sum of values. Partial
+results are merged in the order of their splits. In a long prefill, each task merges as it goes. In
+a small step, each split is a task and `merge_attention` follows, as in Flash-Decoding. Both ways
+give the same bits.
 """
 
 import numpy as np
@@ -53,248 +55,313 @@ from moekit.backends.cpu.layout import (
 )
 from moekit.ops import PAGE_SIZE
 
-SEQUENCE, FIRST_TOKEN, TOKENS, FIRST_SPAN, SPANS, FIRST_PARTIAL = range(NUM_TILE_FIELDS)
-"""A tile's fields."""
+SEQUENCE, FIRST_TOKEN, NUM_TOKENS, FIRST_SPLIT, NUM_SPLITS, FIRST_PARTIAL = range(NUM_TILE_FIELDS)
+"""These index the fields of a tile, which is some tokens of one sequence by some KV splits."""
 
-TOP, TOTAL, UNIT, VALUES = 0, 1, 2, PARTIAL_HEADER
-"""A partial's fields. Its values are int32, and `UNIT` is what one of them is worth."""
+MAX_SCORE, SUM_EXP, VALUE_SCALE, VALUES = 0, 1, 2, PARTIAL_HEADER
+"""These index a partial result, whose values are int32 multiples of `VALUE_SCALE`.
 
-WEIGHT_PEAK, WEIGHT_SUM = np.float32(32767), np.float32(2**19 - KV_SPLIT_SIZE)
+A running result has the same layout, but its values are float32.
+"""
+
+NUM_TILES, IS_SPLIT = range(2)
+"""These index `AttentionWorkspace.plan`."""
+
+MAX_PROB = np.float32(32767)
+MAX_PROB_SUM = np.float32(2**19 - KV_SPLIT_SIZE)
+"""A split's int16 probabilities are scaled within these limits, so that int32 sums cannot wrap."""
 
 
 @kernel_helper
-def oldest_key(h: PagedAttentionState, token: int) -> int:
-    return max(h.positions[token] + 1 - h.window, 0) if h.window else 0
+def first_visible_key(attn: PagedAttentionState, token: int) -> int:
+    return max(attn.positions[token] + 1 - attn.sliding_window, 0) if attn.sliding_window else 0
 
 
 @kernel_helper
-def list_tiles(h: PagedAttentionState, tiles: Int64Ptr, spans_each: int) -> tuple[int, int]:
-    """Cut the step into tiles of tokens and spans. Returns their number and their total rows."""
-    most = max(QUERY_ROWS // h.group, 1)
-    count = rows = 0
-    for sequence in range(h.sequences[0]):
-        first = h.bounds[sequence]
-        while first < h.bounds[sequence + 1]:
-            tokens = min(most, h.bounds[sequence + 1] - first)
-            span, stop = (
-                oldest_key(h, first) // KV_SPLIT_SIZE,
-                h.positions[first + tokens - 1] // KV_SPLIT_SIZE + 1,
-            )
-            while span < stop:
-                tile, spans = tiles[count * NUM_TILE_FIELDS :], min(spans_each, stop - span)
-                tile[SEQUENCE], tile[FIRST_TOKEN], tile[TOKENS] = sequence, first, tokens
-                tile[FIRST_SPAN], tile[SPANS], tile[FIRST_PARTIAL] = span, spans, rows
-                count, rows, span = count + 1, rows + tokens * spans, span + spans
-            first += tokens
-    return count, rows
+def list_tiles(attn: PagedAttentionState, tiles: Int64Ptr, max_splits: int) -> tuple[int, int]:
+    """Cut the step into tiles, and return the numbers of tiles and of (token, split) pairs."""
+    max_tokens = max(QUERY_ROWS // attn.gqa_ratio, 1)
+    num_tiles = num_partials = 0
+    for sequence in range(attn.num_sequences[0]):
+        first_token = attn.cu_seqlens[sequence]
+        while first_token < attn.cu_seqlens[sequence + 1]:
+            num_tokens = min(max_tokens, attn.cu_seqlens[sequence + 1] - first_token)
+            split = first_visible_key(attn, first_token) // KV_SPLIT_SIZE
+            split_stop = attn.positions[first_token + num_tokens - 1] // KV_SPLIT_SIZE + 1
+            while split < split_stop:
+                num_splits = min(max_splits, split_stop - split)
+                tile = tiles[num_tiles * NUM_TILE_FIELDS :]
+                tile[SEQUENCE] = sequence
+                tile[FIRST_TOKEN] = first_token
+                tile[NUM_TOKENS] = num_tokens
+                tile[FIRST_SPLIT] = split
+                tile[NUM_SPLITS] = num_splits
+                tile[FIRST_PARTIAL] = num_partials
+                num_tiles += 1
+                num_partials += num_tokens * num_splits
+                split += num_splits
+            first_token += num_tokens
+    return num_tiles, num_partials
+
+
+@kernel_helper
+def last_position(attn: PagedAttentionState, tile: Int64Ptr) -> int:
+    return attn.positions[tile[FIRST_TOKEN] + tile[NUM_TOKENS] - 1]
 
 
 @kernel_helper
 def shared_partials(
-    h: PagedAttentionState, work: AttentionWorkspace, head: int, tile: Int64Ptr
+    attn: PagedAttentionState, workspace: AttentionWorkspace, kv_head: int, tile: Int64Ptr
 ) -> Float32Ptr:
-    return work.partials[
-        (head * MAX_PARTIAL_ROWS + tile[FIRST_PARTIAL]) * h.group * (VALUES + h.size) :
-    ]
+    """Return where a tile leaves its partial results for `merge_attention`."""
+    first_row = (kv_head * MAX_PARTIAL_ROWS + tile[FIRST_PARTIAL]) * attn.gqa_ratio
+    return workspace.partials[first_row * (VALUES + attn.padded_dim) :]
 
 
 @kernel_helper
 def softmax(
     scores: Float32Ptr,
-    scales: Float32Ptr,
-    scale: np.float32,
+    kv_scales: Float32Ptr,
+    query_scale: np.float32,
     start: int,
     stop: int,
-    weights: Int16Ptr,
+    probs: Int16Ptr,
     partial: Float32Ptr,
 ) -> None:
-    """Turn a query's integer scores into int16 weights, which include the values' scales."""
-    first, last = start // LANES * LANES, (stop - 1) // LANES * LANES
-    highest = splat(LOWEST)
+    """Turn one query's int32 scores for keys `start` to `stop` into int16 probabilities.
+
+    These are not normalised, and they include the values' scales.
+    """
+    first = start // LANES * LANES
+    last = (stop - 1) // LANES * LANES
+    maxima = splat(LOWEST)
     for i in range(first, last + LANES, LANES):
-        values = load(cast_ptr(scores, np.int32), i) * load(scales, i) * scale
+        values = load(cast_ptr(scores, np.int32), i) * load(kv_scales, i) * query_scale
         if i < start or i + LANES > stop:
             values = mask_lanes(values, start - i, stop - i, LOWEST)
         store(scores, i, values)
-        highest = maximum(values, highest)
+        maxima = maximum(values, maxima)
 
-    top = lane_max(highest)
-    total = mass = peak = splat(0.0)
+    max_score = lane_max(maxima)
+    sum_exp = prob_sum = prob_max = splat(0.0)
     for i in range(first, last + LANES, LANES):
-        values = exp2(load(scores, i) - top)
-        total += values
-        values *= load(scales, KV_SPLIT_SIZE + i)
+        values = exp2(load(scores, i) - max_score)
+        sum_exp += values
+        values *= load(kv_scales, KV_SPLIT_SIZE + i)
         store(scores, i, values)
-        mass, peak = mass + values, maximum(values, peak)
+        prob_sum += values
+        prob_max = maximum(values, prob_max)
 
-    unit = max(lane_max(peak) / WEIGHT_PEAK, lane_sum(mass) / WEIGHT_SUM) + SCALE_EPS
-    inverse = np.float32(1) / unit
+    scale = max(lane_max(prob_max) / MAX_PROB, lane_sum(prob_sum) / MAX_PROB_SUM) + SCALE_EPS
+    inv_scale = np.float32(1) / scale
     for i in range(0, KV_SPLIT_SIZE, LANES):
-        store(weights, i, load(scores, i) * inverse if first <= i <= last else splat(0.0))
-    partial[TOP], partial[TOTAL], partial[UNIT] = top, lane_sum(total), unit
+        store(probs, i, load(scores, i) * inv_scale if first <= i <= last else splat(0.0))
+    partial[MAX_SCORE] = max_score
+    partial[SUM_EXP] = lane_sum(sum_exp)
+    partial[VALUE_SCALE] = scale
 
 
 @kernel_helper
-def look_ahead(
-    h: PagedAttentionState, tile: Int64Ptr, head: int, span: int, ahead: Int64Ptr
+def set_prefetch_ptrs(
+    attn: PagedAttentionState, tile: Int64Ptr, kv_head: int, split: int, prefetch_ptrs: Int64Ptr
 ) -> None:
-    """Point the tiles' prefetching at a span: at its pages, or at the quarters of its only one."""
-    first, last = (
-        span * KV_SPLIT_SIZE // PAGE_SIZE,
-        h.positions[tile[FIRST_TOKEN] + tile[TOKENS] - 1] // PAGE_SIZE,
-    )
+    """Make the microkernel prefetch a split's pages, or the quarters of its only page."""
+    first_page = split * KV_SPLIT_SIZE // PAGE_SIZE
+    last_page = last_position(attn, tile) // PAGE_SIZE
     for stream in range(NUM_PLANES):
-        page = get_head_page(h, tile[SEQUENCE], head, min(first + stream, last))
-        ahead[stream] = ptr_to_int(page) + (stream * PAGE_SIZE * h.size if first == last else 0)
+        page = get_head_page(attn, tile[SEQUENCE], kv_head, min(first_page + stream, last_page))
+        offset = stream * PAGE_SIZE * attn.padded_dim if first_page == last_page else 0
+        prefetch_ptrs[stream] = ptr_to_int(page) + offset
         for i in range(0, 2 * PAGE_SIZE, LANES):
-            prefetch(page_scales(h, page)[i:])
+            prefetch(page_scales(attn, page)[i:])
 
 
 @kernel_helper
-def attend_span(
-    a: PagedAttentionArgs,
+def attend_split(
+    args: PagedAttentionArgs,
     tile: Int64Ptr,
-    head: int,
-    span: int,
-    ahead: Int64Ptr,
+    kv_head: int,
+    split: int,
+    prefetch_ptrs: Int64Ptr,
     partials: Float32Ptr,
     scratch: Float32Ptr,
 ) -> None:
-    h, sequence, first, tokens = a.heads, tile[SEQUENCE], tile[FIRST_TOKEN], tile[TOKENS]
-    rows, query = tokens * h.group, (head * h.capacity + first) * h.group
-    scales, scores, queries = scratch, scratch[2 * KV_SPLIT_SIZE :], h.queries[query * h.size :]
-    weights, width = cast_ptr(scores[rows * SCORE_STRIDE :], np.int16), VALUES + h.size
+    """Compute the partial result of each of a tile's queries over one split of the keys."""
+    attn = args.attn
+    dim = attn.padded_dim
+    sequence = tile[SEQUENCE]
+    first_token = tile[FIRST_TOKEN]
+    num_rows = tile[NUM_TOKENS] * attn.gqa_ratio
+    first_query = (kv_head * attn.max_num_tokens + first_token) * attn.gqa_ratio
+    queries = attn.queries[first_query * dim :]
+    partial_size = VALUES + dim
+    kv_scales = scratch
+    scores = scratch[2 * KV_SPLIT_SIZE :]
+    probs = cast_ptr(scores[num_rows * SCORE_STRIDE :], np.int16)
 
-    base, newest = span * KV_SPLIT_SIZE, h.positions[first + tokens - 1]
-    start, stop = (
-        max(oldest_key(h, first) - base, 0) // PAGE_SIZE * PAGE_SIZE,
-        min(newest + 1 - base, KV_SPLIT_SIZE),
-    )
+    # Keys are counted from `base`, which is the split's first position.
+    base = split * KV_SPLIT_SIZE
+    start = max(first_visible_key(attn, first_token) - base, 0) // PAGE_SIZE * PAGE_SIZE
+    stop = min(last_position(attn, tile) + 1 - base, KV_SPLIT_SIZE)
+
+    # scores = queries @ keys.T
     for key in range(start, stop, PAGE_SIZE):
-        page = get_head_page(h, sequence, head, (base + key) // PAGE_SIZE)
+        page = get_head_page(attn, sequence, kv_head, (base + key) // PAGE_SIZE)
         for column in range(0, min(PAGE_SIZE, stop - key), PANEL_SIZE):
-            keys, out = page_keys(page)[column * h.size :], scores[key + column :]
             call_void(
-                a.pairs, keys, h.size // 2, queries, h.size, rows, out, SCORE_STRIDE, 0, ahead
+                args.matmul_int16,
+                page_keys(page)[column * dim :],
+                dim // 2,
+                queries,
+                dim,
+                num_rows,
+                scores[key + column :],
+                SCORE_STRIDE,
+                0,
+                prefetch_ptrs,
             )
-        # What lies past the newest key is another sequence's, and may be NaN.
+        # Whatever lies past the newest key was another sequence's, and may be NaN.
         for i in range(0, PAGE_SIZE, LANES):
-            store(scales, key + i, load(page_scales(h, page), i))
-            written = mask_lanes(load(page_scales(h, page), PAGE_SIZE + i), 0, stop - key - i, 0.0)
-            store(scales, KV_SPLIT_SIZE + key + i, written)
+            store(kv_scales, key + i, load(page_scales(attn, page), i))
+            value_scales = load(page_scales(attn, page), PAGE_SIZE + i)
+            value_scales = mask_lanes(value_scales, 0, stop - key - i, 0.0)
+            store(kv_scales, KV_SPLIT_SIZE + key + i, value_scales)
 
-    for r in range(rows):
-        token, partial = first + r // h.group, partials[r * width :]
-        low, high = (
-            max(oldest_key(h, token) - base, 0),
-            min(h.positions[token] + 1 - base, KV_SPLIT_SIZE),
-        )
-        partial[TOTAL] = 0
+    for row in range(num_rows):
+        token = first_token + row // attn.gqa_ratio
+        partial = partials[row * partial_size :]
+        low = max(first_visible_key(attn, token) - base, 0)
+        high = min(attn.positions[token] + 1 - base, KV_SPLIT_SIZE)
+        partial[SUM_EXP] = 0
         if low < high:
-            scale = h.query_scales[query + r]
-            softmax(
-                scores[r * SCORE_STRIDE :],
-                scales,
-                scale,
-                low,
-                high,
-                weights[r * SCORE_STRIDE :],
-                partial,
+            query_scale = attn.query_scales[first_query + row]
+            offset = row * SCORE_STRIDE
+            softmax(scores[offset:], kv_scales, query_scale, low, high, probs[offset:], partial)
+
+    # partials = probs @ values
+    for key in range(start, stop, PAGE_SIZE):
+        page = get_head_page(attn, sequence, kv_head, (base + key) // PAGE_SIZE)
+        num_k_steps = (min(PAGE_SIZE, stop - key) + 3) // 4 * 2
+        for column in range(0, dim, PANEL_SIZE):
+            call_void(
+                args.matmul_int16,
+                page_values(attn, page)[column * PAGE_SIZE :],
+                num_k_steps,
+                probs[key:],
+                SCORE_STRIDE,
+                num_rows,
+                partials[VALUES + column :],
+                partial_size,
+                key - start,  # Every page after the first accumulates.
+                prefetch_ptrs,
             )
 
-    for key in range(start, stop, PAGE_SIZE):
-        page = get_head_page(h, sequence, head, (base + key) // PAGE_SIZE)
-        steps, x = (min(PAGE_SIZE, stop - key) + 3) // 4 * 2, weights[key:]
-        for column in range(0, h.size, PANEL_SIZE):
-            values, out = page_values(h, page)[column * PAGE_SIZE :], partials[VALUES + column :]
-            call_void(a.pairs, values, steps, x, SCORE_STRIDE, rows, out, width, key - start, ahead)
+
+@kernel_helper
+def reset_results(attn: PagedAttentionState, num_rows: int, results: Float32Ptr) -> None:
+    size = VALUES + attn.padded_dim
+    for i in range(0, num_rows * size, LANES):
+        store(results, i, 0.0)
+    for row in range(num_rows):
+        results[row * size + MAX_SCORE] = LOWEST
 
 
 @kernel_helper
-def reset(h: PagedAttentionState, rows: int, states: Float32Ptr) -> None:
-    width = VALUES + h.size
-    for i in range(0, rows * width, LANES):
-        store(states, i, 0.0)
-    for r in range(rows):
-        states[r * width + TOP] = LOWEST
-
-
-@kernel_helper
-def fold(h: PagedAttentionState, rows: int, partials: Float32Ptr, states: Float32Ptr) -> None:
-    width = VALUES + h.size
-    for r in range(rows):
-        partial, state = partials[r * width :], states[r * width :]
-        if partial[TOTAL] != 0:
-            top = max(state[TOP], partial[TOP])
-            old, new = exp2(state[TOP] - top), exp2(partial[TOP] - top)
-            state[TOP] = top
-            state[TOTAL] = first_lane(old * state[TOTAL] + new * partial[TOTAL])
-            new *= partial[UNIT]
-            for i in range(VALUES, width, LANES):
-                added = load(cast_ptr(partial, np.int32), i) * new
-                store(state, i, multiply_add(load(state, i), old, added))
-
-
-@kernel_helper
-def finish(
-    h: PagedAttentionState, tile: Int64Ptr, head: int, states: Float32Ptr, out: RowBuffer
+def merge_partials(
+    attn: PagedAttentionState, num_rows: int, partials: Float32Ptr, results: Float32Ptr
 ) -> None:
-    for r in range(tile[TOKENS] * h.group):
-        token, state = tile[FIRST_TOKEN] + r // h.group, states[r * (VALUES + h.size) :]
-        target = row_ptr(out, token)[(head * h.group + r % h.group) * h.head_size :]
-        inverse = np.float32(1) / state[TOTAL]
-        for i in range(h.head_size):
-            target[i] = state[VALUES + i] * inverse
-        if head == 0:
+    """Add one split's partial results to the running results, rescaled to a common maximum."""
+    size = VALUES + attn.padded_dim
+    for row in range(num_rows):
+        partial = partials[row * size :]
+        result = results[row * size :]
+        if partial[SUM_EXP] != 0:
+            max_score = max(result[MAX_SCORE], partial[MAX_SCORE])
+            old_scale = exp2(result[MAX_SCORE] - max_score)
+            new_scale = exp2(partial[MAX_SCORE] - max_score)
+            result[MAX_SCORE] = max_score
+            result[SUM_EXP] = first_lane(old_scale * result[SUM_EXP] + new_scale * partial[SUM_EXP])
+            new_scale *= partial[VALUE_SCALE]
+            for i in range(VALUES, size, LANES):
+                added = load(cast_ptr(partial, np.int32), i) * new_scale
+                store(result, i, multiply_add(load(result, i), old_scale, added))
+
+
+@kernel_helper
+def write_output(
+    attn: PagedAttentionState, tile: Int64Ptr, kv_head: int, results: Float32Ptr, out: RowBuffer
+) -> None:
+    """Normalise a tile's running results, and write them to their heads' columns of `out`."""
+    for row in range(tile[NUM_TOKENS] * attn.gqa_ratio):
+        token = tile[FIRST_TOKEN] + row // attn.gqa_ratio
+        head = kv_head * attn.gqa_ratio + row % attn.gqa_ratio
+        result = results[row * (VALUES + attn.padded_dim) :]
+        target = row_ptr(out, token)[head * attn.head_dim :]
+        inv_sum = np.float32(1) / result[SUM_EXP]
+        for i in range(attn.head_dim):
+            target[i] = result[VALUES + i] * inv_sum
+        if kv_head == 0:
             clear_padding(out, token)
 
 
 @kernel_plan
-def plan_paged_attention(a: PagedAttentionArgs) -> int:
-    tiles, rows = list_tiles(a.heads, a.work.tiles, 2**31)
-    split = tiles < rows <= MAX_PARTIAL_ROWS and a.out.live[0] <= QUERY_ROWS
-    if split:
-        tiles, _ = list_tiles(a.heads, a.work.tiles, 1)
-    a.work.state[0], a.work.state[1] = tiles, split
-    return tiles * a.heads.kv_heads
+def plan_paged_attention(args: PagedAttentionArgs) -> int:
+    num_tiles, num_partials = list_tiles(args.attn, args.workspace.tiles, 2**31)
+    is_split = num_tiles < num_partials <= MAX_PARTIAL_ROWS and args.out.num_rows[0] <= QUERY_ROWS
+    if is_split:
+        num_tiles, _ = list_tiles(args.attn, args.workspace.tiles, 1)
+    args.workspace.plan[NUM_TILES] = num_tiles
+    args.workspace.plan[IS_SPLIT] = is_split
+    return num_tiles * args.attn.num_kv_heads
 
 
 @kernel_work
-def paged_attention(a: PagedAttentionArgs, task: int, scratch: Float32Ptr) -> None:
-    h, tiles, split = a.heads, a.work.state[0], a.work.state[1]
-    head, tile = task // tiles, a.work.tiles[task % tiles * NUM_TILE_FIELDS :]
-    following = min(task + 1, tiles * h.kv_heads - 1)
-    next_head, next_tile = following // tiles, a.work.tiles[following % tiles * NUM_TILE_FIELDS :]
-    rows, last = tile[TOKENS] * h.group, tile[FIRST_SPAN] + tile[SPANS] - 1
-    size = rows * (VALUES + h.size)
-    ahead, states = cast_ptr(scratch, np.int64), scratch[LANES:]
-    partials = shared_partials(h, a.work, head, tile) if split else states[size:]
-    reset(h, rows, states)
-    for span in range(tile[FIRST_SPAN], last + 1):
-        if span < last:
-            look_ahead(h, tile, head, span + 1, ahead)
+def paged_attention(args: PagedAttentionArgs, task: int, scratch: Float32Ptr) -> None:
+    """Attend for one tile and one KV head, and prefetch what the next task will read."""
+    attn = args.attn
+    workspace = args.workspace
+    num_tiles = workspace.plan[NUM_TILES]
+    is_split = workspace.plan[IS_SPLIT]
+    kv_head = task // num_tiles
+    tile = workspace.tiles[task % num_tiles * NUM_TILE_FIELDS :]
+    next_task = min(task + 1, num_tiles * attn.num_kv_heads - 1)
+    next_kv_head = next_task // num_tiles
+    next_tile = workspace.tiles[next_task % num_tiles * NUM_TILE_FIELDS :]
+
+    num_rows = tile[NUM_TOKENS] * attn.gqa_ratio
+    last_split = tile[FIRST_SPLIT] + tile[NUM_SPLITS] - 1
+    size = num_rows * (VALUES + attn.padded_dim)
+    prefetch_ptrs = cast_ptr(scratch, np.int64)
+    results = scratch[LANES:]
+    partials = shared_partials(attn, workspace, kv_head, tile) if is_split else results[size:]
+    reset_results(attn, num_rows, results)
+    for split in range(tile[FIRST_SPLIT], last_split + 1):
+        if split < last_split:
+            set_prefetch_ptrs(attn, tile, kv_head, split + 1, prefetch_ptrs)
         else:
-            look_ahead(h, next_tile, next_head, next_tile[FIRST_SPAN], ahead)
-        attend_span(a, tile, head, span, ahead, partials, states[2 * size :])
-        if not split:
-            fold(h, rows, partials, states)
-    if not split:
-        finish(h, tile, head, states, a.out)
+            set_prefetch_ptrs(attn, next_tile, next_kv_head, next_tile[FIRST_SPLIT], prefetch_ptrs)
+        attend_split(args, tile, kv_head, split, prefetch_ptrs, partials, results[2 * size :])
+        if not is_split:
+            merge_partials(attn, num_rows, partials, results)
+    if not is_split:
+        write_output(attn, tile, kv_head, results, args.out)
 
 
 @kernel_plan
-def plan_merge_attention(a: MergeAttentionArgs) -> int:
-    return a.heads.kv_heads if a.work.state[1] else 0
+def plan_merge_attention(args: MergeAttentionArgs) -> int:
+    return args.attn.num_kv_heads if args.workspace.plan[IS_SPLIT] else 0
 
 
 @kernel_work
-def merge_attention(a: MergeAttentionArgs, head: int, states: Float32Ptr) -> None:
-    h, tiles = a.heads, a.work.state[0]
-    for index in range(tiles):
-        tile = a.work.tiles[index * NUM_TILE_FIELDS :]
-        rows = tile[TOKENS] * h.group
-        if tile[FIRST_SPAN] == oldest_key(h, tile[FIRST_TOKEN]) // KV_SPLIT_SIZE:
-            reset(h, rows, states)
-        fold(h, rows, shared_partials(h, a.work, head, tile), states)
-        if tile[FIRST_SPAN] == h.positions[tile[FIRST_TOKEN] + tile[TOKENS] - 1] // KV_SPLIT_SIZE:
-            finish(h, tile, head, states, a.out)
+def merge_attention(args: MergeAttentionArgs, kv_head: int, results: Float32Ptr) -> None:
+    """Merge one KV head's partial results, if each split was a task of its own."""
+    attn = args.attn
+    for index in range(args.workspace.plan[NUM_TILES]):
+        tile = args.workspace.tiles[index * NUM_TILE_FIELDS :]
+        num_rows = tile[NUM_TOKENS] * attn.gqa_ratio
+        if tile[FIRST_SPLIT] == first_visible_key(attn, tile[FIRST_TOKEN]) // KV_SPLIT_SIZE:
+            reset_results(attn, num_rows, results)
+        partials = shared_partials(attn, args.workspace, kv_head, tile)
+        merge_partials(attn, num_rows, partials, results)
+        if tile[FIRST_SPLIT] == last_position(attn, tile) // KV_SPLIT_SIZE:
+            write_output(attn, tile, kv_head, results, args.out)

@@ -1,7 +1,7 @@
-"""Rotating queries and keys, and rounding them and the values to int16.
+"""Applies RoPE, quantises queries, keys and values to int16, and writes the paged KV cache.
 
-Integer products run twice as fast as float32. Each vector has its own scale, so they are about
-as precise as float16 and cannot overflow.
+Matmuls in int16 run twice as fast as in float32. Each vector has its own scale, so they are about
+as precise as float16 and cannot overflow. `PagedAttentionState` describes a page's layout.
 """
 
 import math
@@ -33,18 +33,18 @@ from moekit.backends.cpu.layout import PANEL_SIZE
 from moekit.ops import PAGE_SIZE
 
 SCALE_EPS = np.float32(2.0**-100)
-KEY_NORM = np.float32(32000)
-"""The length of a rounded query or key. Their product is then below 2**31."""
-VALUE_PEAK = np.float32(4095)
-"""The largest rounded value. The weights of a span sum to below 2**19."""
-WRITTEN_TOKENS = 16
+QK_LENGTH = np.float32(32000)
+"""A quantised query or key has this L2 norm, so that their dot product is below 2**31."""
+MAX_VALUE = np.float32(4095)
+"""A quantised value is at most this, and a KV split's probabilities sum to less than 2**19."""
+TOKENS_PER_TASK = 16
 
 
 @kernel_helper
-def get_head_page(h: PagedAttentionState, sequence: int, head: int, index: int) -> BytePtr:
-    """One head's share of the `index`-th page of a sequence."""
-    page = h.pages[h.page_bounds[sequence] + index]
-    return h.cache[page * h.page_bytes + head * h.head_bytes :]
+def get_head_page(attn: PagedAttentionState, sequence: int, kv_head: int, index: int) -> BytePtr:
+    """Return one KV head's part of a sequence's `index`-th page."""
+    page = attn.page_table[attn.page_indptr[sequence] + index]
+    return attn.kv_cache[page * attn.page_bytes + kv_head * attn.head_bytes :]
 
 
 @kernel_helper
@@ -53,89 +53,96 @@ def page_keys(page: BytePtr) -> Int16Ptr:
 
 
 @kernel_helper
-def page_values(h: PagedAttentionState, page: BytePtr) -> Int16Ptr:
-    return cast_ptr(page, np.int16)[PAGE_SIZE * h.size :]
+def page_values(attn: PagedAttentionState, page: BytePtr) -> Int16Ptr:
+    return cast_ptr(page, np.int16)[PAGE_SIZE * attn.padded_dim :]
 
 
 @kernel_helper
-def page_scales(h: PagedAttentionState, page: BytePtr) -> Float32Ptr:
-    """The keys' scales, followed by the values'."""
-    return cast_ptr(page, np.float32)[PAGE_SIZE * h.size :]
+def page_scales(attn: PagedAttentionState, page: BytePtr) -> Float32Ptr:
+    """Return the keys' scales, which the values' scales follow."""
+    return cast_ptr(page, np.float32)[PAGE_SIZE * attn.padded_dim :]
 
 
 @kernel_helper
-def fetch(a: WriteKvCacheArgs, token: int, head: int, out: Float32Ptr) -> None:
-    """Copy a head out of the projection: clipped, padded, and rotated unless it is a value."""
-    h = a.heads
-    source, half = row_ptr(a.qkv, token)[head * h.head_size :], h.head_size // 2
-    for i in range(0, h.head_size, LANES):
-        store(out, i, clamp(load(source, i), a.clip))
-    for i in range(h.head_size, h.size):
+def load_head(args: WriteKvCacheArgs, token: int, head: int, out: Float32Ptr) -> None:
+    """Copy one head of the fused QKV, clipped and padded. Queries and keys also get RoPE."""
+    attn = args.attn
+    source = row_ptr(args.qkv, token)[head * attn.head_dim :]
+    for i in range(0, attn.head_dim, LANES):
+        store(out, i, clamp(load(source, i), args.clip_qkv))
+    for i in range(attn.head_dim, attn.padded_dim):
         out[i] = 0
-    if head < h.kv_heads * (h.group + 1):
-        cos, sin = row_ptr(a.rotations, token), row_ptr(a.rotations, token)[half:]
+    if head < attn.num_kv_heads * (attn.gqa_ratio + 1):
+        half = attn.head_dim // 2
+        cos = row_ptr(args.cos_sin, token)
+        sin = cos[half:]
         for i in range(half):
             x, y = out[i], out[half + i]
             out[i], out[half + i] = x * cos[i] - y * sin[i], y * cos[i] + x * sin[i]
 
 
 @kernel_helper
-def round_to(x: Float32Ptr, size: int, scale: np.float32, out: Int16Ptr) -> np.float32:
-    inverse = np.float32(1) / (scale + SCALE_EPS)
+def quantize_int16(x: Float32Ptr, size: int, scale: np.float32, out: Int16Ptr) -> np.float32:
+    inv_scale = np.float32(1) / (scale + SCALE_EPS)
     for i in range(0, size, LANES):
-        store(out, i, load(x, i) * inverse)
+        store(out, i, load(x, i) * inv_scale)
     return scale
 
 
 @kernel_helper
-def round_key(x: Float32Ptr, size: int, out: Int16Ptr) -> np.float32:
-    return round_to(x, size, np.float32(math.sqrt(sum_of_squares(x, size))) / KEY_NORM, out)
+def quantize_by_norm(x: Float32Ptr, size: int, out: Int16Ptr) -> np.float32:
+    """Quantise a query or a key, and return its scale."""
+    return quantize_int16(x, size, np.float32(math.sqrt(sum_of_squares(x, size))) / QK_LENGTH, out)
 
 
 @kernel_helper
-def round_value(x: Float32Ptr, size: int, out: Int16Ptr) -> np.float32:
-    peak = splat(0.0)
+def quantize_by_absmax(x: Float32Ptr, size: int, out: Int16Ptr) -> np.float32:
+    """Quantise a value, and return its scale."""
+    absmax = splat(0.0)
     for i in range(0, size, LANES):
-        peak = maximum(maximum(load(x, i), load(x, i) * -1.0), peak)
-    return round_to(x, size, lane_max(peak) / VALUE_PEAK, out)
+        absmax = maximum(maximum(load(x, i), load(x, i) * -1.0), absmax)
+    return quantize_int16(x, size, lane_max(absmax) / MAX_VALUE, out)
 
 
 @kernel_plan
-def plan_write_kv_cache(a: WriteKvCacheArgs) -> int:
-    return ceil_div(a.qkv.live[0], WRITTEN_TOKENS) * a.heads.kv_heads
+def plan_write_kv_cache(args: WriteKvCacheArgs) -> int:
+    return ceil_div(args.qkv.num_rows[0], TOKENS_PER_TASK) * args.attn.num_kv_heads
 
 
 @kernel_work
-def write_kv_cache(a: WriteKvCacheArgs, task: int, scratch: Float32Ptr) -> None:
-    h = a.heads
-    first, head = task // h.kv_heads * WRITTEN_TOKENS, task % h.kv_heads
-    floats, rounded = scratch, cast_ptr(scratch[h.size :], np.int16)
+def write_kv_cache(args: WriteKvCacheArgs, task: int, scratch: Float32Ptr) -> None:
+    """Store a few tokens' keys and values for one KV head, and quantise its queries."""
+    attn = args.attn
+    dim = attn.padded_dim
+    first_token = task // attn.num_kv_heads * TOKENS_PER_TASK
+    kv_head = task % attn.num_kv_heads
+    num_heads = attn.num_kv_heads * attn.gqa_ratio
+    floats = scratch
+    quantized = cast_ptr(scratch[dim:], np.int16)
     sequence = 0
-    for token in range(first, min(first + WRITTEN_TOKENS, a.qkv.live[0])):
-        for member in range(h.group):
-            fetch(a, token, head * h.group + member, floats)
-            query = (head * h.capacity + token) * h.group + member
-            scale = round_key(floats, h.size, h.queries[query * h.size :])
-            h.query_scales[query] = scale * a.scale * LOG2_E
+    for token in range(first_token, min(first_token + TOKENS_PER_TASK, args.qkv.num_rows[0])):
+        for member in range(attn.gqa_ratio):
+            load_head(args, token, kv_head * attn.gqa_ratio + member, floats)
+            query = (kv_head * attn.max_num_tokens + token) * attn.gqa_ratio + member
+            scale = quantize_by_norm(floats, dim, attn.queries[query * dim :])
+            attn.query_scales[query] = scale * args.scale * LOG2_E
 
-        while h.bounds[sequence + 1] <= token:
+        while attn.cu_seqlens[sequence + 1] <= token:
             sequence += 1
-        page = get_head_page(h, sequence, head, h.positions[token] // PAGE_SIZE)
-        slot = h.positions[token] % PAGE_SIZE
+        page = get_head_page(attn, sequence, kv_head, attn.positions[token] // PAGE_SIZE)
+        offset = attn.positions[token] % PAGE_SIZE
 
-        fetch(a, token, h.kv_heads * h.group + head, floats)
-        page_scales(h, page)[slot] = round_key(floats, h.size, rounded)
-        keys = cast_ptr(page, np.int32)[
-            slot // PANEL_SIZE * PANEL_SIZE * h.size // 2 + slot % PANEL_SIZE :
-        ]
-        for pair in range(h.size // 2):
-            keys[pair * PANEL_SIZE] = cast_ptr(rounded, np.int32)[pair]
+        load_head(args, token, num_heads + kv_head, floats)
+        page_scales(attn, page)[offset] = quantize_by_norm(floats, dim, quantized)
+        first_pair = offset // PANEL_SIZE * PANEL_SIZE * dim // 2 + offset % PANEL_SIZE
+        keys = cast_ptr(page, np.int32)[first_pair:]
+        for pair in range(dim // 2):
+            keys[pair * PANEL_SIZE] = cast_ptr(quantized, np.int32)[pair]
 
-        fetch(a, token, h.kv_heads * (h.group + 1) + head, floats)
-        page_scales(h, page)[PAGE_SIZE + slot] = round_value(floats, h.size, rounded)
-        for column in range(0, h.size, PANEL_SIZE):
-            values = page_values(h, page)[
-                column * PAGE_SIZE + slot // 2 * 2 * PANEL_SIZE + slot % 2 :
-            ]
+        load_head(args, token, num_heads + attn.num_kv_heads + kv_head, floats)
+        page_scales(attn, page)[PAGE_SIZE + offset] = quantize_by_absmax(floats, dim, quantized)
+        for column in range(0, dim, PANEL_SIZE):
+            first_value = column * PAGE_SIZE + offset // 2 * 2 * PANEL_SIZE + offset % 2
+            values = page_values(attn, page)[first_value:]
             for i in range(PANEL_SIZE):
-                values[2 * i] = rounded[column + i]
+                values[2 * i] = quantized[column + i]

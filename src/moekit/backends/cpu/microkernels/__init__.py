@@ -1,4 +1,4 @@
-"""Register tiles: the innermost loops, emitted as LLVM IR for one instruction set."""
+"""The microkernels: the innermost loops, generated as LLVM IR for each instruction set."""
 
 from llvmlite import binding, ir
 
@@ -8,11 +8,11 @@ from moekit.backends.cpu.microkernels.quantize import emit_quantize
 from moekit.quant.formats import BLOCK_FORMATS
 
 
-def build_microkernel_module(form: InstructionSet) -> binding.ModuleRef:
+def build_microkernel_module(isa: InstructionSet) -> binding.ModuleRef:
     module = ir.Module()
-    for bits in (4, 8):
-        emit_quantize(module, form, bits)
-    for kind in BLOCK_FORMATS:
-        emit_matmul(module, form, kind)
-    emit_int16_matmul(module, form)
+    for weight_bits in (4, 8):
+        emit_quantize(module, isa, weight_bits)
+    for quant_type in BLOCK_FORMATS:
+        emit_matmul(module, isa, quant_type)
+    emit_int16_matmul(module, isa)
     return binding.parse_assembly(str(module))

@@ -1,4 +1,4 @@
-"""Just enough on top of llvmlite's builder to write tiles as Python loops."""
+"""Extends llvmlite's IR builder, so that a microkernel can be written as Python loops."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,9 +10,12 @@ F32 = ir.FloatType()
 POINTER = ir.PointerType()
 Vector = ir.VectorType
 
+PREFETCH_FLAGS = I32(0), I32(3), I32(1)
+"""These ask `llvm.prefetch` for a read, with the highest locality, into the data cache."""
 
-def splat_constant(kind: ir.VectorType, value: float) -> ir.Constant:
-    return kind([value] * kind.count)
+
+def splat_constant(vector_type: ir.VectorType, value: float) -> ir.Constant:
+    return vector_type([value] * vector_type.count)
 
 
 class IrEmitter(ir.IRBuilder):
@@ -25,16 +28,18 @@ class IrEmitter(ir.IRBuilder):
         self.arguments = function.args
 
     def at(self, base: ir.Value, offset: ir.Value | int, times: ir.Value | int = 1) -> ir.Value:
+        """Return the address that is `offset * times` bytes after `base`."""
         offset, times = (I64(n) if isinstance(n, int) else n for n in (offset, times))
         return self.gep(base, [self.mul(offset, times)], source_etype=I8)
 
-    def read(self, kind: ir.Type, base: ir.Value, offset: int = 0) -> ir.Value:
-        return self.load(self.at(base, offset), typ=kind, align=1)
+    def read(self, value_type: ir.Type, base: ir.Value, offset: int = 0) -> ir.Value:
+        return self.load(self.at(base, offset), typ=value_type, align=1)
 
     def write(self, value: ir.Value, base: ir.Value, offset: int = 0) -> None:
         self.store(value, self.at(base, offset), align=1)
 
     def variable(self, initial: ir.Value) -> ir.Value:
+        """Return a mutable stack slot, which LLVM promotes to a register if it can."""
         with self.goto_entry_block():
             self.position_at_start(self.block)
             cell = self.alloca(initial.type)
@@ -53,7 +58,7 @@ class IrEmitter(ir.IRBuilder):
         return self.shuffle_lanes(single, [0] * lanes)
 
     def bitcast_lanes(self, vector: ir.Value, element: ir.IntType) -> ir.Value:
-        """The same bits as lanes of another width."""
+        """Reinterpret a vector's bits as lanes of another integer type."""
         bits = vector.type.count * vector.type.element.width
         return self.bitcast(vector, Vector(element, bits // element.width))
 
@@ -65,44 +70,45 @@ class IrEmitter(ir.IRBuilder):
         return self.intrinsic(name, I32, vector)
 
     def prefetch(self, base: ir.Value, offset: int) -> None:
-        read, keep, data = I32(0), I32(3), I32(1)
-        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.at(base, offset), read, keep, data)
+        address = self.at(base, offset)
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), address, *PREFETCH_FLAGS)
 
     def compiler_barrier(self, *pointers: ir.Value) -> None:
-        """Tell LLVM that this memory, and any exposed before, may be read or changed here."""
+        """Tell LLVM that this memory, and any passed before, may be read or changed here."""
         signature = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in pointers])
         self.asm(signature, "", "r," * len(pointers) + "~{memory}", pointers, True)
 
     def sum_lanes(self, vector: ir.Value, *distances: int) -> ir.Value:
-        """For each distance, add to every lane the one whose index differs by it."""
+        """For each distance, add to every lane the one whose index is its own XOR that distance."""
         add = self.add if isinstance(vector.type.element, ir.IntType) else self.fadd
         for distance in distances:
-            vector = add(
-                vector, self.shuffle_lanes(vector, [i ^ distance for i in range(vector.type.count)])
-            )
+            partners = [lane ^ distance for lane in range(vector.type.count)]
+            vector = add(vector, self.shuffle_lanes(vector, partners))
         return vector
 
     @contextmanager
     def loop(self, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
-        """`for index in range(0, stop, step)`, where `stop` is positive."""
-        before, body = self.block, self.append_basic_block()
+        """Emit `for index in range(0, stop, step)`. `stop` must be positive."""
+        before = self.block
+        body = self.append_basic_block()
         self.branch(body)
         self.position_at_end(body)
         index = self.phi(I64)
         index.add_incoming(I64(0), before)
         yield index
-        following = self.add(index, I64(step))
-        index.add_incoming(following, self.block)
+        next_index = self.add(index, I64(step))
+        index.add_incoming(next_index, self.block)
         after = self.append_basic_block()
-        self.cbranch(self.icmp_signed("<", following, stop), body, after)
+        self.cbranch(self.icmp_signed("<", next_index, stop), body, after)
         self.position_at_end(after)
 
     def loop_row_tiles(
-        self, count: ir.Value, most: int, tile: Callable[[ir.Value, int], None]
+        self, num_rows: ir.Value, max_height: int, emit_tile: Callable[[ir.Value, int], None]
     ) -> None:
-        """Cover `count` rows with `tile(first, rows)`, unrolled for each height up to `most`."""
-        with self.loop(count, most) as first:
-            height = self.intrinsic("llvm.smin.i64", I64, self.sub(count, first), I64(most))
-            for rows in range(1, most + 1):
-                with self.if_then(self.icmp_signed("==", height, I64(rows))):
-                    tile(first, rows)
+        """Cover the rows with `emit_tile(first_row, height)`, specialised for each height."""
+        with self.loop(num_rows, max_height) as first_row:
+            rows_left = self.sub(num_rows, first_row)
+            tile_rows = self.intrinsic("llvm.smin.i64", I64, rows_left, I64(max_height))
+            for height in range(1, max_height + 1):
+                with self.if_then(self.icmp_signed("==", tile_rows, I64(height))):
+                    emit_tile(first_row, height)

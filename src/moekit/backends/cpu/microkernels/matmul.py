@@ -1,6 +1,6 @@
-"""The two matrix products: blocks of weights by activations, and attention's int16 pairs.
+"""The matmul microkernels: quantised weights by int8 activations, and int16 for attention.
 
-A row's arithmetic is the same in a tile of any height.
+A row's arithmetic is the same in a tile of any height, so the results are batch-invariant.
 """
 
 from itertools import product
@@ -11,6 +11,7 @@ from moekit.backends.cpu.layout import (
     ACT_BLOCK_BYTES,
     CACHE_LINE,
     K_STEP_BYTES,
+    K_STEPS_PER_BLOCK,
     NUM_PLANES,
     PANEL_SIZE,
     SCALE_BYTES,
@@ -34,160 +35,187 @@ from moekit.backends.cpu.microkernels.isa import InstructionSet
 from moekit.quant.formats import BLOCK_FORMATS
 
 PREFETCH_DISTANCE = 256
-STEPS = 8
 
 
-def emit_matmul(module: ir.Module, form: InstructionSet, kind: str) -> None:
-    """`multiply(scales, codes, plane_stride, x, order, count, blocks, out, stride)`
+def emit_matmul(module: ir.Module, isa: InstructionSet, quant_type: str) -> None:
+    """Emit `matmul_<quant_type>`, which multiplies rows of int8 activations by one packed panel.
 
-    Sets `out[r * stride:][:PANEL] = panel @ x[order[r]]` for each `r` below `count`.
+    It sets `out[row * stride :][:PANEL_SIZE] = panel @ x[input_rows[row]]` for `num_rows` rows.
     """
     parameters = POINTER, POINTER, I64, POINTER, POINTER, I64, I64, POINTER, I64
-    e = IrEmitter(module, f"multiply_{kind}", *parameters)
-    scales, codes, plane_stride, x, order, count, blocks, out, stride = e.arguments
-    floats, columns = Vector(F32, form.lanes), range(0, PANEL_SIZE, form.lanes)
+    builder = IrEmitter(module, f"matmul_{quant_type}", *parameters)
+    scales, codes, plane_stride, x, input_rows, num_rows, num_blocks, out, stride = (
+        builder.arguments
+    )
+    floats = Vector(F32, isa.lanes)
+    halves = Vector(I16, isa.lanes)
+    columns = range(0, PANEL_SIZE, isa.lanes)
+    scale_bytes = block_scale_bytes(quant_type)
+    plane_bytes = block_plane_bytes(quant_type)
 
-    def prefetch(
-        first: ir.Value, rows: int, block_scales: ir.Value, planes: list[ir.Value]
+    def emit_prefetch(
+        first_row: ir.Value, height: int, block_scales: ir.Value, planes: list[ir.Value]
     ) -> None:
-        """A short tile waits on memory. A tall one has time to fetch a plane of the next panel."""
+        """A short tile waits on memory. A full one has time to fetch a plane of the next panel."""
         distance = PREFETCH_DISTANCE
-        if rows == form.tile_rows:
-            turn = e.urem(e.udiv(first, I64(rows)), I64(NUM_PLANES))
-            planes = [e.at(e.at(planes[0], blocks, block_plane_bytes(kind)), plane_stride, turn)]
-            block_scales, distance = e.at(block_scales, blocks, block_scale_bytes(kind)), 0
-        for line in range(0, block_scale_bytes(kind), CACHE_LINE):
-            e.prefetch(block_scales, distance + line)
-        for line, plane in product(range(0, block_plane_bytes(kind), CACHE_LINE), planes):
-            e.prefetch(plane, distance + line)
+        if height == isa.tile_rows:
+            plane_index = builder.urem(builder.udiv(first_row, I64(height)), I64(NUM_PLANES))
+            next_panel = builder.at(planes[0], num_blocks, plane_bytes)
+            planes = [builder.at(next_panel, plane_stride, plane_index)]
+            block_scales = builder.at(block_scales, num_blocks, scale_bytes)
+            distance = 0
+        for line in range(0, scale_bytes, CACHE_LINE):
+            builder.prefetch(block_scales, distance + line)
+        for line, plane in product(range(0, plane_bytes, CACHE_LINE), planes):
+            builder.prefetch(plane, distance + line)
 
-    def tile(first: ir.Value, rows: int) -> None:
-        sources = [e.read(I64, e.at(order, first, 8), 8 * r) for r in range(rows)]
-        starts = [e.at(x, e.mul(source, blocks), ACT_BLOCK_BYTES) for source in sources]
-        outputs = [e.at(out, e.mul(e.add(first, I64(r)), stride), 4) for r in range(rows)]
+    def emit_tile(first_row: ir.Value, height: int) -> None:
+        rows = range(height)
+        sources = [builder.read(I64, builder.at(input_rows, first_row, 8), 8 * row) for row in rows]
+        row_starts = [
+            builder.at(x, builder.mul(source, num_blocks), ACT_BLOCK_BYTES) for source in sources
+        ]
+        outputs = [
+            builder.at(out, builder.mul(builder.add(first_row, I64(row)), stride), 4)
+            for row in rows
+        ]
         for output, line in product(outputs, range(0, 4 * PANEL_SIZE, CACHE_LINE)):
-            e.prefetch(output, line)
-        sums = {cell: e.variable(floats(None)) for cell in product(range(rows), columns)}
-        # Where the sums cannot stay in registers, LLVM would spill the dot products instead.
-        crowded = len(sums) > form.num_accumulators
-        for total in sums.values() if crowded else ():
-            e.compiler_barrier(total)
-        with e.loop(blocks) as block:
-            block_scales = e.at(scales, block, block_scale_bytes(kind))
-            block_codes = e.at(codes, block, block_plane_bytes(kind))
-            planes = [e.at(block_codes, plane_stride, plane) for plane in range(NUM_PLANES)]
-            inputs = [e.at(start, block, ACT_BLOCK_BYTES) for start in starts]
-            prefetch(first, rows, block_scales, planes)
-            for group in _column_groups(form, rows):
-                if crowded:
-                    e.compiler_barrier()
-                dots = _block_dots(e, form, kind, planes, inputs, group)
-                for c in group:
-                    scale, *minima = (
-                        form.half_to_float(
-                            e, e.read(Vector(I16, form.lanes), block_scales, at + 2 * c)
-                        )
-                        for at in range(0, block_scale_bytes(kind), SCALE_BYTES)
+            builder.prefetch(output, line)
+        sums = {cell: builder.variable(floats(None)) for cell in product(rows, columns)}
+        # Sums that cannot fit in registers are kept in memory, or LLVM would spill the dots.
+        sums_in_memory = len(sums) > isa.num_accumulators
+        if sums_in_memory:
+            for total in sums.values():
+                builder.compiler_barrier(total)
+
+        with builder.loop(num_blocks) as block:
+            block_scales = builder.at(scales, block, scale_bytes)
+            block_codes = builder.at(codes, block, plane_bytes)
+            planes = [builder.at(block_codes, plane_stride, plane) for plane in range(NUM_PLANES)]
+            x_blocks = [builder.at(start, block, ACT_BLOCK_BYTES) for start in row_starts]
+            emit_prefetch(first_row, height, block_scales, planes)
+            for group in _get_column_groups(isa, height):
+                if sums_in_memory:
+                    builder.compiler_barrier()
+                dots = _emit_block_dots(builder, isa, quant_type, planes, x_blocks, group)
+                for col in group:
+                    scale, *mins = (
+                        isa.half_to_float(builder, builder.read(halves, block_scales, at + 2 * col))
+                        for at in range(0, scale_bytes, SCALE_BYTES)
                     )
-                    for r, row in enumerate(inputs):
-                        row_scale = e.splat(e.read(F32, row, SCALE_OFFSET), form.lanes)
-                        terms = e.sitofp(dots[r, c], floats), e.fmul(scale, row_scale)
-                        total = e.multiply_add(*terms, e.load(sums[r, c]))
-                        for minimum in minima:
-                            row_sum = e.splat(e.read(F32, row, SUM_OFFSET), form.lanes)
-                            total = e.multiply_add(minimum, row_sum, total)
-                        e.store(total, sums[r, c])
-        for (r, c), total in sums.items():
-            e.write(e.load(total), outputs[r], 4 * c)
+                    for row, x_block in enumerate(x_blocks):
+                        x_scale = builder.splat(builder.read(F32, x_block, SCALE_OFFSET), isa.lanes)
+                        total = builder.multiply_add(
+                            builder.sitofp(dots[row, col], floats),
+                            builder.fmul(scale, x_scale),
+                            builder.load(sums[row, col]),
+                        )
+                        for minimum in mins:
+                            x_sum = builder.splat(builder.read(F32, x_block, SUM_OFFSET), isa.lanes)
+                            total = builder.multiply_add(minimum, x_sum, total)
+                        builder.store(total, sums[row, col])
+        for (row, col), total in sums.items():
+            builder.write(builder.load(total), outputs[row], 4 * col)
 
-    e.loop_row_tiles(count, form.tile_rows, tile)
-    e.ret_void()
+    builder.loop_row_tiles(num_rows, isa.tile_rows, emit_tile)
+    builder.ret_void()
 
 
-def _block_dots(
-    e: IrEmitter,
-    form: InstructionSet,
-    kind: str,
+def _emit_block_dots(
+    builder: IrEmitter,
+    isa: InstructionSet,
+    quant_type: str,
     planes: list[ir.Value],
-    inputs: list[ir.Value],
+    x_blocks: list[ir.Value],
     columns: range,
 ) -> dict[tuple[int, int], ir.Value]:
-    """The int32 dot products over one block, by row and first column of a vector."""
-    words, bits = Vector(I32, form.lanes), BLOCK_FORMATS[kind].bits
+    """Return vectors of int32 dot products over one block, by row and first column."""
+    words = Vector(I32, isa.lanes)
+    bits = BLOCK_FORMATS[quant_type].bits
+    has_min = BLOCK_FORMATS[quant_type].has_min
 
-    def load(step: int, column: int) -> ir.Value:
-        turn, plane = divmod(step * bits // 8, NUM_PLANES)
-        packed = e.read(words, planes[plane], K_STEP_BYTES * turn + 4 * column)
+    def load_weights(k_step: int, col: int) -> ir.Value:
+        index, plane = divmod(k_step * bits // 8, NUM_PLANES)
+        packed = builder.read(words, planes[plane], K_STEP_BYTES * index + 4 * col)
         if bits == 4:
-            shifted = e.lshr(packed, splat_constant(words, 4 * (step % 2)))
-            packed = e.and_(shifted, splat_constant(words, 0x0F0F0F0F))
-        return form.prepare_weights(e, packed, bits)
+            shifted = builder.lshr(packed, splat_constant(words, 4 * (k_step % 2)))
+            packed = builder.and_(shifted, splat_constant(words, 0x0F0F0F0F))
+        return isa.prepare_weights(builder, packed, bits)
 
-    dots = dict.fromkeys(product(range(len(inputs)), columns), words(None))
-    for run, first in enumerate(range(0, STEPS, form.accum_steps(bits))):
-        starts = [
-            e.splat(e.read(I32, row, ZERO_POINT_OFFSET + 4 * run), form.lanes) for row in inputs
+    dots = dict.fromkeys(product(range(len(x_blocks)), columns), words(None))
+    for run, first_step in enumerate(range(0, K_STEPS_PER_BLOCK, isa.accum_steps(bits))):
+        zero_point_terms = [
+            builder.splat(builder.read(I32, x_block, ZERO_POINT_OFFSET + 4 * run), isa.lanes)
+            for x_block in x_blocks
         ]
-        # Codes that count up from a minimum have no zero point to cancel.
+        # Codes that count up from a min have no zero point to cancel.
         totals = {
-            (r, c): words(None) if BLOCK_FORMATS[kind].has_min else starts[r] for r, c in dots
+            (row, col): words(None) if has_min else zero_point_terms[row] for row, col in dots
         }
-        for step in range(first, first + form.accum_steps(bits)):
-            operands = {c: load(step, c) for c in columns}
-            for r, row in enumerate(inputs):
-                four = e.splat(e.read(I32, row, 4 * step), form.lanes)
-                for c in columns:
-                    totals[r, c] = form.dot(e, totals[r, c], operands[c], four)
-        dots = {cell: e.add(dots[cell], form.sum_to_int32(e, totals[cell])) for cell in dots}
+        for k_step in range(first_step, first_step + isa.accum_steps(bits)):
+            weights = {col: load_weights(k_step, col) for col in columns}
+            for row, x_block in enumerate(x_blocks):
+                values = builder.splat(builder.read(I32, x_block, 4 * k_step), isa.lanes)
+                for col in columns:
+                    totals[row, col] = isa.dot(builder, totals[row, col], weights[col], values)
+        dots = {
+            cell: builder.add(dots[cell], isa.sum_to_int32(builder, totals[cell])) for cell in dots
+        }
     return dots
 
 
-def emit_int16_matmul(module: ir.Module, form: InstructionSet) -> None:
-    """`pairs(panel, steps, x, x_stride, count, out, stride, keep, ahead)`
+def emit_int16_matmul(module: ir.Module, isa: InstructionSet) -> None:
+    """Emit `matmul_int16`, which multiplies rows by one panel of the KV cache's keys or values.
 
-    Sets `out[r * stride:][:PANEL] = panel @ x[r * x_stride:][:2 * steps]` in integers, on top of
-    what `out` holds if `keep` is not zero. `steps` is even. Meanwhile it prefetches as many bytes
-    as the panel has, from the `PLANES` addresses in `ahead`, and moves those on.
+    It sets `out[row * stride :][:PANEL_SIZE] = panel @ x[row * x_stride :][: 2 * num_k_steps]` in
+    int32, or adds to `out` if `accumulate` is not zero. `num_k_steps` must be even. Meanwhile, it
+    prefetches as many bytes as the panel has from the `NUM_PLANES` addresses in `prefetch_ptrs`,
+    and advances them.
     """
-    e = IrEmitter(module, "pairs", POINTER, I64, POINTER, I64, I64, POINTER, I64, I64, POINTER)
-    panel, steps, x, x_stride, count, out, stride, keep, ahead = e.arguments
-    words, shorts = Vector(I32, form.lanes), Vector(I16, 2 * form.lanes)
-    keep = e.icmp_signed("!=", keep, I64(0))
-    streams = [e.read(POINTER, ahead, 8 * stream) for stream in range(NUM_PLANES)]
+    parameters = POINTER, I64, POINTER, I64, I64, POINTER, I64, I64, POINTER
+    builder = IrEmitter(module, "matmul_int16", *parameters)
+    panel, num_k_steps, x, x_stride, num_rows, out, stride, accumulate, prefetch_ptrs = (
+        builder.arguments
+    )
+    words = Vector(I32, isa.lanes)
+    shorts = Vector(I16, 2 * isa.lanes)
+    accumulate = builder.icmp_signed("!=", accumulate, I64(0))
+    streams = [builder.read(POINTER, prefetch_ptrs, 8 * stream) for stream in range(NUM_PLANES)]
+    stream_step_bytes = K_STEP_BYTES // NUM_PLANES
 
-    def tile(first: ir.Value, rows: int) -> None:
-        places = [e.add(first, I64(r)) for r in range(rows)]
-        inputs = [e.at(x, e.mul(place, x_stride), 2) for place in places]
-        outputs = [e.at(out, e.mul(place, stride), 4) for place in places]
-        groups = _column_groups(form, rows)
-        for index, group in enumerate(groups):
-            sums = {cell: e.variable(words(None)) for cell in product(range(rows), group)}
-            with e.if_then(keep):
-                for (r, c), total in sums.items():
-                    e.store(e.read(words, outputs[r], 4 * c), total)
-            with e.loop(steps, 2) as even:
-                for stream in streams[index :: len(groups)]:
-                    e.prefetch(e.at(stream, even, K_STEP_BYTES // NUM_PLANES), 0)
-                for step in (even, e.add(even, I64(1))):
-                    line = e.at(panel, step, K_STEP_BYTES)
-                    operands = {c: e.read(shorts, line, 4 * c) for c in group}
-                    for r, row in enumerate(inputs):
-                        two = e.bitcast_lanes(
-                            e.splat(e.read(I32, e.at(row, step, 4)), form.lanes), I16
-                        )
-                        for c in group:
-                            total = form.pair_dot(e, e.load(sums[r, c]), operands[c], two)
-                            e.store(total, sums[r, c])
-            for (r, c), total in sums.items():
-                e.write(e.load(total), outputs[r], 4 * c)
+    def emit_tile(first_row: ir.Value, height: int) -> None:
+        indices = [builder.add(first_row, I64(row)) for row in range(height)]
+        inputs = [builder.at(x, builder.mul(index, x_stride), 2) for index in indices]
+        outputs = [builder.at(out, builder.mul(index, stride), 4) for index in indices]
+        groups = _get_column_groups(isa, height)
+        for group_index, group in enumerate(groups):
+            sums = {cell: builder.variable(words(None)) for cell in product(range(height), group)}
+            with builder.if_then(accumulate):
+                for (row, col), total in sums.items():
+                    builder.store(builder.read(words, outputs[row], 4 * col), total)
+            with builder.loop(num_k_steps, 2) as even_step:
+                for stream in streams[group_index :: len(groups)]:
+                    builder.prefetch(builder.at(stream, even_step, stream_step_bytes), 0)
+                for k_step in (even_step, builder.add(even_step, I64(1))):
+                    line = builder.at(panel, k_step, K_STEP_BYTES)
+                    operands = {col: builder.read(shorts, line, 4 * col) for col in group}
+                    for row, x_row in enumerate(inputs):
+                        pair = builder.read(I32, builder.at(x_row, k_step, 4))
+                        pairs = builder.bitcast_lanes(builder.splat(pair, isa.lanes), I16)
+                        for col in group:
+                            total = builder.load(sums[row, col])
+                            total = isa.pair_dot(builder, total, operands[col], pairs)
+                            builder.store(total, sums[row, col])
+            for (row, col), total in sums.items():
+                builder.write(builder.load(total), outputs[row], 4 * col)
 
-    e.loop_row_tiles(count, form.tile_rows, tile)
+    builder.loop_row_tiles(num_rows, isa.tile_rows, emit_tile)
     for index, stream in enumerate(streams):
-        e.write(e.at(stream, steps, K_STEP_BYTES // NUM_PLANES), ahead, 8 * index)
-    e.ret_void()
+        builder.write(builder.at(stream, num_k_steps, stream_step_bytes), prefetch_ptrs, 8 * index)
+    builder.ret_void()
 
 
-def _column_groups(form: InstructionSet, rows: int) -> list[range]:
-    """A panel's columns, cut into as many vectors as the registers hold at this height."""
-    width = form.lanes * form.num_column_vectors(rows)
-    return [range(first, first + width, form.lanes) for first in range(0, PANEL_SIZE, width)]
+def _get_column_groups(isa: InstructionSet, height: int) -> list[range]:
+    """Cut a panel's columns into groups of as many vectors as the registers hold at this height."""
+    width = isa.lanes * isa.num_column_vectors(height)
+    return [range(first, first + width, isa.lanes) for first in range(0, PANEL_SIZE, width)]

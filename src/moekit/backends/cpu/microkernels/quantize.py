@@ -1,4 +1,4 @@
-"""Rounding activations to blocks of int8, on the fly.
+"""The microkernel for dynamic quantisation of activations to blocks of int8.
 
 AVX2 adds products of bytes in 16 bits. A block's scale is therefore the smallest that keeps
 its values within 127 and, against 8-bit weights, also rules out overflow:
@@ -6,7 +6,7 @@ its values within 127 and, against 8-bit weights, also rules out overflow:
 - neighbours sum to at most 128, since `255 * 128` is the most that a pair may reach;
 - the magnitudes that meet in one lane during a run sum to at most 255 (`128 * 255 < 2**15`).
 
-Every instruction set rounds this way, so that all give the same logits.
+Every instruction set quantises this way, so that all give the same logits.
 """
 
 from llvmlite import ir
@@ -28,47 +28,52 @@ from moekit.backends.cpu.microkernels.emitter import (
     Vector,
     splat_constant,
 )
-from moekit.backends.cpu.microkernels.isa import INT16_ACCUM_STEPS, InstructionSet
+from moekit.backends.cpu.microkernels.isa import INT16_ACCUM_STEPS, InstructionSet, sum_over_runs
 from moekit.quant import BLOCK_SIZE
 
 
-def emit_quantize(module: ir.Module, form: InstructionSet, bits: int) -> None:
-    """`quantise(floats, target, blocks)`"""
-    e = IrEmitter(module, f"quantise{bits}", POINTER, POINTER, I64)
-    source, target, blocks = e.arguments
-    floats, words = Vector(F32, BLOCK_SIZE), Vector(I32, BLOCK_SIZE)
-    with e.loop(blocks) as block:
-        values = e.read(floats, e.at(source, block, 4 * BLOCK_SIZE))
-        out = e.at(target, block, ACT_BLOCK_BYTES)
-        scale = e.fadd(e.fmul(_reach(e, values, bits), F32(1 / 127)), F32(2.0**-100))
-        inverse = e.splat(e.fdiv(F32(1), scale), BLOCK_SIZE)
-        shifted = e.fadd(e.fmul(values, inverse), splat_constant(floats, ROUNDING_MAGIC))
-        rounded = e.trunc(e.bitcast(shifted, words), Vector(I8, BLOCK_SIZE))
-        e.write(rounded, out)
-        e.write(scale, out, SCALE_OFFSET)
-        for run, start in enumerate(form.zero_point_terms(e, rounded, bits)):
-            e.write(start, out, ZERO_POINT_OFFSET + 4 * run)
+def emit_quantize(module: ir.Module, isa: InstructionSet, bits: int) -> None:
+    """Emit `quantize_for_<bits>bit(source, target, num_blocks)`, for weights of so many bits."""
+    builder = IrEmitter(module, f"quantize_for_{bits}bit", POINTER, POINTER, I64)
+    source, target, num_blocks = builder.arguments
+    floats = Vector(F32, BLOCK_SIZE)
+    words = Vector(I32, BLOCK_SIZE)
+    with builder.loop(num_blocks) as block:
+        values = builder.read(floats, builder.at(source, block, 4 * BLOCK_SIZE))
+        out = builder.at(target, block, ACT_BLOCK_BYTES)
+        absmax = _emit_effective_absmax(builder, values, bits)
+        scale = builder.fadd(builder.fmul(absmax, F32(1 / 127)), F32(2.0**-100))
+        inv_scale = builder.splat(builder.fdiv(F32(1), scale), BLOCK_SIZE)
+        scaled = builder.fmul(values, inv_scale)
+        shifted = builder.fadd(scaled, splat_constant(floats, ROUNDING_MAGIC))
+        codes = builder.trunc(builder.bitcast(shifted, words), Vector(I8, BLOCK_SIZE))
+        builder.write(codes, out)
+        builder.write(scale, out, SCALE_OFFSET)
+        for run, term in enumerate(isa.zero_point_terms(builder, codes, bits)):
+            builder.write(term, out, ZERO_POINT_OFFSET + 4 * run)
         if bits == 4:
-            total = e.reduce("add", e.sext(rounded, words))
-            e.write(e.fmul(e.sitofp(total, F32), scale), out, SUM_OFFSET)
-    e.ret_void()
+            total = builder.reduce("add", builder.sext(codes, words))
+            builder.write(builder.fmul(builder.sitofp(total, F32), scale), out, SUM_OFFSET)
+    builder.ret_void()
 
 
-def _reach(e: IrEmitter, values: ir.Value, bits: int) -> ir.Value:
-    """The magnitude that becomes 127. It is compared as an integer, so that a NaN wins."""
-    pairs, words = BLOCK_SIZE // 2, Vector(I32, BLOCK_SIZE // 2)
+def _emit_effective_absmax(builder: IrEmitter, values: ir.Value, bits: int) -> ir.Value:
+    """Return the magnitude that maps to 127. Candidates compare as integers, so that NaN wins."""
+    num_pairs = BLOCK_SIZE // 2
+    words = Vector(I32, num_pairs)
 
     def magnitude(vector: ir.Value) -> ir.Value:
-        return e.intrinsic(f"llvm.fabs.v{pairs}f32", vector.type, vector)
+        return builder.intrinsic(f"llvm.fabs.v{num_pairs}f32", vector.type, vector)
 
-    left, right = (e.shuffle_lanes(values, range(first, BLOCK_SIZE, 2)) for first in (0, 1))
-    bounds = [magnitude(left), magnitude(right)]
+    left, right = (builder.shuffle_lanes(values, range(first, BLOCK_SIZE, 2)) for first in (0, 1))
+    candidates = [magnitude(left), magnitude(right)]
     if bits == 8:
-        lane = e.sum_lanes(e.fadd(*bounds), *(2, 4, 8)[: INT16_ACCUM_STEPS.bit_length() - 1])
-        # Rounding adds up to a half to each of the lane's 2 * RUN magnitudes.
-        bounds.append(e.fmul(lane, splat_constant(lane.type, 127 / (255 - INT16_ACCUM_STEPS))))
-        bounds.append(magnitude(e.fadd(left, right)))
-    reach, *others = (e.bitcast(bound, words) for bound in bounds)
+        lane = sum_over_runs(builder, builder.fadd(*candidates), INT16_ACCUM_STEPS)
+        # Rounding adds up to a half to each of the lane's 2 * INT16_ACCUM_STEPS magnitudes.
+        ratio = splat_constant(lane.type, 127 / (255 - INT16_ACCUM_STEPS))
+        candidates.append(builder.fmul(lane, ratio))
+        candidates.append(magnitude(builder.fadd(left, right)))
+    largest, *others = (builder.bitcast(each, words) for each in candidates)
     for other in others:
-        reach = e.intrinsic(f"llvm.umax.v{pairs}i32", words, reach, other)
-    return e.bitcast(e.reduce("umax", reach), F32)
+        largest = builder.intrinsic(f"llvm.umax.v{num_pairs}i32", words, largest, other)
+    return builder.bitcast(builder.reduce("umax", largest), F32)

@@ -1,1 +1,1 @@
-"""Training on a CPU: torch's matrix products, with compiled kernels for all that lies between."""
+"""The CPU's training backend, which uses torch's matmuls and fused Numba kernels between them."""

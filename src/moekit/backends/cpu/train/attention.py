@@ -1,7 +1,8 @@
-"""Causal attention over whole sequences, forward and backward, in float32.
+"""Causal attention over whole sequences of varying length, forward and backward, in float32.
 
-A task is one sequence's key-value head. It takes `QUERIES` at a time and keeps them in the lanes,
-as `[keys, QUERIES]` and `[size, QUERIES]`, so softmax needs no sum across a vector.
+A task is one KV head of one sequence. It takes `TILE_QUERIES` queries at a time and keeps them in
+the SIMD lanes, as `[keys, TILE_QUERIES]` and `[dim, TILE_QUERIES]`, so the softmax needs no sum
+across a vector.
 """
 
 import math
@@ -24,96 +25,115 @@ from moekit.backends.cpu.kernels.simd import (
 from moekit.backends.cpu.train.kernel_args import TILE_COLUMNS, TILE_ROWS, VarlenAttentionArgs
 from moekit.backends.cpu.train.matmul import fill_zeros, load_rows, matmul_accumulate, store_rows
 
-QUERIES = TILE_COLUMNS
+TILE_QUERIES = TILE_COLUMNS
 
 NEGLIGIBLE = 2.0**-30
-"""Adding and removing this zeroes far smaller weights, which would become slow subnormals."""
+"""Adding and subtracting this flushes tiny probabilities to zero, to avoid slow subnormals."""
 
 
 @kernel_helper
-def transpose(values: Float32Ptr, rows: int, columns: int, out: Float32Ptr) -> None:
-    for r in range(rows):
-        for c in range(columns):
-            out[c * rows + r] = values[r * columns + c]
+def transpose(values: Float32Ptr, num_rows: int, num_columns: int, out: Float32Ptr) -> None:
+    for row in range(num_rows):
+        for column in range(num_columns):
+            out[column * num_rows + row] = values[row * num_columns + column]
 
 
 @kernel_helper
-def softmax(a: VarlenAttentionArgs, scores: Float32Ptr, keys: int, lead: int) -> None:
-    """In place. The first query is `lead` positions after the first key."""
-    for lane in range(0, QUERIES, LANES):
-        top, total = splat(LOWEST), splat(1e-30)
-        for key in range(keys):
-            seen_from = key - lead - lane
-            values = mask_lanes(
-                load(scores, key * QUERIES + lane), seen_from, seen_from + a.window, -math.inf
-            )
-            store(scores, key * QUERIES + lane, values)
-            top = maximum(values, top)
-        for i in range(lane, keys * QUERIES, QUERIES):
-            values = exp2((load(scores, i) - top) * (a.scale * LOG2_E)) + NEGLIGIBLE - NEGLIGIBLE
+def softmax(args: VarlenAttentionArgs, scores: Float32Ptr, num_keys: int, offset: int) -> None:
+    """Mask and normalise in place. The first query is `offset` positions after the first key."""
+    for lane in range(0, TILE_QUERIES, LANES):
+        max_score = splat(LOWEST)
+        sum_exp = splat(1e-30)
+        for key in range(num_keys):
+            start = key - offset - lane  # This is the first lane whose query sees the key.
+            values = load(scores, key * TILE_QUERIES + lane)
+            values = mask_lanes(values, start, start + args.sliding_window, -math.inf)
+            store(scores, key * TILE_QUERIES + lane, values)
+            max_score = maximum(values, max_score)
+        for i in range(lane, num_keys * TILE_QUERIES, TILE_QUERIES):
+            values = exp2((load(scores, i) - max_score) * (args.scale * LOG2_E))
+            values = values + NEGLIGIBLE - NEGLIGIBLE
             store(scores, i, values)
-            total += values
-        inverse = 1.0 / total
-        for i in range(lane, keys * QUERIES, QUERIES):
-            store(scores, i, load(scores, i) * inverse)
+            sum_exp += values
+        inv_sum = 1.0 / sum_exp
+        for i in range(lane, num_keys * TILE_QUERIES, TILE_QUERIES):
+            store(scores, i, load(scores, i) * inv_sum)
 
 
 @kernel_helper
-def softmax_back(a: VarlenAttentionArgs, weights: Float32Ptr, d: Float32Ptr, keys: int) -> None:
-    """Turns the gradient of the weights into that of the scores."""
-    for lane in range(0, QUERIES, LANES):
+def softmax_backward(
+    args: VarlenAttentionArgs, probs: Float32Ptr, grad: Float32Ptr, num_keys: int
+) -> None:
+    """Turn the probabilities' gradient into the scores' gradient, in place."""
+    for lane in range(0, TILE_QUERIES, LANES):
         mean = splat(0.0)
-        for i in range(lane, keys * QUERIES, QUERIES):
-            mean = multiply_add(load(weights, i), load(d, i), mean)
-        for i in range(lane, keys * QUERIES, QUERIES):
-            store(d, i, load(weights, i) * (load(d, i) - mean) * a.scale)
+        for i in range(lane, num_keys * TILE_QUERIES, TILE_QUERIES):
+            mean = multiply_add(load(probs, i), load(grad, i), mean)
+        for i in range(lane, num_keys * TILE_QUERIES, TILE_QUERIES):
+            store(grad, i, load(probs, i) * (load(grad, i) - mean) * args.scale)
 
 
 @kernel_work
-def varlen_attention(a: VarlenAttentionArgs, task: int, scratch: Float32Ptr) -> None:
-    sequence, kv_head, size = task // a.kv_heads, task % a.kv_heads, a.size
-    start, length = a.bounds[sequence], a.bounds[sequence + 1] - a.bounds[sequence]
-    every, room = a.heads + 2 * a.kv_heads, (length + QUERIES - 1) // QUERIES * QUERIES
-    k, v = scratch, scratch[room * size :]
-    dk, dv, weights = v[room * size :], v[2 * room * size :], v[3 * room * size :]
-    d_scores, q = weights[room * QUERIES :], weights[2 * room * QUERIES :]
-    d_out, turned = q[size * QUERIES :], q[2 * size * QUERIES :]
-    k_row, is_back = start * every + a.heads + kv_head, not_null(a.d_qkv.values)
-    load_rows(a.qkv, k_row, every, length, k, room, size)
-    load_rows(a.qkv, k_row + a.kv_heads, every, length, v, room, size)
-    fill_zeros(dk, 2 * room * size * is_back)
+def varlen_attention(args: VarlenAttentionArgs, task: int, scratch: Float32Ptr) -> None:
+    """Run the forward pass, or if `d_qkv` is given, recompute the scores and run the backward."""
+    sequence = task // args.num_kv_heads
+    kv_head = task % args.num_kv_heads
+    dim = args.padded_dim
+    start = args.cu_seqlens[sequence]
+    length = args.cu_seqlens[sequence + 1] - start
+    padded_length = (length + TILE_QUERIES - 1) // TILE_QUERIES * TILE_QUERIES
+    qkv_heads = args.num_heads + 2 * args.num_kv_heads
+    gqa_ratio = args.num_heads // args.num_kv_heads
+    is_backward = not_null(args.d_qkv.values)
 
-    group = a.heads // a.kv_heads
-    for first in range(0, length, QUERIES):
-        count, low = (
-            min(QUERIES, length - first),
-            max(first - a.window + 1, 0) // TILE_ROWS * TILE_ROWS,
-        )
-        keys = (first + count - low + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
-        for head in range(kv_head * group, (kv_head + 1) * group):
-            q_row, out_row = (start + first) * every + head, (start + first) * a.heads + head
-            load_rows(a.qkv, q_row, every, count, q, QUERIES, size)
-            transpose(q, QUERIES, size, turned)
-            fill_zeros(weights, keys * QUERIES)
-            matmul_accumulate(weights, keys, QUERIES, k[low * size :], size, 1, turned, size)
-            softmax(a, weights, keys, first - low)
-            if not is_back:
-                fill_zeros(turned, size * QUERIES)
-                matmul_accumulate(turned, size, QUERIES, v[low * size :], 1, size, weights, keys)
-                transpose(turned, size, QUERIES, q)
-                store_rows(q, size, a.out, out_row, a.heads, count)
+    k = scratch
+    v = k[padded_length * dim :]
+    dk = v[padded_length * dim :]
+    dv = dk[padded_length * dim :]
+    probs = dv[padded_length * dim :]
+    d_scores = probs[padded_length * TILE_QUERIES :]
+    q = d_scores[padded_length * TILE_QUERIES :]
+    d_out = q[dim * TILE_QUERIES :]
+    transposed = d_out[dim * TILE_QUERIES :]
+
+    k_row = start * qkv_heads + args.num_heads + kv_head
+    v_row = k_row + args.num_kv_heads
+    load_rows(args.qkv, k_row, qkv_heads, length, k, padded_length, dim)
+    load_rows(args.qkv, v_row, qkv_heads, length, v, padded_length, dim)
+    if is_backward:
+        fill_zeros(dk, 2 * padded_length * dim)
+
+    for first_query in range(0, length, TILE_QUERIES):
+        num_queries = min(TILE_QUERIES, length - first_query)
+        first_key = max(first_query - args.sliding_window + 1, 0) // TILE_ROWS * TILE_ROWS
+        num_keys = (first_query + num_queries - first_key + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
+        keys, values = k[first_key * dim :], v[first_key * dim :]
+        d_keys, d_values = dk[first_key * dim :], dv[first_key * dim :]
+        for head in range(kv_head * gqa_ratio, (kv_head + 1) * gqa_ratio):
+            q_row = (start + first_query) * qkv_heads + head
+            out_row = (start + first_query) * args.num_heads + head
+            load_rows(args.qkv, q_row, qkv_heads, num_queries, q, TILE_QUERIES, dim)
+            transpose(q, TILE_QUERIES, dim, transposed)
+            fill_zeros(probs, num_keys * TILE_QUERIES)
+            matmul_accumulate(probs, num_keys, TILE_QUERIES, keys, dim, 1, transposed, dim)
+            softmax(args, probs, num_keys, first_query - first_key)
+            if not is_backward:
+                fill_zeros(transposed, dim * TILE_QUERIES)
+                matmul_accumulate(transposed, dim, TILE_QUERIES, values, 1, dim, probs, num_keys)
+                transpose(transposed, dim, TILE_QUERIES, q)
+                store_rows(q, dim, args.out, out_row, args.num_heads, num_queries)
                 continue
-            load_rows(a.out, out_row, a.heads, count, d_out, QUERIES, size)
-            transpose(d_out, QUERIES, size, turned)
-            fill_zeros(d_scores, keys * QUERIES)
-            matmul_accumulate(d_scores, keys, QUERIES, v[low * size :], size, 1, turned, size)
-            softmax_back(a, weights, d_scores, keys)
-            matmul_accumulate(dv[low * size :], keys, size, weights, QUERIES, 1, d_out, count)
-            matmul_accumulate(dk[low * size :], keys, size, d_scores, QUERIES, 1, q, count)
-            fill_zeros(turned, size * QUERIES)
-            matmul_accumulate(turned, size, QUERIES, k[low * size :], 1, size, d_scores, keys)
-            transpose(turned, size, QUERIES, q)
-            store_rows(q, size, a.d_qkv, q_row, every, count)
-    if is_back:
-        store_rows(dk, size, a.d_qkv, k_row, every, length)
-        store_rows(dv, size, a.d_qkv, k_row + a.kv_heads, every, length)
+            load_rows(args.out, out_row, args.num_heads, num_queries, d_out, TILE_QUERIES, dim)
+            transpose(d_out, TILE_QUERIES, dim, transposed)
+            fill_zeros(d_scores, num_keys * TILE_QUERIES)
+            matmul_accumulate(d_scores, num_keys, TILE_QUERIES, values, dim, 1, transposed, dim)
+            softmax_backward(args, probs, d_scores, num_keys)
+            matmul_accumulate(d_values, num_keys, dim, probs, TILE_QUERIES, 1, d_out, num_queries)
+            matmul_accumulate(d_keys, num_keys, dim, d_scores, TILE_QUERIES, 1, q, num_queries)
+            fill_zeros(transposed, dim * TILE_QUERIES)
+            matmul_accumulate(transposed, dim, TILE_QUERIES, keys, 1, dim, d_scores, num_keys)
+            transpose(transposed, dim, TILE_QUERIES, q)
+            store_rows(q, dim, args.d_qkv, q_row, qkv_heads, num_queries)
+    if is_backward:
+        store_rows(dk, dim, args.d_qkv, k_row, qkv_heads, length)
+        store_rows(dv, dim, args.d_qkv, v_row, qkv_heads, length)

@@ -1,4 +1,4 @@
-"""The kernels that autograd calls by themselves, each with its backward pass."""
+"""The autograd functions for the CPU's RMSNorm, attention and RoPE kernels."""
 
 from typing import Any
 
@@ -12,83 +12,121 @@ from moekit.ops.specs import AttentionSpec
 
 
 class AddRmsNormFunction(torch.autograd.Function):
+    """Adds to the residual stream and applies RMSNorm, whose output is in `dtype`."""
+
     @staticmethod
     def forward(
         ctx: Any,
-        stream: Tensor,
-        branch: Tensor | None,
+        residual: Tensor,
+        hidden: Tensor | None,
         weight: Tensor,
-        branch_scale: float,
+        residual_scale: float,
         eps: float,
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
-        total, normed = stream.new_empty(stream.shape), stream.new_empty(stream.shape, dtype=dtype)
-        inverses = torch.empty(len(stream), dtype=torch.float32)
-        given = as_matrix(stream), as_matrix(branch), branch_scale, as_matrix(weight), eps
-        launch(
-            kernel.RmsNormForwardArgs(
-                *given, as_matrix(total), as_matrix(normed), inverses.numpy()
-            ),
-            len(stream),
+        residual_out = residual.new_empty(residual.shape)
+        normed = residual.new_empty(residual.shape, dtype=dtype)
+        inv_rms = torch.empty(len(residual), dtype=torch.float32)
+        args = kernel.RmsNormForwardArgs(
+            residual=as_matrix(residual),
+            hidden=as_matrix(hidden),
+            residual_scale=residual_scale,
+            weight=as_matrix(weight),
+            eps=eps,
+            residual_out=as_matrix(residual_out),
+            normed=as_matrix(normed),
+            inv_rms=inv_rms.numpy(),
         )
-        ctx.save_for_backward(total, inverses, weight)
-        ctx.branch_scale = branch_scale
-        return total, normed
+        launch(args, len(residual))
+        ctx.save_for_backward(residual_out, inv_rms, weight)
+        ctx.residual_scale = residual_scale
+        return residual_out, normed
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
-        total, inverses, weight = ctx.saved_tensors
-        tasks, d_stream = -(-len(total) // kernel.NORM_ROWS), torch.empty_like(total)
-        d_branch = d_normed.new_empty(total.shape) if ctx.needs_input_grad[1] else None
-        shares = torch.zeros(tasks, len(weight)) if ctx.needs_input_grad[2] else None
-        given = len(total), as_matrix(total), inverses.numpy(), as_matrix(weight), ctx.branch_scale
-        gradients = map(as_matrix, (d_total, d_normed, d_stream, d_branch, shares))
-        launch(kernel.RmsNormBackwardArgs(*given, *gradients), tasks)
-        return d_stream, d_branch, None if shares is None else shares.sum(0), None, None, None
+    def backward(ctx: Any, d_residual_out: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
+        residual_out, inv_rms, weight = ctx.saved_tensors
+        _, needs_d_hidden, needs_d_weight, *_ = ctx.needs_input_grad
+        num_tasks = -(-len(residual_out) // kernel.NORM_ROWS)
+        d_residual = torch.empty_like(residual_out)
+        d_hidden = d_normed.new_empty(residual_out.shape) if needs_d_hidden else None
+        d_weight_by_task = torch.zeros(num_tasks, len(weight)) if needs_d_weight else None
+        args = kernel.RmsNormBackwardArgs(
+            num_rows=len(residual_out),
+            residual_out=as_matrix(residual_out),
+            inv_rms=inv_rms.numpy(),
+            weight=as_matrix(weight),
+            residual_scale=ctx.residual_scale,
+            d_residual_out=as_matrix(d_residual_out),
+            d_normed=as_matrix(d_normed),
+            d_residual=as_matrix(d_residual),
+            d_hidden=as_matrix(d_hidden),
+            d_weight=as_matrix(d_weight_by_task),
+        )
+        launch(args, num_tasks)
+        d_weight = None if d_weight_by_task is None else d_weight_by_task.sum(0)
+        return d_residual, d_hidden, d_weight, None, None, None
 
 
 class VarlenAttentionFunction(torch.autograd.Function):
-    """Only the heads are kept. The backward pass scores them again."""
+    """Causal attention that saves only its input, and recomputes scores in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, bounds: Tensor, spec: AttentionSpec) -> Tensor:
-        ctx.save_for_backward(heads)
-        ctx.bounds, ctx.spec = bounds, spec
-        out = heads.new_empty(len(heads), spec.num_heads * spec.head_dim)
-        VarlenAttentionFunction.launch(ctx, heads, out, None)
+    def forward(ctx: Any, qkv: Tensor, cu_seqlens: Tensor, spec: AttentionSpec) -> Tensor:
+        ctx.save_for_backward(qkv)
+        ctx.cu_seqlens = cu_seqlens
+        ctx.spec = spec
+        out = qkv.new_empty(len(qkv), spec.num_heads * spec.head_dim)
+        _launch_attention(qkv, cu_seqlens, spec, out, d_qkv=None)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (heads,) = ctx.saved_tensors
-        d_heads = heads.new_empty(heads.shape)
-        VarlenAttentionFunction.launch(ctx, heads, d_out, d_heads)
-        return d_heads, None, None
+        (qkv,) = ctx.saved_tensors
+        d_qkv = qkv.new_empty(qkv.shape)
+        _launch_attention(qkv, ctx.cu_seqlens, ctx.spec, d_out, d_qkv)
+        return d_qkv, None, None
 
-    @staticmethod
-    def launch(ctx: Any, heads: Tensor, out: Tensor, d_heads: Tensor | None) -> None:
-        spec, longest = ctx.spec, int(ctx.bounds.diff().max())
-        size, window = pad_to_panel(spec.head_dim), spec.sliding_window or longest
-        arguments = kernel.VarlenAttentionArgs(
-            as_matrix(heads), ctx.bounds.numpy(), spec.num_heads, spec.num_kv_heads, size, window, spec.scale,
-            as_matrix(out, spec.head_dim), as_matrix(d_heads),
-        )  # fmt: skip
-        tasks = (len(ctx.bounds) - 1) * spec.num_kv_heads
-        launch(arguments, tasks, kernel.attention_scratch_floats(longest, size))
+
+def _launch_attention(
+    qkv: Tensor, cu_seqlens: Tensor, spec: AttentionSpec, out: Tensor, d_qkv: Tensor | None
+) -> None:
+    max_seqlen = int(cu_seqlens.diff().max())
+    args = kernel.VarlenAttentionArgs(
+        qkv=as_matrix(qkv),
+        cu_seqlens=cu_seqlens.numpy(),
+        num_heads=spec.num_heads,
+        num_kv_heads=spec.num_kv_heads,
+        padded_dim=pad_to_panel(spec.head_dim),
+        sliding_window=spec.sliding_window or max_seqlen,
+        scale=spec.scale,
+        out=as_matrix(out, spec.head_dim),
+        d_qkv=as_matrix(d_qkv),
+    )
+    num_tasks = (len(cu_seqlens) - 1) * spec.num_kv_heads
+    launch(args, num_tasks, kernel.attention_scratch_floats(max_seqlen, args.padded_dim))
 
 
 class RopeFunction(torch.autograd.Function):
+    """Applies RoPE to each token's first `num_rotated` heads. The backward pass rotates back."""
+
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, rotations: Tensor, count: int, direction: float) -> Tensor:
-        ctx.undo, out = (rotations, count, -direction), heads.new_empty(heads.shape)
-        halves, angles, turned = (
-            as_matrix(t, heads.shape[2] // 2) for t in (heads, rotations, out)
+    def forward(
+        ctx: Any, heads: Tensor, cos_sin: Tensor, num_rotated: int, direction: float
+    ) -> Tensor:
+        ctx.backward_args = cos_sin, num_rotated, -direction
+        num_tokens, num_heads, head_dim = heads.shape
+        out = heads.new_empty(heads.shape)
+        args = kernel.RopeArgs(
+            halves=as_matrix(heads, head_dim // 2),
+            num_heads=num_heads,
+            num_rotated=num_rotated,
+            cos_sin=as_matrix(cos_sin, head_dim // 2),
+            direction=direction,
+            out=as_matrix(out, head_dim // 2),
         )
-        launch(
-            kernel.RopeArgs(halves, heads.shape[1], count, angles, direction, turned), len(heads)
-        )
+        launch(args, num_tokens)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return RopeFunction.apply(d_out, *ctx.undo), None, None, None
+        return RopeFunction.apply(d_out, *ctx.backward_args), None, None, None

@@ -1,4 +1,4 @@
-"""The training kernels' arguments, which reach them as those in `ops/cpu/arguments.py` do."""
+"""The argument record of each training kernel. They are passed as in `cpu/kernel_args.py`."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,14 @@ from moekit.backends.cpu.kernel_args import (
     PackedWeightView,
 )
 
-TILE_ROWS, TILE_COLUMNS = 8, 32
+TILE_ROWS = 8
+TILE_COLUMNS = 32
 
 GROUP_TILE_ROWS = 16
-"""Each expert's rows are padded to this: oneDNN generates code for every new number of them."""
+"""Each expert's rows are padded to a multiple of this, as oneDNN compiles for every new shape."""
 
 NORM_ROWS = 32
-"""Rows whose share of a norm's gradient one task adds up."""
+"""One task of RMSNorm's backward pass sums the weight's gradient over this many rows."""
 
 
 class DenseMatrix(NamedTuple):
@@ -28,108 +29,131 @@ class DenseMatrix(NamedTuple):
 
 
 class ParallelForState(NamedTuple):
-    """A kernel's tasks, for any number of threads to take in turns."""
+    """A kernel's tasks, which any number of threads claim in chunks."""
 
     work: FunctionPtr
-    arguments: Int64Ptr
-    tasks: int
-    turn: int
-    claimed: Int64Ptr  # tasks, and then places in the scratch
+    args: Int64Ptr
+    num_tasks: int
+    chunk_size: int
+    num_claimed: Int64Ptr  # This counts the claimed tasks, and then the claimed rows of `scratch`.
     scratch: Float32Ptr
     scratch_stride: int
 
 
 class DenseSwiGLUArgs(NamedTuple):
-    z: DenseMatrix
+    """Arguments of `rowwise.swiglu`. The gradients are null in the forward pass."""
+
+    gate_up: DenseMatrix  # The gate and up projections' outputs are alternate rows.
     gates: Float32Ptr
     hidden: DenseMatrix
-    d_hidden: DenseMatrix  # absent, with the rest, in the forward pass
-    dz: DenseMatrix
+    d_hidden: DenseMatrix
+    d_gate_up: DenseMatrix
     d_gates: Float32Ptr
 
 
 class DenseCombineArgs(NamedTuple):
-    rows: DenseMatrix
-    places: Int64Ptr
-    chosen: int
+    """Arguments of `rowwise.combine`."""
+
+    expert_outputs: DenseMatrix
+    sorted_rows: Int64Ptr  # [num_tokens, top_k]: each choice's row, or -1
+    top_k: int
     out: DenseMatrix
 
 
 class LoraOperands(NamedTuple):
-    wide: DenseMatrix
-    short: DenseMatrix
-    factors: Float32Ptr  # [experts, rank, size]
-    rank: int  # the short rows' width, padded to whole tiles
-    size: int  # the wide rows', likewise
+    """The operands of a grouped matmul in which one dimension is as small as a LoRA rank."""
+
+    wide: DenseMatrix  # [rows, features]
+    low_rank: DenseMatrix  # [rows, lora_rank]
+    weights: Float32Ptr  # [num_experts, padded_rank, padded_width]
+    padded_rank: int  # Both sizes are padded to whole tiles.
+    padded_width: int
 
 
 class GroupedShrinkArgs(NamedTuple):
+    """Arguments of `lora.grouped_shrink`."""
+
     operands: LoraOperands
-    owners: Int64Ptr
+    tile_expert_ids: Int64Ptr
 
 
 class GroupedExpandArgs(NamedTuple):
+    """Arguments of `lora.grouped_expand`."""
+
     operands: LoraOperands
-    owners: Int64Ptr
+    tile_expert_ids: Int64Ptr
 
 
 class GroupedWgradArgs(NamedTuple):
+    """Arguments of `lora.grouped_wgrad`."""
+
     operands: LoraOperands
-    ends: Int64Ptr
+    expert_ends: Int64Ptr
 
 
 class RmsNormForwardArgs(NamedTuple):
-    stream: DenseMatrix
-    branch: DenseMatrix
-    branch_scale: float
+    """Arguments of `rowwise.add_rms_norm`."""
+
+    residual: DenseMatrix
+    hidden: DenseMatrix
+    residual_scale: float
     weight: DenseMatrix
     eps: float
-    total: DenseMatrix
+    residual_out: DenseMatrix
     normed: DenseMatrix
-    inverses: Float32Ptr  # of each row's RMS
+    inv_rms: Float32Ptr  # This is saved for the backward pass.
 
 
 class RmsNormBackwardArgs(NamedTuple):
-    rows: int
-    total: DenseMatrix
-    inverses: Float32Ptr
+    """Arguments of `rowwise.add_rms_norm_backward`."""
+
+    num_rows: int
+    residual_out: DenseMatrix
+    inv_rms: Float32Ptr
     weight: DenseMatrix
-    branch_scale: float
-    d_total: DenseMatrix
+    residual_scale: float
+    d_residual_out: DenseMatrix
     d_normed: DenseMatrix
-    d_stream: DenseMatrix
-    d_branch: DenseMatrix
-    d_weight: DenseMatrix  # a row for each task
+    d_residual: DenseMatrix
+    d_hidden: DenseMatrix
+    d_weight: DenseMatrix  # Each task has its own row, and the caller sums them.
 
 
 class RopeArgs(NamedTuple):
-    halves: DenseMatrix  # a row for each half of each head
-    heads: int
-    turned: int
-    rotations: DenseMatrix  # a row of cosines and a row of sines for each token
-    direction: float
+    """Arguments of `rowwise.rope`."""
+
+    halves: DenseMatrix  # Each half of each head is a row.
+    num_heads: int
+    num_rotated: int  # Only this many of a token's heads are rotated, and the rest are copied.
+    cos_sin: DenseMatrix  # Each token has a row of cosines and a row of sines.
+    direction: float  # This is 1, or -1 in the backward pass.
     out: DenseMatrix
 
 
 class VarlenAttentionArgs(NamedTuple):
-    qkv: DenseMatrix  # a row for each head of each token
-    bounds: Int64Ptr
-    heads: int
-    kv_heads: int
-    size: int  # of a head, padded
-    window: int
+    """Arguments of `attention.varlen_attention`."""
+
+    qkv: DenseMatrix  # Each head of each token is a row.
+    cu_seqlens: Int64Ptr
+    num_heads: int
+    num_kv_heads: int
+    padded_dim: int
+    sliding_window: int
     scale: float
-    out: DenseMatrix  # in the backward pass, its gradient
-    d_qkv: DenseMatrix  # absent in the forward pass
+    out: DenseMatrix  # In the backward pass, this is the output's gradient.
+    d_qkv: DenseMatrix  # This is null in the forward pass.
 
 
-def attention_scratch_floats(longest: int, size: int) -> int:
-    """Floats for keys, values, scores and their gradients, and three tiles of queries."""
-    return (longest + TILE_COLUMNS) * (4 * size + 2 * TILE_COLUMNS) + 3 * size * TILE_COLUMNS
+def attention_scratch_floats(max_seqlen: int, padded_dim: int) -> int:
+    """Count the floats for keys, values, scores and their gradients, and three tiles of queries."""
+    floats_per_key = 4 * padded_dim + 2 * TILE_COLUMNS
+    return (max_seqlen + TILE_COLUMNS) * floats_per_key + 3 * padded_dim * TILE_COLUMNS
 
 
 class CrossEntropyArgs(NamedTuple):
-    logits: DenseMatrix  # which their gradient replaces
+    """Arguments of `rowwise.cross_entropy`."""
+
+    logits: DenseMatrix  # The kernel overwrites these with their gradient.
     targets: Int64Ptr
     weights: Float32Ptr
     scale: float
@@ -137,9 +161,11 @@ class CrossEntropyArgs(NamedTuple):
 
 
 class DequantizeArgs(NamedTuple):
-    weights: PackedWeightView
+    """Arguments of `rowwise.dequantize`."""
+
+    weight: PackedWeightView
     matrix: int
-    outputs: int
-    inputs: int
-    out: DenseMatrix  # [inputs, all outputs]
-    first: int  # column
+    out_features: int
+    in_features: int
+    out: DenseMatrix  # [in_features, the out_features of all parts]
+    first_column: int

@@ -1,4 +1,4 @@
-"""Running a kernel on torch's own threads, so that two pools never spin against each other."""
+"""Launches kernels on torch's OpenMP threads, so that two pools never spin against each other."""
 
 import ctypes
 import functools
@@ -13,45 +13,50 @@ from moekit.backends.cpu.buffers import NULL_PTR, pack_struct
 from moekit.backends.cpu.layout import pad_to_panel
 from moekit.backends.cpu.train.kernel_args import DenseMatrix, ParallelForState
 
-TURNS = 8
-"""That each thread gets on average, so that a slow one holds nobody up."""
+CHUNKS_PER_THREAD = 8
+"""Each thread claims about this many chunks of tasks, so that a slow one holds nobody up."""
 
-_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+NULL_MATRIX = DenseMatrix(values=NULL_PTR, width=0, is_bf16=0)
+
+_gomp_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+_gomp_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
-    """The same memory. After `Tensor.numpy`, FSDP2 could no longer free it."""
+    """View a tensor through DLPack. After `Tensor.numpy`, FSDP2 could no longer free its memory."""
     return np.from_dlpack(tensor.detach())
 
 
 def as_matrix(tensor: Tensor | None, width: int = 0) -> DenseMatrix:
-    """The tensor's memory, unless it has gaps, as rows of its last axis or of `width`."""
+    """View a tensor as rows of `width`, or of its last axis. It is copied if not contiguous."""
     if tensor is None:
-        return DenseMatrix(NULL_PTR, 0, 0)
+        return NULL_MATRIX
     if tensor.dtype not in (torch.float32, torch.bfloat16):
         raise TypeError(f"the kernels take float32 or bfloat16, not {tensor.dtype}")
-    values = as_numpy(tensor.contiguous().view(-1).detach().view(torch.uint8))
-    return DenseMatrix(values, width or tensor.shape[-1], tensor.dtype == torch.bfloat16)
-
-
-def launch(arguments: tuple[Any, ...], tasks: int, scratch_floats: int = 0) -> None:
-    threads, work = torch.get_num_threads(), _address(f"{type(arguments).__name__}_work")
-    turn = max(tasks // (TURNS * threads), 1)
-    scratch = torch.empty(threads, pad_to_panel(scratch_floats), dtype=torch.float32)
-    shared = ParallelForState(
-        work,
-        pack_struct(arguments),
-        tasks,
-        turn,
-        np.zeros(2, np.int64),
-        scratch.numpy(),
-        scratch.shape[1],
+    return DenseMatrix(
+        values=as_numpy(tensor.contiguous().view(-1).detach().view(torch.uint8)),
+        width=width or tensor.shape[-1],
+        is_bf16=tensor.dtype == torch.bfloat16,
     )
-    struct = pack_struct(shared)
-    _parallel(_address("ParallelForState_share"), struct.ctypes.data, threads, 0)
+
+
+def launch(args: tuple[Any, ...], num_tasks: int, scratch_floats: int = 0) -> None:
+    """Run the kernel that takes this type of argument record, and wait for all its tasks."""
+    num_threads = torch.get_num_threads()
+    scratch = torch.empty(num_threads, pad_to_panel(scratch_floats), dtype=torch.float32)
+    state = ParallelForState(
+        work=_get_address(f"{type(args).__name__}_work"),
+        args=pack_struct(args),
+        num_tasks=num_tasks,
+        chunk_size=max(num_tasks // (CHUNKS_PER_THREAD * num_threads), 1),
+        num_claimed=np.zeros(2, np.int64),
+        scratch=scratch.numpy(),
+        scratch_stride=scratch.shape[1],
+    )
+    struct = pack_struct(state)
+    _gomp_parallel(_get_address("ParallelForState_openmp"), struct.ctypes.data, num_threads, 0)
 
 
 @functools.cache
-def _address(symbol: str) -> int:
+def _get_address(symbol: str) -> int:
     return jit.load_training_kernels()[symbol]

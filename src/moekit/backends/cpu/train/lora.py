@@ -1,6 +1,6 @@
-"""Grouped products with one very short side, as an adapter's are. They wait only on memory.
+"""Grouped matmuls in which one dimension is as small as a LoRA rank. They are memory-bound.
 
-A task is one tile of rows, which share an expert, or for `outer`, all of one expert's rows.
+A task is one tile of rows that share an expert, or for wgrad, all of one expert's rows.
 """
 
 from moekit.backends.cpu.kernel_args import Float32Ptr
@@ -17,46 +17,66 @@ from moekit.backends.cpu.train.matmul import fill_zeros, load_rows, matmul_accum
 
 
 @kernel_work
-def grouped_shrink(a: GroupedShrinkArgs, tile: int, scratch: Float32Ptr) -> None:
-    """`short = wide @ factor.T`, four ranks at a time."""
-    p, first = a.operands, tile * GROUP_TILE_ROWS
-    for row in range(first, first + GROUP_TILE_ROWS):
-        load_rows(p.wide, row, 1, 1, scratch, 1, p.size)
-        sums = scratch[p.size :]
-        for k in range(0, p.rank, 4):
-            factor = p.factors[(a.owners[tile] * p.rank + k) * p.size :]
-            s0 = s1 = s2 = s3 = splat(0.0)
-            for i in range(0, p.size, LANES):
+def grouped_shrink(args: GroupedShrinkArgs, tile: int, scratch: Float32Ptr) -> None:
+    """Compute `low_rank = wide @ weight.T`, four output columns at a time."""
+    operands = args.operands
+    width = operands.padded_width
+    first_row = tile * GROUP_TILE_ROWS
+    for row in range(first_row, first_row + GROUP_TILE_ROWS):
+        load_rows(operands.wide, row, 1, 1, scratch, 1, width)
+        sums = scratch[width:]
+        for k in range(0, operands.padded_rank, 4):
+            weight_row = args.tile_expert_ids[tile] * operands.padded_rank + k
+            weight = operands.weights[weight_row * width :]
+            sum0 = sum1 = sum2 = sum3 = splat(0.0)
+            for i in range(0, width, LANES):
                 values = load(scratch, i)
-                s0 = multiply_add(values, load(factor, i), s0)
-                s1 = multiply_add(values, load(factor, p.size + i), s1)
-                s2 = multiply_add(values, load(factor, 2 * p.size + i), s2)
-                s3 = multiply_add(values, load(factor, 3 * p.size + i), s3)
-            sums[k], sums[k + 1] = lane_sum(s0), lane_sum(s1)
-            sums[k + 2], sums[k + 3] = lane_sum(s2), lane_sum(s3)
-        store_rows(sums, 0, p.short, row, 1, 1)
+                sum0 = multiply_add(values, load(weight, i), sum0)
+                sum1 = multiply_add(values, load(weight, width + i), sum1)
+                sum2 = multiply_add(values, load(weight, 2 * width + i), sum2)
+                sum3 = multiply_add(values, load(weight, 3 * width + i), sum3)
+            sums[k], sums[k + 1] = lane_sum(sum0), lane_sum(sum1)
+            sums[k + 2], sums[k + 3] = lane_sum(sum2), lane_sum(sum3)
+        store_rows(sums, 0, operands.low_rank, row, 1, 1)
 
 
 @kernel_work
-def grouped_expand(a: GroupedExpandArgs, tile: int, scratch: Float32Ptr) -> None:
-    """`wide += short @ factor`"""
-    p, first, wide = a.operands, tile * GROUP_TILE_ROWS, scratch[GROUP_TILE_ROWS * TILE_COLUMNS :]
-    load_rows(p.short, first, 1, GROUP_TILE_ROWS, scratch, GROUP_TILE_ROWS, TILE_COLUMNS)
-    load_rows(p.wide, first, 1, GROUP_TILE_ROWS, wide, GROUP_TILE_ROWS, p.size)
-    factor = p.factors[a.owners[tile] * p.rank * p.size :]
-    matmul_accumulate(
-        wide, GROUP_TILE_ROWS, p.size, scratch, TILE_COLUMNS, 1, factor, p.short.width
+def grouped_expand(args: GroupedExpandArgs, tile: int, scratch: Float32Ptr) -> None:
+    """Compute `wide += low_rank @ weight`."""
+    operands = args.operands
+    width = operands.padded_width
+    first_row = tile * GROUP_TILE_ROWS
+    low_rank = scratch
+    wide = scratch[GROUP_TILE_ROWS * TILE_COLUMNS :]
+    load_rows(
+        operands.low_rank, first_row, 1, GROUP_TILE_ROWS, low_rank, GROUP_TILE_ROWS, TILE_COLUMNS
     )
-    store_rows(wide, p.size, p.wide, first, 1, GROUP_TILE_ROWS)
+    load_rows(operands.wide, first_row, 1, GROUP_TILE_ROWS, wide, GROUP_TILE_ROWS, width)
+    weight = operands.weights[args.tile_expert_ids[tile] * operands.padded_rank * width :]
+    lora_rank = operands.low_rank.width
+    matmul_accumulate(wide, GROUP_TILE_ROWS, width, low_rank, TILE_COLUMNS, 1, weight, lora_rank)
+    store_rows(wide, width, operands.wide, first_row, 1, GROUP_TILE_ROWS)
 
 
 @kernel_work
-def grouped_wgrad(a: GroupedWgradArgs, expert: int, scratch: Float32Ptr) -> None:
-    """`factor = short.T @ wide`"""
-    p, wide = a.operands, scratch[GROUP_TILE_ROWS * TILE_COLUMNS :]
-    factor = p.factors[expert * p.rank * p.size :]
-    fill_zeros(factor, p.rank * p.size)
-    for first in range(a.ends[expert - 1] if expert else 0, a.ends[expert], GROUP_TILE_ROWS):
-        load_rows(p.short, first, 1, GROUP_TILE_ROWS, scratch, GROUP_TILE_ROWS, TILE_COLUMNS)
-        load_rows(p.wide, first, 1, GROUP_TILE_ROWS, wide, GROUP_TILE_ROWS, p.size)
-        matmul_accumulate(factor, p.rank, p.size, scratch, 1, TILE_COLUMNS, wide, GROUP_TILE_ROWS)
+def grouped_wgrad(args: GroupedWgradArgs, expert: int, scratch: Float32Ptr) -> None:
+    """Compute one expert's weight gradient, `low_rank.T @ wide`, into `operands.weights`."""
+    operands = args.operands
+    rank, width = operands.padded_rank, operands.padded_width
+    low_rank = scratch
+    wide = scratch[GROUP_TILE_ROWS * TILE_COLUMNS :]
+    grad = operands.weights[expert * rank * width :]
+    fill_zeros(grad, rank * width)
+    start = args.expert_ends[expert - 1] if expert else 0
+    for first_row in range(start, args.expert_ends[expert], GROUP_TILE_ROWS):
+        load_rows(
+            operands.low_rank,
+            first_row,
+            1,
+            GROUP_TILE_ROWS,
+            low_rank,
+            GROUP_TILE_ROWS,
+            TILE_COLUMNS,
+        )
+        load_rows(operands.wide, first_row, 1, GROUP_TILE_ROWS, wide, GROUP_TILE_ROWS, width)
+        matmul_accumulate(grad, rank, width, low_rank, 1, TILE_COLUMNS, wide, GROUP_TILE_ROWS)

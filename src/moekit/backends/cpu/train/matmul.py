@@ -1,4 +1,4 @@
-"""Small float32 matrices in a thread's scratch, and their product in tiles of registers."""
+"""A register-tiled float32 matmul on small matrices in a thread's scratch memory."""
 
 from itertools import product
 
@@ -22,37 +22,48 @@ from moekit.backends.cpu.llvm import HOST_TARGET
 from moekit.backends.cpu.train.kernel_args import TILE_COLUMNS, TILE_ROWS, DenseMatrix
 from moekit.backends.cpu.train.rowwise import load_vector, store_vector
 
-HELD_ROWS, HELD_COLUMNS = (
+# Without AVX-512, a whole tile does not fit in the registers and is computed in pieces.
+REGISTER_ROWS, REGISTER_COLUMNS = (
     (TILE_ROWS, TILE_COLUMNS) if "+avx512f" in HOST_TARGET.features else (4, LANES)
 )
 
 
 @llvm_primitive(types.void)
-def accumulate(b: ir.IRBuilder, *arguments: ir.Value) -> None:
-    """`out[r, c] += Σ x[r * x_row + k * x_step] * y[k * y_step + c]`, over one tile of `out`."""
-    out, out_row, x, x_row, x_step, y, y_step, steps = arguments
-    index = steps.type
+def accumulate_tile(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
+    """Add `Σ x[row * x_stride + k * x_k_stride] * y[k * y_stride + col]` to one tile of `out`."""
+    out, out_stride, x, x_stride, x_k_stride, y, y_stride, k_size = arguments
+    index = k_size.type
 
-    for top, left in product(range(0, TILE_ROWS, HELD_ROWS), range(0, TILE_COLUMNS, HELD_COLUMNS)):
-        rows, columns = range(top, top + HELD_ROWS), range(left, left + HELD_COLUMNS, LANES)
-        cells = {
-            (r, c): vector_ptr(b, out, b.add(b.mul(out_row, index(r)), index(c)), FLOAT_VECTOR)
-            for r, c in product(rows, columns)
-        }
+    def out_ptr(row: int, col: int) -> ir.Value:
+        offset = builder.add(builder.mul(out_stride, index(row)), index(col))
+        return vector_ptr(builder, out, offset, FLOAT_VECTOR)
+
+    tops = range(0, TILE_ROWS, REGISTER_ROWS)
+    lefts = range(0, TILE_COLUMNS, REGISTER_COLUMNS)
+    for top, left in product(tops, lefts):
+        rows = range(top, top + REGISTER_ROWS)
+        columns = range(left, left + REGISTER_COLUMNS, LANES)
+        pointers = {cell: out_ptr(*cell) for cell in product(rows, columns)}
         sums = {
-            key: cgutils.alloca_once_value(b, b.load(cell, align=4)) for key, cell in cells.items()
+            cell: cgutils.alloca_once_value(builder, builder.load(pointer, align=4))
+            for cell, pointer in pointers.items()
         }
-        with cgutils.for_range(b, steps) as loop:
-            xs, ys = (b.gep(p, [b.mul(loop.index, step)]) for p, step in ((x, x_step), (y, y_step)))
-            vectors = {
-                c: b.load(vector_ptr(b, ys, index(c), FLOAT_VECTOR), align=4) for c in columns
+        with cgutils.for_range(builder, k_size) as loop:
+            x_k = builder.gep(x, [builder.mul(loop.index, x_k_stride)])
+            y_k = builder.gep(y, [builder.mul(loop.index, y_stride)])
+            y_vectors = {
+                col: builder.load(vector_ptr(builder, y_k, index(col), FLOAT_VECTOR), align=4)
+                for col in columns
             }
-            for r in rows:
-                scalar = emit_splat(b, b.load(b.gep(xs, [b.mul(x_row, index(r))])))
-                for c in columns:
-                    b.store(emit_fma(b, scalar, vectors[c], b.load(sums[r, c])), sums[r, c])
-        for key, cell in cells.items():
-            b.store(b.load(sums[key]), cell, align=4)
+            for row in rows:
+                x_value = builder.load(builder.gep(x_k, [builder.mul(x_stride, index(row))]))
+                x_vector = emit_splat(builder, x_value)
+                for col in columns:
+                    total = builder.load(sums[row, col])
+                    total = emit_fma(builder, x_vector, y_vectors[col], total)
+                    builder.store(total, sums[row, col])
+        for cell, pointer in pointers.items():
+            builder.store(builder.load(sums[cell]), pointer, align=4)
 
 
 @kernel_helper
@@ -63,38 +74,53 @@ def fill_zeros(values: Float32Ptr, count: int) -> None:
 
 @kernel_helper
 def load_rows(
-    t: DenseMatrix, row: int, every: int, count: int, out: Float32Ptr, rows: int, size: int
+    matrix: DenseMatrix,
+    first_row: int,
+    row_step: int,
+    num_rows: int,
+    out: Float32Ptr,
+    out_rows: int,
+    out_width: int,
 ) -> None:
-    """`count` of a table's rows, as `[rows, size]` with zeros around them."""
-    for r in range(count):
-        store(out, (r + 1) * size - LANES, 0.0)
-        for i in range(0, t.width, LANES):
-            store(out, r * size + i, load_vector(t, row + r * every, i))
-    fill_zeros(out[count * size :], (rows - count) * size)
+    """Copy rows that are `row_step` apart into `out`, zero-padded to `[out_rows, out_width]`."""
+    for row in range(num_rows):
+        store(out, (row + 1) * out_width - LANES, 0.0)
+        for i in range(0, matrix.width, LANES):
+            store(out, row * out_width + i, load_vector(matrix, first_row + row * row_step, i))
+    fill_zeros(out[num_rows * out_width :], (out_rows - num_rows) * out_width)
 
 
 @kernel_helper
 def store_rows(
-    values: Float32Ptr, size: int, t: DenseMatrix, row: int, every: int, count: int
+    values: Float32Ptr,
+    stride: int,
+    matrix: DenseMatrix,
+    first_row: int,
+    row_step: int,
+    num_rows: int,
 ) -> None:
-    for r in range(count):
-        for i in range(0, t.width, LANES):
-            store_vector(t, row + r * every, i, load(values, r * size + i))
+    """Copy rows of `values` to rows of `matrix` that are `row_step` apart."""
+    for row in range(num_rows):
+        for i in range(0, matrix.width, LANES):
+            store_vector(matrix, first_row + row * row_step, i, load(values, row * stride + i))
 
 
 @kernel_helper
 def matmul_accumulate(
     out: Float32Ptr,
-    rows: int,
-    columns: int,
+    num_rows: int,
+    num_columns: int,
     x: Float32Ptr,
-    x_row: int,
-    x_step: int,
+    x_stride: int,
+    x_k_stride: int,
     y: Float32Ptr,
-    steps: int,
+    k_size: int,
 ) -> None:
-    """`out` is `[rows, columns]`, and `y` is `[steps, columns]`."""
-    for r in range(0, rows, TILE_ROWS):
-        for c in range(0, columns, TILE_COLUMNS):
-            corner = out[r * columns + c :]
-            accumulate(corner, columns, x[r * x_row :], x_row, x_step, y[c:], columns, steps)
+    """Compute `out += x @ y`. Only `x` has strides, and `out` must consist of whole tiles."""
+    for row in range(0, num_rows, TILE_ROWS):
+        for col in range(0, num_columns, TILE_COLUMNS):
+            tile = out[row * num_columns + col :]
+            x_rows = x[row * x_stride :]
+            accumulate_tile(
+                tile, num_columns, x_rows, x_stride, x_k_stride, y[col:], num_columns, k_size
+            )

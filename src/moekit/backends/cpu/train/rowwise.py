@@ -1,4 +1,7 @@
-"""The row-wise steps of training, each in one pass over memory. Their sums have a fixed order."""
+"""The fused row-wise kernels of training, and the parallel loop that runs any training kernel.
+
+Each kernel makes one pass over memory, and its reductions have a fixed order.
+"""
 
 import math
 
@@ -43,155 +46,175 @@ from moekit.backends.cpu.train.kernel_args import (
 from moekit.quant import BLOCK_SIZE
 
 
-@entry_point("share")
-def parallel_for(s: ParallelForState) -> int:
-    scratch = s.scratch[atomic_add(s.claimed[1:], 1) * s.scratch_stride :]
-    first = atomic_add(s.claimed, s.turn)
-    while first < s.tasks:
-        for task in range(first, min(first + s.turn, s.tasks)):
-            call_void(s.work, s.arguments, task, scratch)
-        first = atomic_add(s.claimed, s.turn)
+@entry_point("openmp")
+def parallel_for(state: ParallelForState) -> int:
+    """Claim a row of scratch, and then chunks of tasks until none is left."""
+    scratch = state.scratch[atomic_add(state.num_claimed[1:], 1) * state.scratch_stride :]
+    first = atomic_add(state.num_claimed, state.chunk_size)
+    while first < state.num_tasks:
+        for task in range(first, min(first + state.chunk_size, state.num_tasks)):
+            call_void(state.work, state.args, task, scratch)
+        first = atomic_add(state.num_claimed, state.chunk_size)
     return 0
 
 
 @kernel_helper
-def load_vector(t: DenseMatrix, row: int, column: int) -> Vector:
-    """Past the end of the row are zeros."""
-    index, left = row * t.width + column, t.width - column
-    if t.is_bf16:
-        return load_partial(cast_ptr(t.values, np.uint16), index, left)
-    return load_partial(cast_ptr(t.values, np.float32), index, left)
+def load_vector(matrix: DenseMatrix, row: int, column: int) -> Vector:
+    """Load a vector as float32, with zeros in any lanes past the end of the row."""
+    index = row * matrix.width + column
+    count = matrix.width - column
+    if matrix.is_bf16:
+        return load_partial(cast_ptr(matrix.values, np.uint16), index, count)
+    return load_partial(cast_ptr(matrix.values, np.float32), index, count)
 
 
 @kernel_helper
-def write_some(t: DenseMatrix, index: int, count: int, values: Vector) -> None:
-    if t.is_bf16:
-        store_partial(cast_ptr(t.values, np.uint16), index, count, values)
+def store_lanes(matrix: DenseMatrix, index: int, count: int, values: Vector) -> None:
+    """Store up to `count` lanes at a flat index, in the matrix's dtype."""
+    if matrix.is_bf16:
+        store_partial(cast_ptr(matrix.values, np.uint16), index, count, values)
     else:
-        store_partial(cast_ptr(t.values, np.float32), index, count, values)
+        store_partial(cast_ptr(matrix.values, np.float32), index, count, values)
 
 
 @kernel_helper
-def store_vector(t: DenseMatrix, row: int, column: int, values: Vector) -> None:
-    write_some(t, row * t.width + column, t.width - column, values)
+def store_vector(matrix: DenseMatrix, row: int, column: int, values: Vector) -> None:
+    store_lanes(matrix, row * matrix.width + column, matrix.width - column, values)
 
 
 @kernel_work
-def swiglu(a: DenseSwiGLUArgs, row: int, _: Float32Ptr) -> None:
-    """`z` and `dz` have a row for each half."""
-    weight, d_weight = a.gates[row], splat(0.0)
-    for i in range(0, a.z.width, LANES):
-        gate, up = load_vector(a.z, 2 * row, i), load_vector(a.z, 2 * row + 1, i)
-        opening = sigmoid(gate)
-        silu = gate * opening
-        store_vector(a.hidden, row, i, silu * up * weight)
-        if not_null(a.d_gates):
-            d = load_vector(a.d_hidden, row, i)
-            d_weight = multiply_add(d, silu * up, d_weight)
-            store_vector(
-                a.dz, 2 * row, i, d * weight * up * multiply_add(silu, 1.0 - opening, opening)
-            )
-            store_vector(a.dz, 2 * row + 1, i, d * weight * silu)
-    if not_null(a.d_gates):
-        a.d_gates[row] = lane_sum(d_weight)
+def swiglu(args: DenseSwiGLUArgs, row: int, scratch: Float32Ptr) -> None:
+    """Apply SwiGLU and scale by the row's routing gate. With gradients, run the backward too."""
+    routing_gate = args.gates[row]
+    d_routing_gate = splat(0.0)
+    for i in range(0, args.gate_up.width, LANES):
+        x = load_vector(args.gate_up, 2 * row, i)
+        up = load_vector(args.gate_up, 2 * row + 1, i)
+        sigmoid_x = sigmoid(x)
+        silu = x * sigmoid_x
+        store_vector(args.hidden, row, i, silu * up * routing_gate)
+        if not_null(args.d_gates):
+            grad = load_vector(args.d_hidden, row, i)
+            d_routing_gate = multiply_add(grad, silu * up, d_routing_gate)
+            silu_slope = multiply_add(silu, 1.0 - sigmoid_x, sigmoid_x)
+            store_vector(args.d_gate_up, 2 * row, i, grad * routing_gate * up * silu_slope)
+            store_vector(args.d_gate_up, 2 * row + 1, i, grad * routing_gate * silu)
+    if not_null(args.d_gates):
+        args.d_gates[row] = lane_sum(d_routing_gate)
 
 
 @kernel_work
-def combine(a: DenseCombineArgs, token: int, _: Float32Ptr) -> None:
-    places = a.places[token * a.chosen :]
-    for i in range(0, a.out.width, LANES):
+def combine(args: DenseCombineArgs, token: int, scratch: Float32Ptr) -> None:
+    """Sum the rows of one token's experts, in top-k order."""
+    sorted_rows = args.sorted_rows[token * args.top_k :]
+    for i in range(0, args.out.width, LANES):
         total = splat(0.0)
-        for choice in range(a.chosen):
-            if places[choice] >= 0:
-                total += load_vector(a.rows, places[choice], i)
-        store_vector(a.out, token, i, total)
+        for choice in range(args.top_k):
+            if sorted_rows[choice] >= 0:
+                total += load_vector(args.expert_outputs, sorted_rows[choice], i)
+        store_vector(args.out, token, i, total)
 
 
 @kernel_work
-def add_rms_norm(a: RmsNormForwardArgs, row: int, _: Float32Ptr) -> None:
+def add_rms_norm(args: RmsNormForwardArgs, row: int, scratch: Float32Ptr) -> None:
+    width = args.residual.width
     squares = splat(0.0)
-    for i in range(0, a.stream.width, LANES):
-        x = load_vector(a.stream, row, i)
-        if not_null(a.branch.values):
-            x = multiply_add(load_vector(a.branch, row, i), a.branch_scale, x)
-        store_vector(a.total, row, i, x)
+    for i in range(0, width, LANES):
+        x = load_vector(args.residual, row, i)
+        if not_null(args.hidden.values):
+            x = multiply_add(load_vector(args.hidden, row, i), args.residual_scale, x)
+        store_vector(args.residual_out, row, i, x)
         squares = multiply_add(x, x, squares)
-    a.inverses[row] = inverse = 1 / math.sqrt(lane_sum(squares) / a.stream.width + a.eps)
-    for i in range(0, a.stream.width, LANES):
-        store_vector(
-            a.normed, row, i, load_vector(a.total, row, i) * inverse * load_vector(a.weight, 0, i)
-        )
+    inv_rms = 1 / math.sqrt(lane_sum(squares) / width + args.eps)
+    args.inv_rms[row] = inv_rms
+    for i in range(0, width, LANES):
+        normed = load_vector(args.residual_out, row, i) * inv_rms * load_vector(args.weight, 0, i)
+        store_vector(args.normed, row, i, normed)
 
 
 @kernel_work
-def add_rms_norm_backward(a: RmsNormBackwardArgs, task: int, _: Float32Ptr) -> None:
-    for row in range(task * NORM_ROWS, min((task + 1) * NORM_ROWS, a.rows)):
-        inverse, along = a.inverses[row], splat(0.0)
-        for i in range(0, a.total.width, LANES):
-            d = load_vector(a.d_normed, row, i) * load_vector(a.total, row, i) * inverse
-            along = multiply_add(d, load_vector(a.weight, 0, i), along)
-            if not_null(a.d_weight.values):
-                store_vector(a.d_weight, task, i, load_vector(a.d_weight, task, i) + d)
-        pull = -lane_sum(along) / a.total.width * inverse
-        for i in range(0, a.total.width, LANES):
-            d = load_vector(a.d_normed, row, i) * load_vector(a.weight, 0, i)
-            d = multiply_add(load_vector(a.total, row, i), pull, d)
-            d = multiply_add(d, inverse, load_vector(a.d_total, row, i))
-            store_vector(a.d_stream, row, i, d)
-            if not_null(a.d_branch.values):
-                store_vector(a.d_branch, row, i, d * a.branch_scale)
+def add_rms_norm_backward(args: RmsNormBackwardArgs, task: int, scratch: Float32Ptr) -> None:
+    x = args.residual_out
+    for row in range(task * NORM_ROWS, min((task + 1) * NORM_ROWS, args.num_rows)):
+        inv_rms = args.inv_rms[row]
+        dot = splat(0.0)
+        for i in range(0, x.width, LANES):
+            grad = load_vector(args.d_normed, row, i) * load_vector(x, row, i) * inv_rms
+            dot = multiply_add(grad, load_vector(args.weight, 0, i), dot)
+            if not_null(args.d_weight.values):
+                store_vector(args.d_weight, task, i, load_vector(args.d_weight, task, i) + grad)
+        # The gradient through the RMS itself is a multiple of the row.
+        x_coefficient = -lane_sum(dot) / x.width * inv_rms
+        for i in range(0, x.width, LANES):
+            grad = load_vector(args.d_normed, row, i) * load_vector(args.weight, 0, i)
+            grad = multiply_add(load_vector(x, row, i), x_coefficient, grad)
+            grad = multiply_add(grad, inv_rms, load_vector(args.d_residual_out, row, i))
+            store_vector(args.d_residual, row, i, grad)
+            if not_null(args.d_hidden.values):
+                store_vector(args.d_hidden, row, i, grad * args.residual_scale)
 
 
 @kernel_work
-def rope(a: RopeArgs, token: int, _: Float32Ptr) -> None:
-    for i in range(0, a.halves.width, LANES):
-        cos = load_vector(a.rotations, 2 * token, i)
-        sin = load_vector(a.rotations, 2 * token + 1, i) * a.direction
-        for head in range(a.heads):
-            row = 2 * (token * a.heads + head)
-            first, second = load_vector(a.halves, row, i), load_vector(a.halves, row + 1, i)
-            if head < a.turned:
+def rope(args: RopeArgs, token: int, scratch: Float32Ptr) -> None:
+    for i in range(0, args.halves.width, LANES):
+        cos = load_vector(args.cos_sin, 2 * token, i)
+        sin = load_vector(args.cos_sin, 2 * token + 1, i) * args.direction
+        for head in range(args.num_heads):
+            row = 2 * (token * args.num_heads + head)
+            first, second = load_vector(args.halves, row, i), load_vector(args.halves, row + 1, i)
+            if head < args.num_rotated:
                 first, second = first * cos - second * sin, second * cos + first * sin
-            store_vector(a.out, row, i, first)
-            store_vector(a.out, row + 1, i, second)
+            store_vector(args.out, row, i, first)
+            store_vector(args.out, row + 1, i, second)
 
 
 @kernel_work
-def cross_entropy(a: CrossEntropyArgs, row: int, _: Float32Ptr) -> None:
-    width, target, steep = a.logits.width, a.targets[row], a.scale * LOG2_E
-    tops, totals = splat(LOWEST), splat(0.0)
-    for i in range(0, width, LANES):
-        tops = maximum(mask_lanes(load_vector(a.logits, row, i), 0, width - i, LOWEST), tops)
-    top = lane_max(tops)
-    for i in range(0, width, LANES):
-        totals += mask_lanes(exp2((load_vector(a.logits, row, i) - top) * steep), 0, width - i, 0.0)
-    total, weight = lane_sum(totals), a.weights[row] * a.scale
-    loss = math.log(total) - (first_lane(load_vector(a.logits, row, target)) - top) * a.scale
-    for i in range(0, width, LANES):
-        # Subnormal gradients would slow the products that read them.
-        exponents = maximum(-60.0, (load_vector(a.logits, row, i) - top) * steep)
-        store_vector(a.logits, row, i, exp2(exponents) * (weight / total))
-    a.losses[row] = loss
-    write_some(a.logits, row * width + target, 1, splat(math.expm1(-loss) * weight))
+def cross_entropy(args: CrossEntropyArgs, row: int, scratch: Float32Ptr) -> None:
+    """Compute one row's loss, and overwrite its logits with the weighted loss's gradient."""
+    logits = args.logits
+    vocab_size = logits.width
+    target = args.targets[row]
+    log2_scale = args.scale * LOG2_E
+    maxima = splat(LOWEST)
+    for i in range(0, vocab_size, LANES):
+        maxima = maximum(mask_lanes(load_vector(logits, row, i), 0, vocab_size - i, LOWEST), maxima)
+    max_logit = lane_max(maxima)
+    sums = splat(0.0)
+    for i in range(0, vocab_size, LANES):
+        exponentials = exp2((load_vector(logits, row, i) - max_logit) * log2_scale)
+        sums += mask_lanes(exponentials, 0, vocab_size - i, 0.0)
+    sum_exp = lane_sum(sums)
+    weight = args.weights[row] * args.scale
+    target_logit = first_lane(load_vector(logits, row, target))
+    loss = math.log(sum_exp) - (target_logit - max_logit) * args.scale
+    for i in range(0, vocab_size, LANES):
+        # Subnormal gradients would slow the matmuls that read them.
+        exponents = maximum(-60.0, (load_vector(logits, row, i) - max_logit) * log2_scale)
+        store_vector(logits, row, i, exp2(exponents) * (weight / sum_exp))
+    args.losses[row] = loss
+    store_lanes(logits, row * vocab_size + target, 1, splat(math.expm1(-loss) * weight))
 
 
 @kernel_work
-def dequantize(a: DequantizeArgs, block: int, _: Float32Ptr) -> None:
-    """A step's lanes are outputs, so the matrix comes out transposed with no shuffle."""
-    bits = 8 * NUM_PLANES * a.weights.plane_bytes // (PANEL_SIZE * BLOCK_SIZE)
-    for column in range(0, a.outputs, LANES):
-        scales, codes, plane = locate_panel(a.weights, a.matrix, column // PANEL_SIZE)
-        factors = cast_ptr(scales[block * a.weights.factor_bytes :], np.int16)[
-            column % PANEL_SIZE :
-        ]
-        scale, left = load_float16(factors, 0), a.outputs - column
+def dequantize(args: DequantizeArgs, block: int, scratch: Float32Ptr) -> None:
+    """Dequantise one block of every row of a packed matrix, into its transpose.
+
+    The lanes of a k-step are output features, so the transpose needs no shuffle.
+    """
+    weight = args.weight
+    bits = 8 * NUM_PLANES * weight.plane_bytes // (PANEL_SIZE * BLOCK_SIZE)
+    for column in range(0, args.out_features, LANES):
+        scales, codes, plane_stride = locate_panel(weight, args.matrix, column // PANEL_SIZE)
+        params = cast_ptr(scales[block * weight.scale_bytes :], np.int16)[column % PANEL_SIZE :]
+        scale = load_float16(params, 0)
         offset = scale * -float(1 << (bits - 1))
-        if a.weights.factor_bytes > SCALE_BYTES:
-            offset = load_float16(factors, PANEL_SIZE)
-        codes = codes[block * a.weights.plane_bytes + 4 * (column % PANEL_SIZE) :]
-        for i in range(min(BLOCK_SIZE, a.inputs - block * BLOCK_SIZE)):
-            packed = i // 4 * bits // 8
-            words = codes[packed % NUM_PLANES * plane + packed // NUM_PLANES * K_STEP_BYTES :]
+        if weight.scale_bytes > SCALE_BYTES:  # The format has mins.
+            offset = load_float16(params, PANEL_SIZE)
+        codes = codes[block * weight.plane_bytes + 4 * (column % PANEL_SIZE) :]
+        columns_left = args.out_features - column
+        for i in range(min(BLOCK_SIZE, args.in_features - block * BLOCK_SIZE)):
+            step = i // 4 * bits // 8  # Two 4-bit k-steps share one stored step.
+            words = codes[step % NUM_PLANES * plane_stride + step // NUM_PLANES * K_STEP_BYTES :]
             code = extract_bits(words, 8 * (i % 4) + i // 4 * bits % 8, bits)
-            index = (block * BLOCK_SIZE + i) * a.out.width + a.first + column
-            write_some(a.out, index, left, multiply_add(code, scale, offset))
+            index = (block * BLOCK_SIZE + i) * args.out.width + args.first_column + column
+            store_lanes(args.out, index, columns_left, multiply_add(code, scale, offset))
