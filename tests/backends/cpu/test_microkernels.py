@@ -1,4 +1,4 @@
-"""Each instruction set's tiles, against integer arithmetic in NumPy."""
+"""Checks each instruction set's microkernels against integer arithmetic in NumPy."""
 
 import ctypes
 import shutil
@@ -12,17 +12,19 @@ from packing import pack, unpack
 
 from moekit.backends.cpu.buffers import aligned_zeros
 from moekit.backends.cpu.jit import supported_isas
-from moekit.backends.cpu.layout import ACT_BLOCK_BYTES, block_scale_bytes
+from moekit.backends.cpu.layout import ACT_BLOCK_BYTES, block_plane_bytes, block_scale_bytes
 from moekit.backends.cpu.llvm import CpuTarget, compile_module, optimize_module
 from moekit.backends.cpu.microkernels import build_microkernel_module
 from moekit.backends.cpu.microkernels.isa import INSTRUCTION_SETS
-from moekit.quant import QUANT_BITS
+from moekit.quant.formats import BLOCK_FORMATS
 
 GRAVITON = "aarch64-unknown-linux-gnu", "generic", "+aes,+crc,+fp-armv8,+lse,+neon,+sha2"
-"""As llvmlite reports it, with no dot product. A generic processor implies none either."""
+"""llvmlite reports Graviton without its dot product, which a generic CPU does not imply either."""
 ARM = CpuTarget.from_features(*GRAVITON, {"ASIMD": True, "ASIMDDP": True})
-BLOCKS, STEPS = 3, 10
-HEIGHTS = range(1, 14)
+NUM_BLOCKS = 3
+NUM_K_STEPS = 10
+MAX_ROWS = 13
+OUT_STRIDE = 40
 WRITE_AND_EXIT = """
 .global finish
 finish:
@@ -36,70 +38,66 @@ class Address(int):
 
 
 class Script:
-    """Calls of every tile at every height, on one block of memory, and what they should leave."""
+    """Lists calls of every microkernel at every tile height, and checks the results.
+
+    All operands are in one block of memory, so that the same calls can run under an emulator.
+    """
 
     def __init__(self):
-        self.memory, self.calls, self._used = aligned_zeros(2**19, np.uint8), [], 0
-        random = np.random.default_rng(0)
-        x = random.standard_normal((13, 32 * BLOCKS), np.float32)
-        # The inputs that come nearest to overflowing a 16-bit sum.
-        x[0], x[1], x[2], x[3] = 1, -1, np.resize([1, -1], x.shape[1]), 0
-        x[4] = np.resize([1, 0, 0, 0], x.shape[1])
-        self.x, self.products = x, []
-        for kind, bits in QUANT_BITS.items():
-            weights = random.standard_normal((32, 32 * BLOCKS), np.float32)
-            weights[:5], weights[5:10] = x[:5], -x[:5]
-            weights[10] *= 1e-5  # a subnormal float16 scale
-            panels = pack(weights, kind)
-            # The highest and lowest codes that a file can hold.
-            panels.scales_and_codes()[1].reshape(-1, 32, 4)[:, 11:13] = [[255], [0]]
-            packed, blocks = (
-                self.add(panels.data),
-                self.add(np.zeros((13, BLOCKS, ACT_BLOCK_BYTES), np.uint8)),
-            )
-            self.calls.append((f"quantise{bits}", self.add(x), blocks, 13 * BLOCKS))
-            for rows in HEIGHTS:
-                order, out = (
-                    random.permutation(13)[:rows],
-                    self.add(np.zeros((rows, 40), np.float32)),
-                )
-                matrix = (
-                    packed,
-                    Address(packed + block_scale_bytes(kind) * BLOCKS),
-                    32 * bits * BLOCKS,
-                )
-                self.calls.append(
-                    (f"multiply_{kind}", *matrix, blocks, self.add(order), rows, BLOCKS, out, 40)
-                )
-                self.products.append((unpack(panels), blocks, order, out))
-        self.pairs = []
-        for rows in HEIGHTS:
-            panel = random.integers(-4095, 4096, (STEPS, 32, 2), np.int16)
-            a, before = (
-                random.integers(-9000, 9000, (rows, STEPS, 2), np.int16),
-                random.integers(-99, 99, (rows, 32), np.int32),
-            )
-            out, ahead, keep = self.add(before), self.add(np.zeros(4, np.int64)), rows % 2
-            self.calls.append(
-                (
-                    "pairs",
-                    self.add(panel),
-                    STEPS,
-                    self.add(a),
-                    2 * STEPS,
-                    rows,
-                    out,
-                    32,
-                    keep,
-                    ahead,
-                )
-            )
-            self.pairs.append(
-                (out, np.einsum("rsp,scp->rc", a, panel, dtype=np.int64) + keep * before)
-            )
+        self.memory = aligned_zeros(2**19, np.uint8)
+        self.calls = []
+        self._num_used = 0
+        self._random = np.random.default_rng(0)
+        self._matmuls = []
+        self._int16_matmuls = []
 
-    def add(self, array):
-        start, self._used = self._used, self._used + array.nbytes + -array.nbytes % 64
+        self._x = x = self._random.standard_normal((MAX_ROWS, 32 * NUM_BLOCKS), np.float32)
+        # These inputs come nearest to overflowing a 16-bit sum.
+        for row, pattern in enumerate([[1], [-1], [1, -1], [0], [1, 0, 0, 0]]):
+            x[row] = np.resize(pattern, x.shape[1])
+        for quant_type in BLOCK_FORMATS:
+            self._add_matmuls(quant_type)
+        for num_rows in range(1, MAX_ROWS + 1):
+            self._add_int16_matmul(num_rows)
+
+    def _add_matmuls(self, quant_type):
+        values = self._random.standard_normal((32, 32 * NUM_BLOCKS), np.float32)
+        values[:5] = self._x[:5]
+        values[5:10] = -self._x[:5]
+        values[10] *= 1e-5  # This row's float16 scale is subnormal.
+        weight = pack(values, quant_type)
+        # Two rows get the highest and lowest codes that a file can hold.
+        _, codes = weight.scales_and_codes()
+        codes.reshape(-1, 32, 4)[:, 11:13] = [[255], [0]]
+
+        scales = self._store(weight.data)
+        first_plane = Address(scales + block_scale_bytes(quant_type) * NUM_BLOCKS)
+        panel = scales, first_plane, block_plane_bytes(quant_type) * NUM_BLOCKS
+        quantized = self._store(np.zeros((MAX_ROWS, NUM_BLOCKS, ACT_BLOCK_BYTES), np.uint8))
+        quantize = f"quantize_for_{weight.bits}bit"
+        self.calls.append((quantize, self._store(self._x), quantized, MAX_ROWS * NUM_BLOCKS))
+        for num_rows in range(1, MAX_ROWS + 1):
+            input_rows = self._random.permutation(MAX_ROWS)[:num_rows]
+            out = self._store(np.zeros((num_rows, OUT_STRIDE), np.float32))
+            inputs = quantized, self._store(input_rows), num_rows, NUM_BLOCKS
+            self.calls.append((f"matmul_{quant_type}", *panel, *inputs, out, OUT_STRIDE))
+            self._matmuls.append((unpack(weight), quantized, input_rows, out))
+
+    def _add_int16_matmul(self, num_rows):
+        panel = self._random.integers(-4095, 4096, (NUM_K_STEPS, 32, 2), np.int16)
+        x = self._random.integers(-9000, 9000, (num_rows, NUM_K_STEPS, 2), np.int16)
+        initial = self._random.integers(-99, 99, (num_rows, 32), np.int32)
+        accumulate = num_rows % 2
+        out = self._store(initial)
+        prefetch_ptrs = self._store(np.zeros(4, np.int64))
+        inputs = self._store(panel), NUM_K_STEPS, self._store(x), 2 * NUM_K_STEPS, num_rows
+        self.calls.append(("matmul_int16", *inputs, out, 32, accumulate, prefetch_ptrs))
+        expected = np.einsum("rsp,scp->rc", x, panel, dtype=np.int64) + accumulate * initial
+        self._int16_matmuls.append((out, expected))
+
+    def _store(self, array):
+        start = self._num_used
+        self._num_used += array.nbytes + -array.nbytes % 64
         self.memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
         return Address(start)
 
@@ -107,27 +105,30 @@ class Script:
         def read(address, dtype, *shape):
             return memory[address:].view(dtype)[: np.prod(shape)].reshape(shape)
 
-        for weights, address, order, out in self.products:
-            blocks = read(address, np.uint8, 13, BLOCKS, ACT_BLOCK_BYTES)
+        exact = self._x.reshape(MAX_ROWS, NUM_BLOCKS, 32)
+        for weight, quantized, input_rows, out in self._matmuls:
+            blocks = read(quantized, np.uint8, MAX_ROWS, NUM_BLOCKS, ACT_BLOCK_BYTES)
             scales = blocks[..., 32:36].view(np.float32).astype(np.float64)
-            rounded, exact = blocks[..., :32].view(np.int8) * scales, self.x.reshape(13, BLOCKS, 32)
-            assert (np.abs(rounded - exact) <= 0.501 * scales).all()
+            dequantized = blocks[..., :32].view(np.int8) * scales
+            assert (np.abs(dequantized - exact) <= 0.501 * scales).all()
             assert (scales <= np.abs(exact).max(-1, keepdims=True) / 31 + 1e-29).all()
-            rows = rounded.reshape(13, -1)[order]
-            difference = read(out, np.float32, len(order), 40)[:, :32] - rows @ weights.T
-            assert (np.abs(difference) <= 1e-6 * (np.abs(rows) @ np.abs(weights).T)).all()
-            assert not read(out, np.float32, len(order), 40)[:, 32:].any()
-        for out, expected in self.pairs:
+            x = dequantized.reshape(MAX_ROWS, -1)[input_rows]
+            actual = read(out, np.float32, len(input_rows), OUT_STRIDE)
+            error = np.abs(actual[:, :32] - x @ weight.T)
+            assert (error <= 1e-6 * (np.abs(x) @ np.abs(weight).T)).all()
+            assert not actual[:, 32:].any()
+        for out, expected in self._int16_matmuls:
             assert np.array_equal(read(out, np.int32, *expected.shape), expected)
 
 
 @pytest.mark.parametrize("name", RUNNABLE)
-def test_tiles(name):
-    script, tiles = Script(), get_microkernels(name)
+def test_microkernels(name):
+    script = Script()
+    microkernels = get_microkernels(name)
     base = script.memory.ctypes.data
     for symbol, *arguments in script.calls:
-        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(tiles[symbol])
-        function(*(base + a if isinstance(a, Address) else a for a in arguments))
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(microkernels[symbol])
+        function(*(base + value if isinstance(value, Address) else value for value in arguments))
     script.check(script.memory)
 
 
@@ -150,9 +151,8 @@ def test_tiles(name):
 @pytest.mark.slow
 def test_compiles_for_its_processor(name, target, instructions):
     machine = target.create_machine()
-    assembly = machine.emit_assembly(
-        optimize_module(build_microkernel_module(INSTRUCTION_SETS[name]), machine)
-    )
+    module = build_microkernel_module(INSTRUCTION_SETS[name])
+    assembly = machine.emit_assembly(optimize_module(module, machine))
     assert all(instruction in assembly for instruction in instructions)
     assert "extendhf" not in assembly
     assert "fmaf" not in assembly
@@ -178,7 +178,7 @@ def test_arms_dot_product_is_detected(target, fastest):
     reason="needs qemu-user and binutils-aarch64-linux-gnu",
 )
 @pytest.mark.slow
-def test_arm_tiles_under_qemu(tmp_path):
+def test_arm_microkernels_under_qemu(tmp_path):
     script = Script()
 
     def argument(value):
@@ -192,7 +192,8 @@ def test_arm_tiles_under_qemu(tmp_path):
     calls = [
         f"call void @{symbol}({', '.join(map(argument, rest))})" for symbol, *rest in script.calls
     ]
-    data, size = "".join(f"\\{byte:02x}" for byte in script.memory), script.memory.size
+    data = "".join(f"\\{byte:02x}" for byte in script.memory)
+    size = script.memory.size
     lines = [
         f'@memory = internal global [{size} x i8] c"{data}", align 64',
         *declarations,
@@ -204,14 +205,14 @@ def test_arm_tiles_under_qemu(tmp_path):
     ]
     modules = {
         "main": binding.parse_assembly("\n".join(lines)),
-        "tiles": build_microkernel_module(supported_isas(ARM)[0]),
+        "microkernels": build_microkernel_module(supported_isas(ARM)[0]),
     }
     for name, module in modules.items():
         (tmp_path / f"{name}.o").write_bytes(compile_module(module, ARM))
     (tmp_path / "finish.s").write_text(WRITE_AND_EXIT)
     for command in (
         "aarch64-linux-gnu-as finish.s -o finish.o",
-        "aarch64-linux-gnu-ld main.o tiles.o finish.o -o program",
+        "aarch64-linux-gnu-ld main.o microkernels.o finish.o -o program",
         "qemu-aarch64 -cpu neoverse-n1 program > memory",
     ):
         subprocess.run(command, shell=True, cwd=tmp_path, check=True)
