@@ -1,1 +1,1 @@
-"""Speed, beside the limits of this machine."""
+"""Throughput benchmarks, and the roofline that the hardware sets for them."""

@@ -1,15 +1,14 @@
-"""Timing prefill and decode through `llm.generate`, and the limit that each is up against."""
+"""Prefill and decode benchmarks through `llm.generate`, and the roofline estimate for each."""
 
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
-from moekit.bench import gpu_roofline
+from moekit.bench.gpu_roofline import measure_gpu_roofline
 from moekit.bench.roofline import Roofline, measure_cpu_roofline, measure_disk_bandwidth
 from moekit.engine.memory import MemoryPlan
 from moekit.llm import LLM
@@ -17,53 +16,70 @@ from moekit.model.specs import ParamSpec, Role
 from moekit.model.transformer import cache_specs, parameter_specs
 from moekit.ops import PAGE_SIZE
 
-DECODED = 64
-SHORT_PROMPT = 8
+DEFAULT_INPUT_LEN = 8
+DEFAULT_OUTPUT_LEN = 64
 
 
 class BenchmarkCase(NamedTuple):
-    input_len: int = SHORT_PROMPT
-    output_len: int = DECODED  # 0 times the prompt instead
+    """A workload to time. It measures decode, or prefill if `output_len` is 0."""
+
+    input_len: int = DEFAULT_INPUT_LEN
+    output_len: int = DEFAULT_OUTPUT_LEN
     batch_size: int = 1
 
-    def fits(self, context: int) -> bool:
-        return self.input_len + self.output_len <= context
+    def fits(self, max_model_len: int) -> bool:
+        return self.input_len + self.output_len <= max_model_len
+
+    @property
+    def is_decode(self) -> bool:
+        return self.output_len > 0
 
     @property
     def name(self) -> str:
-        if not self.output_len:
+        if not self.is_decode:
             return f"prefill {self.input_len}"
-        depth = f" at depth {self.input_len}" * (self.input_len > SHORT_PROMPT)
-        return f"decode{depth}" + f", {self.batch_size} streams" * (self.batch_size > 1)
+        name = "decode"
+        if self.input_len > DEFAULT_INPUT_LEN:
+            name += f" at depth {self.input_len}"
+        if self.batch_size > 1:
+            name += f", {self.batch_size} streams"
+        return name
 
 
 CPU_CASES = (
-    BenchmarkCase(512, 0),
-    BenchmarkCase(2048, 0),
+    BenchmarkCase(input_len=512, output_len=0),
+    BenchmarkCase(input_len=2048, output_len=0),
     BenchmarkCase(),
-    BenchmarkCase(2048),
+    BenchmarkCase(input_len=2048),
     BenchmarkCase(batch_size=16),
 )
 GPU_CASES = (
-    BenchmarkCase(512, 0),
-    BenchmarkCase(4096, 0),
+    BenchmarkCase(input_len=512, output_len=0),
+    BenchmarkCase(input_len=4096, output_len=0),
     BenchmarkCase(),
-    BenchmarkCase(2048),
+    BenchmarkCase(input_len=2048),
     BenchmarkCase(batch_size=64),
 )
 
 
-def _runs(llm: LLM, case: BenchmarkCase, repeats: int) -> Iterator[tuple[float, Counter[str]]]:
-    """Prompts are fresh and answers are sampled, so that no cache is flattered."""
-    random = np.random.default_rng()
+def measure_throughput(llm: LLM, case: BenchmarkCase, repeats: int) -> tuple[float, float]:
+    """Return the median tokens a second, and the miss rate of the cache of offloaded experts.
+
+    Each prefill has new random prompts, and decode samples its tokens, so that neither the prefix
+    cache nor the expert cache has an unrealistic hit rate.
+    """
+    rng = np.random.default_rng()
+    num_tokens = case.batch_size * (case.output_len or case.input_len)
+    rates = []
+    expert_lookups = Counter[str]()
     for repeat in range(repeats):
-        if not (case.output_len and repeat):
-            prompts = random.integers(
-                llm.config.vocab_size, size=(case.batch_size, case.input_len)
-            ).tolist()
-        if case.output_len:
-            llm.generate(prompts, max_tokens=1)  # leaves them in the cache
-        before, start = Counter(llm.paging), time.perf_counter()
+        if repeat == 0 or not case.is_decode:
+            shape = (case.batch_size, case.input_len)
+            prompts = rng.integers(llm.config.vocab_size, size=shape).tolist()
+        if case.is_decode:
+            llm.generate(prompts, max_tokens=1)  # This puts the prompts in the prefix cache.
+        lookups_before = Counter(llm.paging)
+        start = time.perf_counter()
         llm.generate(
             prompts,
             max_tokens=case.output_len or 1,
@@ -71,65 +87,74 @@ def _runs(llm: LLM, case: BenchmarkCase, repeats: int) -> Iterator[tuple[float, 
             ignore_eos=True,
             speculate=False,
         )
-        rate = case.batch_size * (case.output_len or case.input_len) / (time.perf_counter() - start)
-        yield rate, Counter(llm.paging) - before
-
-
-def measure_throughput(llm: LLM, case: BenchmarkCase, repeats: int) -> tuple[float, float]:
-    """The median rate, and the share of the experts in use that had to be paged in."""
-    rates, counts = [], Counter[str]()
-    for rate, paging in _runs(llm, case, repeats):
-        rates.append(rate)
-        counts += paging
-    return median(rates), counts["misses"] / max(counts.total(), 1)
+        rates.append(num_tokens / (time.perf_counter() - start))
+        expert_lookups += Counter(llm.paging) - lookups_before
+    return median(rates), expert_lookups["misses"] / max(expert_lookups.total(), 1)
 
 
 def estimate_max_throughput(
-    placement: MemoryPlan, case: BenchmarkCase, limits: Roofline, miss_rate: float | None = None
+    plan: MemoryPlan, case: BenchmarkCase, roofline: Roofline, miss_rate: float | None = None
 ) -> float:
-    """Tokens a second if only reading memory, only multiplying, or only paging took any time.
+    """Return the roofline estimate of a case, in tokens a second.
 
-    `missed` is the share of the experts in use that are paged in. By default, none is favoured.
+    Only the slowest of three things is taken to cost any time: reading memory, multiplying, and
+    fetching offloaded experts. `miss_rate` is the fraction of the active experts that must be
+    fetched. Its default assumes that all experts are equally likely to be chosen.
     """
-    config = placement.config
-    backend = placement.backend
-    specs = [
-        spec
-        for spec in parameter_specs(config).values()
-        if spec.role is not Role.EMBEDDING or config.tie_word_embeddings
-    ]
-    rows = case.batch_size if case.output_len else case.input_len
-    depth = case.input_len + case.output_len / 2 if case.output_len else case.input_len / 2
+    config = plan.config
+    backend = plan.backend
+    if case.is_decode:
+        num_tokens = case.batch_size
+        mean_position = case.input_len + case.output_len / 2
+    else:
+        num_tokens = case.input_len
+        mean_position = case.input_len / 2
 
-    def rows_through(spec: ParamSpec) -> float:
-        """Past the last layer's QKV projection, only the rows that need logits have to go on."""
+    def num_tokens_through(spec: ParamSpec) -> int:
+        """After the last layer's QKV projection, only the tokens that need logits are computed."""
         is_last = spec.layer == config.num_layers - 1 and spec.role is not Role.ATTENTION_INPUT
-        return case.batch_size if is_last or spec.layer is None else rows
+        return case.batch_size if is_last or spec.layer is None else num_tokens
 
-    products = read = routed = 0.0
+    multiply_adds = bytes_read = expert_bytes = 0.0
     for cache, layout in zip(cache_specs(config), backend.page_layouts, strict=True):
-        keys = min(depth, cache.sliding_window or depth)
-        products += rows * keys * config.num_heads * (cache.key_dim + cache.value_dim)
-        read += case.batch_size * keys * layout.nbytes / PAGE_SIZE
-    products *= 1 if placement.gpu else 2  # int16 costs double
-    for spec in specs:
-        share = config.top_k / config.num_experts if spec.is_routed_expert else 1
-        products += spec.numel * share * rows_through(spec)
-        woken = backend.parameter_bytes[spec.name] * (1 - (1 - share) ** rows_through(spec))
-        read, routed = read + woken, routed + woken * spec.is_routed_expert
-    paged = routed * (1 - placement.resident_fraction if miss_rate is None else miss_rate)
-    paged *= math.ceil(rows / placement.backend.max_num_batched_tokens)
-    return rows / max(
-        read / limits.bytes_per_second,
-        products / limits.products_per_second,
-        paged / (limits.paged_bytes_per_second or math.inf),
+        num_keys = min(mean_position, cache.sliding_window or mean_position)
+        multiply_adds += (
+            num_tokens * num_keys * config.num_heads * (cache.key_dim + cache.value_dim)
+        )
+        bytes_read += case.batch_size * num_keys * layout.nbytes / PAGE_SIZE
+    if not plan.gpu:
+        multiply_adds *= 2  # Attention on a CPU uses int16, at twice the cost of int8.
+
+    for spec in parameter_specs(config).values():
+        if spec.role is Role.EMBEDDING and not config.tie_word_embeddings:
+            continue
+        fraction_per_token = config.top_k / config.num_experts if spec.is_routed_expert else 1
+        multiply_adds += spec.numel * fraction_per_token * num_tokens_through(spec)
+        active_fraction = 1 - (1 - fraction_per_token) ** num_tokens_through(spec)
+        active_bytes = backend.parameter_bytes[spec.name] * active_fraction
+        bytes_read += active_bytes
+        if spec.is_routed_expert:
+            expert_bytes += active_bytes
+
+    if miss_rate is None:
+        miss_rate = 1 - plan.resident_fraction
+    num_steps = math.ceil(num_tokens / backend.max_num_batched_tokens)
+    bytes_fetched = expert_bytes * miss_rate * num_steps
+    return num_tokens / max(
+        bytes_read / roofline.bytes_per_second,
+        multiply_adds / roofline.products_per_second,
+        bytes_fetched / (roofline.paged_bytes_per_second or math.inf),
     )
 
 
-def measure_roofline(placement: MemoryPlan) -> Roofline:
-    gpu, threads = placement.gpu, placement.backend.num_threads
-    limits = gpu_roofline.measure_gpu_roofline(gpu) if gpu else measure_cpu_roofline(threads)
-    if not placement.offloads_experts:
-        return limits
-    slower = measure_cpu_roofline(threads).bytes_per_second if gpu else measure_disk_bandwidth()
-    return limits._replace(paged_bytes_per_second=slower)
+def measure_roofline(plan: MemoryPlan) -> Roofline:
+    """Measure the device that a plan uses, and the memory or disk that it offloads experts to."""
+    num_threads = plan.backend.num_threads
+    roofline = measure_gpu_roofline(plan.gpu) if plan.gpu else measure_cpu_roofline(num_threads)
+    if not plan.offloads_experts:
+        return roofline
+    if plan.gpu:
+        offload_bandwidth = measure_cpu_roofline(num_threads).bytes_per_second
+    else:
+        offload_bandwidth = measure_disk_bandwidth()
+    return roofline._replace(paged_bytes_per_second=offload_bandwidth)
