@@ -13,11 +13,12 @@ import moekit
 from moekit import MoekitError
 from moekit.engine import threads
 
-IDS, GREEDY = tokens(40), {"max_tokens": 4, "temperature": 0}
+IDS = tokens(40)
+GREEDY = {"max_tokens": 4, "temperature": 0}
 
 
 def in_a_fork(function):
-    """What it returns there, or its refusal."""
+    """Call a function in a forked child, and return its result or the message of its error."""
 
     def child():
         try:
@@ -46,14 +47,15 @@ def test_a_hook_that_could_not_fire_is_refused(small, weights, register):
 
 
 def test_hooks_fire_on_float_weights(small):
-    llm, seen = moekit.load(small().folder, "f32"), []
+    llm = moekit.load(small().folder, "f32")
+    seen = []
     llm.model.layers[0].ffn.router.register_forward_hook(lambda *call: seen.append(call[-1].ids))
     llm.logits(IDS)
     assert [ids.shape for ids in seen] == [(len(IDS), 2)]
 
 
 @pytest.mark.parametrize("weights", ["q8", "f32"])
-def test_a_fork_after_an_answer_gives_the_same_answer(small, weights):
+def test_a_fork_after_a_completion_gives_the_same_completion(small, weights):
     llm = moekit.load(small().folder, weights, threads=2)
     for seed in range(3):
         expected = llm.generate(ids := tokens(40, seed), **GREEDY).token_ids
@@ -61,15 +63,15 @@ def test_a_fork_after_an_answer_gives_the_same_answer(small, weights):
 
 
 def test_a_fork_can_follow_a_schema(talker):
-    answer = partial(moekit.load(talker.folder).generate, IDS, json_schema=CITY, **GREEDY)
-    assert answer().text == in_a_fork(lambda: answer().text)
+    generate = partial(moekit.load(talker.folder).generate, IDS, json_schema=CITY, **GREEDY)
+    assert generate().text == in_a_fork(lambda: generate().text)
 
 
 def test_a_fork_can_load_its_own_model(talker):
-    def answer():
+    def generate():
         return moekit.load(talker.folder, "f32", threads=2).generate(IDS, **GREEDY).token_ids
 
-    assert answer() == in_a_fork(answer)
+    assert generate() == in_a_fork(generate)
 
 
 def test_the_engines_thread_is_reused_and_keeps_no_model(small):
@@ -87,20 +89,22 @@ def test_the_engines_thread_is_reused_and_keeps_no_model(small):
     assert [thread.is_alive() for thread in used] == [True]
 
 
-def test_a_fork_during_an_answer_gets_an_error_and_the_parent_goes_on(talker, monkeypatch):
+def test_a_fork_during_a_completion_gets_an_error_and_the_parent_goes_on(talker, monkeypatch):
     llm = moekit.load(talker.folder)
-    expected, launch = llm.generate(IDS, **GREEDY).text, llm.engine.runner.launch
-    inside, forked = threading.Event(), threading.Event()
+    expected = llm.generate(IDS, **GREEDY).text
+    launch = llm.engine.runner.launch
+    in_step = threading.Event()
+    forked = threading.Event()
 
-    def held(*arguments, **options):
-        inside.set()
+    def blocked_launch(*arguments, **options):
+        in_step.set()
         forked.wait()
         return launch(*arguments, **options)
 
-    monkeypatch.setattr(llm.engine.runner, "launch", held)
+    monkeypatch.setattr(llm.engine.runner, "launch", blocked_launch)
     stream = llm.stream(IDS, **GREEDY)
     try:
-        inside.wait()
+        in_step.wait()
         assert "spawn" in in_a_fork(lambda: llm.generate(IDS, **GREEDY).text)
         assert "spawn" in in_a_fork(lambda: "".join(stream))
     finally:
@@ -116,8 +120,16 @@ def test_a_fork_of_a_model_with_experts_on_disk_gets_an_error(small):
 
 
 def test_the_exit_waits_for_running_work_and_a_forked_childs_exit_does_not():
-    started, release, order = threading.Event(), threading.Event(), []
-    threads.start(lambda: (started.set(), release.wait(), order.append("finished")))
+    started = threading.Event()
+    release = threading.Event()
+    order = []
+
+    def work():
+        started.set()
+        release.wait()
+        order.append("finished")
+
+    threads.start(work)
     started.wait()
     try:
         assert in_a_fork(threads.wait_for_all) is None

@@ -1,5 +1,6 @@
-"""The Python surface."""
+"""The public interface of `LLM`."""
 
+import asyncio
 import gc
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from checkpoints import edit_json, tokens
 
 import moekit
 from moekit import MoekitError
+from moekit.llm import EngineError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SEEDED = {"max_tokens": 40, "temperature": 1, "seed": 0}
@@ -24,71 +26,75 @@ def llm(talker):
 
 
 def test_greedy_f32_equals_transformers(small):
-    model, prompts = small("granitemoe"), [tokens(70), tokens(5, seed=1), tokens(70)[:66]]
+    model = small("granitemoe")
+    prompts = [tokens(70), tokens(5, seed=1), tokens(70)[:66]]
     llm = moekit.load(model.folder, "f32", context=192, step_tokens=32)
     results = llm.generate(prompts, max_tokens=60, temperature=0, ignore_eos=True, logprobs=0)
-    for prompt, done in zip(prompts, results, strict=True):
-        expected = (
-            model.logits(prompt + done.token_ids[:-1])[len(prompt) - 1 :].log_softmax(-1).max(-1)
-        )
-        assert done.token_ids == expected.indices.tolist()
-        assert [e.logprob for e in done.logprobs] == pytest.approx(
-            expected.values.tolist(), abs=1e-4
-        )
+    for prompt, completion in zip(prompts, results, strict=True):
+        logits = model.logits(prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
+        expected = logits.log_softmax(-1).max(-1)
+        assert completion.token_ids == expected.indices.tolist()
+        logprobs = [entry.logprob for entry in completion.logprobs]
+        assert logprobs == pytest.approx(expected.values.tolist(), abs=1e-4)
 
 
 def test_forms_of_a_prompt(llm):
-    ids, expected = llm.tokenizer.encode_prompt("Hello"), llm.generate("Hello", **SEEDED)
+    ids = llm.tokenizer.encode_prompt("Hello")
+    expected = llm.generate("Hello", **SEEDED)
     for prompt in (ids, tuple(ids), np.array(ids), torch.tensor(ids), list(torch.tensor(ids))):
         assert llm.generate(prompt, **SEEDED).text == expected.text
     for batch in (["Hello", ids], [ids, "Hello"], torch.tensor([ids, ids]), [np.array(ids)] * 2):
-        assert [done.text for done in llm.generate(batch, **SEEDED)] == [expected.text] * 2
+        assert [completion.text for completion in llm.generate(batch, **SEEDED)] == [
+            expected.text
+        ] * 2
     assert llm.generate([]) == []
-    assert [done.text for done in llm.chat([HELLO] * 2, **SEEDED)] == [
-        llm.chat(HELLO, **SEEDED).text
-    ] * 2
+    alone = llm.chat(HELLO, **SEEDED)
+    assert [completion.text for completion in llm.chat([HELLO] * 2, **SEEDED)] == [alone.text] * 2
 
 
 def test_streams_join_to_the_whole(llm):
     for seed in range(10):
         options = SEEDED | {"seed": seed}
-        done, answer = llm.generate("Hello", **options), llm.chat(HELLO, **options)
-        assert "".join(llm.stream("Hello", **options)) == done.text
-        assert "".join(llm.stream(HELLO, **options)) == answer.text
-        assert "Hello" + done.text == llm.tokenizer.decode(
-            llm.tokenizer.encode("Hello") + done.token_ids
-        )
-        assert answer.text == llm.tokenizer.decode(answer.token_ids)
+        completion = llm.generate("Hello", **options)
+        response = llm.chat(HELLO, **options)
+        assert "".join(llm.stream("Hello", **options)) == completion.text
+        assert "".join(llm.stream(HELLO, **options)) == response.text
+        all_ids = llm.tokenizer.encode("Hello") + completion.token_ids
+        assert "Hello" + completion.text == llm.tokenizer.decode(all_ids)
+        assert response.text == llm.tokenizer.decode(response.token_ids)
 
 
 def test_stop_string_and_stop_token(llm):
     whole = llm.generate("Hello", **SEEDED)
     stop = whole.text[30:45]
-    done = llm.generate("Hello", stop=stop, **SEEDED)
-    assert (done.text, done.finish_reason) == (whole.text[:30], "stop")
-    assert "".join(llm.stream("Hello", stop=["never", stop], **SEEDED)) == done.text
+    completion = llm.generate("Hello", stop=stop, **SEEDED)
+    assert (completion.text, completion.finish_reason) == (whole.text[:30], "stop")
+    assert "".join(llm.stream("Hello", stop=["never", stop], **SEEDED)) == completion.text
     assert llm.generate("Hello", stop=whole.text[-2:] + "!", **SEEDED).text == whole.text
-    assert (
-        llm.generate("Hello", stop_token_ids=[whole.token_ids[3]], **SEEDED).token_ids
-        == whole.token_ids[:4]
-    )
+    completion = llm.generate("Hello", stop_token_ids=[whole.token_ids[3]], **SEEDED)
+    assert completion.token_ids == whole.token_ids[:4]
 
 
-def test_defaults_and_every_end_of_text_come_from_the_checkpoint(small, tmp_path):
+def test_defaults_and_every_eos_token_come_from_the_checkpoint(small, tmp_path):
     folder = small().copy(tmp_path)
-    free = moekit.load(folder).generate([5], temperature=0, max_tokens=9, ignore_eos=True).token_ids
-    shared = {"bos_token_id": free[4], "pad_token_id": free[4]}
-    edit_json(folder / "generation_config.json", eos_token_id=[2, free[4]], top_k=1, **shared)
+    greedy_ids = (
+        moekit.load(folder).generate([5], temperature=0, max_tokens=9, ignore_eos=True).token_ids
+    )
+    shared = {"bos_token_id": greedy_ids[4], "pad_token_id": greedy_ids[4]}
+    edit_json(folder / "generation_config.json", eos_token_id=[2, greedy_ids[4]], top_k=1, **shared)
     llm = moekit.load(folder)
-    done = llm.generate([5])
-    assert (done.token_ids, done.finish_reason) == (free[: free.index(free[4]) + 1], "stop")
-    assert llm.generate([5], ignore_eos=True, max_tokens=9).token_ids == free
+    completion = llm.generate([5])
+    assert (completion.token_ids, completion.finish_reason) == (
+        greedy_ids[: greedy_ids.index(greedy_ids[4]) + 1],
+        "stop",
+    )
+    assert llm.generate([5], ignore_eos=True, max_tokens=9).token_ids == greedy_ids
 
 
-def test_an_answer_runs_to_the_end_of_the_context(small):
+def test_a_completion_runs_to_the_end_of_the_context(small):
     llm = moekit.load(small().folder, context=128)
-    done = llm.generate(tokens(100), ignore_eos=True)
-    assert (len(done.token_ids), done.finish_reason) == (29, "length")
+    completion = llm.generate(tokens(100), ignore_eos=True)
+    assert (len(completion.token_ids), completion.finish_reason) == (29, "length")
     assert len(llm.generate(tokens(128)).token_ids) == 1
     with pytest.raises(MoekitError, match=r"129 tokens.*128.*--context"):
         llm.generate([tokens(5), tokens(129)])
@@ -97,13 +103,13 @@ def test_an_answer_runs_to_the_end_of_the_context(small):
 def test_a_dropped_stream_stops_and_frees_its_pages(talker):
     llm = moekit.load(talker.folder)
     closed, dropped = (llm.stream("Hello", ignore_eos=True) for _ in range(2))
-    next(closed), next(dropped)
+    next(closed)
+    next(dropped)
     closed.close()
     del dropped
     assert closed.result().finish_reason == "cancelled"
     llm.generate("Hello", max_tokens=2)
-    pool = llm.engine.scheduler.prefix_cache
-    assert pool.num_available_pages == pool.num_pages
+    assert llm.get_stats().num_used_pages == 0
 
 
 def test_a_failed_step_reaches_its_caller_and_the_engine_goes_on(llm, monkeypatch):
@@ -114,8 +120,57 @@ def test_a_failed_step_reaches_its_caller_and_the_engine_goes_on(llm, monkeypatc
     assert llm.generate("Hello", **SEEDED).text == expected
 
 
+async def read_events(outputs):
+    async with outputs:
+        return [event async for events in outputs for event in events]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_submit_gives_what_generate_does(llm, stream):
+    prompts = ["Hello", "Bye"]
+    outputs = llm.submit([llm.prepare_request(p, False, SEEDED) for p in prompts], stream=stream)
+    events = asyncio.run(read_events(outputs))
+    for index, expected in enumerate(llm.generate(prompts, **SEEDED)):
+        *deltas, end = [event for event in events if event.request_index == index]
+        streamed_ids = [event.delta.token_id for event in deltas]
+        assert streamed_ids == (expected.token_ids if stream else [])
+        assert (end.delta, end.finish_reason) == (None, expected.finish_reason)
+        assert outputs.get_completion(index).text == expected.text
+        assert outputs.get_stats()[index].num_output_tokens == len(expected.token_ids)
+
+
+def test_leaving_an_async_stream_cancels_its_requests(llm):
+    outputs = llm.submit([llm.prepare_request("Hello", False, {"ignore_eos": True})] * 2)
+
+    async def read_first_events():
+        async with outputs:
+            await anext(aiter(outputs))
+
+    asyncio.run(read_first_events())
+    llm.generate("Hello", max_tokens=2)
+    stats = llm.get_stats()
+    assert stats.num_running == stats.num_waiting == stats.num_used_pages == 0
+    assert outputs.get_completion(0).finish_reason == "cancelled"
+
+
+def test_a_panic_reaches_an_async_stream_and_the_stats(llm, monkeypatch):
+    class Panic(BaseException):
+        pass
+
+    def launch(*_, **__):
+        raise Panic
+
+    with monkeypatch.context() as patch, pytest.raises(EngineError) as raised:
+        patch.setattr(llm.engine.runner, "launch", launch)
+        asyncio.run(read_events(llm.submit([llm.prepare_request("Hello", False, SEEDED)])))
+    assert isinstance(raised.value.__cause__, Panic)
+    assert llm.get_stats().failure == "Panic"
+    llm.generate("Hello", **SEEDED)
+    assert llm.get_stats().failure is None
+
+
 @pytest.mark.parametrize("weights", ["q8", "f32"])
-def test_exit_in_the_middle_of_an_answer(talker, weights):
+def test_exit_in_the_middle_of_a_completion(talker, weights):
     program = f"""
 import moekit
 stream = moekit.load({str(talker.folder)!r}, {weights!r}).stream("a", ignore_eos=True)
@@ -136,13 +191,14 @@ def test_a_model_that_is_dropped_is_freed(small):
 
 
 @pytest.mark.parametrize("weights", ["q8", "bf16"])
-def test_the_cache_takes_memory_only_as_it_fills(small, weights):
-    folder, process = small(max_position_embeddings=2**22).folder, psutil.Process()
+def test_the_kv_cache_takes_memory_only_as_it_fills(small, weights):
+    folder = small(max_position_embeddings=2**22).folder
+    process = psutil.Process()
     moekit.load(folder, weights).generate(tokens(100), max_tokens=2)
     before = process.memory_info().rss
     llm = moekit.load(folder, weights, context=2**21)
     llm.generate(tokens(100), max_tokens=2)
-    assert llm.engine.runner._cache.nbytes > 800e6
+    assert llm.engine.runner._cache.pages.nbytes > 800e6
     assert process.memory_info().rss - before < 100e6
 
 

@@ -1,4 +1,4 @@
-"""Run sparse mixture-of-experts language models: Mixtral, DeepSeekMoE and their relatives."""
+"""Run, serve, tune and analyse mixture-of-experts language models such as Mixtral."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -34,8 +34,9 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 configure_logging()
 
-# Importing torch takes seconds, which `moekit --help` should not pay.
-_HOMES = {
+# These names are imported on first use, because torch takes seconds to import and
+# `moekit --help` should not wait for it.
+_LAZY_EXPORTS = {
     "load": "llm",
     "LLM": "llm",
     "Completion": "engine.outputs",
@@ -52,6 +53,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("analysis", "evaluation"):
         return import_module(f"moekit.{name}")
-    if name not in _HOMES:
+    if name not in _LAZY_EXPORTS:
         raise AttributeError(f"module 'moekit' has no attribute {name!r}")
-    return getattr(import_module(f"moekit.{_HOMES[name]}"), name)
+    return getattr(import_module(f"moekit.{_LAZY_EXPORTS[name]}"), name)

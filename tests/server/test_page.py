@@ -15,14 +15,14 @@ def test_a_conversation_coloured_by_expert(browser, talker, tmp_path):
     stream = moekit.load(folder, context=64).stream(
         [{"role": "user", "content": MARKUP}], return_experts=True
     )
-    expected = [update for update in stream.updates() if update.text]
+    expected = [delta for delta in stream.updates() if delta.text]
 
     def find(selector):
         return browser.find_element("css selector", selector)
 
     def spans(expression):
         return browser.execute_script(
-            f"return [...document.querySelectorAll('.said span')].map(s => {expression})"
+            f"return [...document.querySelectorAll('.content span')].map(s => {expression})"
         )
 
     with Server(folder, "--context", 64, key="key") as server:
@@ -33,18 +33,18 @@ def test_a_conversation_coloured_by_expert(browser, talker, tmp_path):
         find("#text").send_keys(MARKUP, Keys.ENTER)
         wait.until(lambda _: "Cut short" in find("#log").text)
         assert (find(".user").text, browser.title) == (MARKUP, "moekit")
-        assert spans("s.textContent") == [update.text for update in expected]
+        assert spans("s.textContent") == [delta.text for delta in expected]
         assert set(spans("getComputedStyle(s).backgroundColor")) == {"rgba(0, 0, 0, 0)"}
 
         find("#colour").click()
         swatches = [
-            s.value_of_css_property("background-color")
-            for s in browser.find_elements("css selector", "#legend *")
+            swatch.value_of_css_property("background-color")
+            for swatch in browser.find_elements("css selector", "#legend *")
         ]
         assert len(set(swatches)) == 8
         for layer in (1, 0):
             assert spans("getComputedStyle(s).backgroundColor") == [
-                swatches[u.experts[layer][0]] for u in expected
+                swatches[delta.experts[layer][0]] for delta in expected
             ]
             find("#layer").send_keys(Keys.LEFT)
 

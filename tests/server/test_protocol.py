@@ -1,4 +1,4 @@
-"""The API through the real `openai` client, against the Python API on the same model."""
+"""OpenAI's API through the real `openai` client, compared with the Python API."""
 
 import json
 
@@ -12,7 +12,7 @@ from serving import HELLO, Server
 import moekit
 
 SEEDED = {"max_tokens": 12, "seed": 3, "temperature": 1}
-THINK, END_THINK = 32000, 32001
+THINK_END_ID = 32001
 
 
 @pytest.fixture(scope="module")
@@ -27,26 +27,20 @@ def llm(reasoner):
 
 
 def test_chat(server, llm):
-    reply, expected = (
-        server.chat(logprobs=True, top_logprobs=2, **SEEDED),
-        llm.chat(HELLO, logprobs=2, **SEEDED),
-    )
-    openai.types.chat.ChatCompletion.model_validate(reply.to_dict())
-    (choice,) = reply.choices
+    response = server.chat(logprobs=True, top_logprobs=2, **SEEDED)
+    expected = llm.chat(HELLO, logprobs=2, **SEEDED)
+    openai.types.chat.ChatCompletion.model_validate(response.to_dict())
+    (choice,) = response.choices
     assert (choice.message.content, choice.finish_reason) == (expected.text, "length")
-    for entry, theirs in zip(choice.logprobs.content, expected.logprobs, strict=True):
-        assert (bytes(entry.bytes), entry.logprob) == (
-            llm.tokenizer.token_bytes(theirs.token_id),
-            theirs.logprob,
-        )
-        assert [other.logprob for other in entry.top_logprobs] == list(theirs.top.values())
-    usage, length = server.chat(max_completion_tokens=3).usage, expected.prompt_tokens
-    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (
-        length,
-        3,
-        length + 3,
-    )
-    # The cache gives whole messages, which leaves the generation prompt to compute.
+    for entry, reference in zip(choice.logprobs.content, expected.logprobs, strict=True):
+        assert bytes(entry.bytes) == llm.tokenizer.token_bytes(reference.token_id)
+        assert entry.logprob == reference.logprob
+        assert [other.logprob for other in entry.top_logprobs] == list(reference.top.values())
+    usage = server.chat(max_completion_tokens=3).usage
+    assert usage.prompt_tokens == expected.prompt_tokens
+    assert usage.completion_tokens == 3
+    assert usage.total_tokens == expected.prompt_tokens + 3
+    # The prefix cache matches whole messages, which leaves the generation prompt to compute.
     ids = llm.input_processor.encode_chat(HELLO)
     assert usage.prompt_tokens_details.cached_tokens == ids.index(llm.tokenizer.eos_id) + 1
 
@@ -57,17 +51,15 @@ def test_streams_join_to_the_whole(server, llm):
         openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict())
     assert (chunks[-1].choices, chunks[-1].usage.completion_tokens) == ([], 36)
     for index, whole in enumerate(server.chat(n=3, **SEEDED).choices):
-        own = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
-        assert (own[0].delta.role, own[-1].finish_reason) == ("assistant", "length")
-        text = "".join(choice.delta.content or "" for choice in own)
+        entries = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+        assert (entries[0].delta.role, entries[-1].finish_reason) == ("assistant", "length")
+        text = "".join(choice.delta.content or "" for choice in entries)
         assert text == whole.message.content == llm.chat(HELLO, **SEEDED | {"seed": 3 + index}).text
 
 
 def test_forms_of_a_prompt(server, llm):
-    ids, texts = (
-        llm.input_processor.encode_prompt("Hello"),
-        [llm.generate(p, **SEEDED).text for p in ("Hello", "Bye")],
-    )
+    ids = llm.input_processor.encode_prompt("Hello")
+    texts = [llm.generate(prompt, **SEEDED).text for prompt in ("Hello", "Bye")]
     for prompt, expected in (
         (ids, texts[:1]),
         ([ids, ids], texts[:1] * 2),
@@ -86,38 +78,35 @@ def test_stop_and_logit_bias(server, llm):
     assert server.complete(max_tokens=3, logit_bias=bias).choices[0].text == " the the the"
 
 
-@pytest.mark.parametrize("more", [0, 2])
-def test_echo_scores_the_prompt(server, llm, more):
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echo_scores_the_prompt(server, llm, max_tokens):
     prompt = "One two 🦜"
-    ids, (choice,) = (
-        llm.input_processor.encode_prompt(prompt),
-        server.complete(prompt, echo=True, logprobs=1, max_tokens=more, seed=0).choices,
-    )
+    ids = llm.input_processor.encode_prompt(prompt)
+    response = server.complete(prompt, echo=True, logprobs=1, max_tokens=max_tokens, seed=0)
+    (choice,) = response.choices
     expected = llm.logits(ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
-    assert choice.text == prompt + (
-        llm.generate(prompt, max_tokens=more, seed=0).text if more else ""
-    )
-    assert (choice.logprobs.token_logprobs[0], choice.logprobs.text_offset[:4]) == (
-        None,
-        [0, 0, 3, 7],
-    )
+    generated = llm.generate(prompt, max_tokens=max_tokens, seed=0).text if max_tokens else ""
+    assert choice.text == prompt + generated
+    assert choice.logprobs.token_logprobs[0] is None
+    assert choice.logprobs.text_offset[:4] == [0, 0, 3, 7]
     assert choice.logprobs.token_logprobs[1 : len(ids)] == pytest.approx(expected, abs=1e-5)
-    assert (len(choice.logprobs.tokens), choice.finish_reason) == (len(ids) + more, "length")
+    assert len(choice.logprobs.tokens) == len(ids) + max_tokens
+    assert choice.finish_reason == "length"
 
 
 def test_structured_output(server):
     class Verdict(pydantic.BaseModel):
         guilty: bool
 
-    quiet = {"model": "any", "messages": HELLO, "seed": 0, "reasoning_effort": "none"}
-    parsed = server.client.chat.completions.parse(response_format=Verdict, **quiet)
+    no_reasoning = {"model": "any", "messages": HELLO, "seed": 0, "reasoning_effort": "none"}
+    parsed = server.client.chat.completions.parse(response_format=Verdict, **no_reasoning)
     assert isinstance(parsed.choices[0].message.parsed, Verdict)
     start = server.chat(response_format={"type": "json_object"}, reasoning_effort="none", **SEEDED)
     assert start.choices[0].message.content.startswith("{")
 
 
-def test_thoughts_have_their_own_field(server):
-    options = {"seed": 1, "temperature": 1, "logit_bias": {END_THINK: 8}}
+def test_reasoning_has_its_own_field(server):
+    options = {"seed": 1, "temperature": 1, "logit_bias": {THINK_END_ID: 8}}
     options["response_format"] = {
         "type": "json_schema",
         "json_schema": {"name": "city", "schema": CITY},
@@ -126,9 +115,8 @@ def test_thoughts_have_their_own_field(server):
     message = server.chat(**options).choices[0].message
     jsonschema.validate(json.loads(message.content), CITY)
     deltas = [chunk.choices[0].delta.to_dict() for chunk in server.chat(stream=True, **options)]
-    assert (
-        "".join(d.get("reasoning_content", "") for d in deltas) == message.reasoning_content != ""
-    )
+    reasoning = "".join(delta.get("reasoning_content", "") for delta in deltas)
+    assert reasoning == message.reasoning_content != ""
 
 
 def test_a_round_trip_with_a_tool(server, llm):
@@ -136,28 +124,26 @@ def test_a_round_trip_with_a_tool(server, llm):
     (whole,) = server.chat(**options).choices
     with server.client.chat.completions.stream(model="any", messages=HELLO, **options) as stream:
         (streamed,) = stream.get_final_completion().choices
-    assert (whole.finish_reason, streamed.finish_reason, whole.message.content) == (
-        "tool_calls",
-        "tool_calls",
-        None,
-    )
+    assert whole.finish_reason == streamed.finish_reason == "tool_calls"
+    assert whole.message.content is None
     assert [(c.function.name, c.function.arguments) for c in streamed.message.tool_calls] == [
         (c.function.name, c.function.arguments) for c in whole.message.tool_calls
     ]
     results = [
         {"role": "tool", "tool_call_id": c.id, "content": "Rain"} for c in whole.message.tool_calls
     ]
-    answer = server.chat([*HELLO, whole.message, *results], tools=[WEATHER], **SEEDED)
+    response = server.chat([*HELLO, whole.message, *results], tools=[WEATHER], **SEEDED)
     expected = llm.chat([*HELLO, whole.message.to_dict(), *results], tools=[WEATHER], **SEEDED)
-    assert answer.choices[0].message.content == expected.text
+    assert response.choices[0].message.content == expected.text
 
 
 def test_routing_control(server, llm):
-    rule = {"experts_per_token": 3, "disabled_experts": {1: [0, 7]}, "return_experts": True}
-    expected = llm.chat(HELLO, **SEEDED, **rule).experts
-    whole = server.chat(extra_body=rule, **SEEDED).choices[0].experts
+    routing = {"experts_per_token": 3, "disabled_experts": {1: [0, 7]}, "return_experts": True}
+    expected = llm.chat(HELLO, **SEEDED, **routing).experts
+    whole = server.chat(extra_body=routing, **SEEDED).choices[0].experts
     chunks = [
-        chunk.choices[0].to_dict() for chunk in server.chat(stream=True, extra_body=rule, **SEEDED)
+        chunk.choices[0].to_dict()
+        for chunk in server.chat(stream=True, extra_body=routing, **SEEDED)
     ]
     assert [entry for chunk in chunks for entry in chunk.get("experts", [])] == whole
     assert [entry["layers"] for entry in whole] == expected
@@ -174,9 +160,8 @@ def test_models_health_and_metrics(server, reasoner):
     ]
     before = [server.metric(name, **labels) for name, labels in watched]
     server.complete([9, 8, 7], extra_body={"speculate": False}, **SEEDED)
-    growth = [
-        server.metric(name, **labels) - b for (name, labels), b in zip(watched, before, strict=True)
-    ]
+    after = [server.metric(name, **labels) for name, labels in watched]
+    growth = [new - old for new, old in zip(after, before, strict=True)]
     assert growth == [2 * (3 + 11), 12, 1]
 
 
@@ -206,15 +191,13 @@ def test_other_servers_structured_outputs(server, fields, expected):
 
 
 def test_fields_that_shape_the_prompt_and_the_length(server, llm):
-    begun = [*HELLO, {"role": "assistant", "content": "My pick is"}]
+    open_conversation = [*HELLO, {"role": "assistant", "content": "My pick is"}]
     for fields in ({"continue_final_message": True}, {"min_tokens": 12}):
         options = SEEDED | {"logit_bias": {2: 9}}
-        reply, expected = (
-            server.chat(begun, extra_body=fields, **options),
-            llm.chat(begun, **fields, **options),
-        )
-        assert reply.choices[0].message.content == expected.text
-        assert reply.usage.total_tokens == expected.prompt_tokens + len(expected.token_ids)
+        response = server.chat(open_conversation, extra_body=fields, **options)
+        expected = llm.chat(open_conversation, **fields, **options)
+        assert response.choices[0].message.content == expected.text
+        assert response.usage.total_tokens == expected.prompt_tokens + len(expected.token_ids)
 
 
 def test_llama_cpps_minus_one_means_no_limit_and_no_seed(server):
@@ -236,7 +219,8 @@ def test_fields_that_change_nothing_are_accepted(server):
     assert plain == padded
 
 
-DEEP_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
+DEEP_TOOL_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
+HUGE_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"title": "a" * 2**18}}}
 
 
 @pytest.mark.parametrize(
@@ -246,7 +230,7 @@ DEEP_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "context holds 2,048"),
         ({"messages": [{"role": "usr", "content": "Hi"}]}, "A role is 'usr'"),
-        ({"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "nests too deeply"),
+        ({"messages": [{"role": "assistant", "tool_calls": [DEEP_TOOL_CALL]}]}, "nests too deeply"),
         ({"temperature": -1}, "temperature is -1"),
         ({"temperature": "hot"}, "temperature: Input should be a valid number"),
         ({"max_tokens": 0}, "max_tokens is 0"),
@@ -255,15 +239,7 @@ DEEP_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
         ({"stop": "a" * 257}, "at most 256"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logit_bias": {"5": 101}}, "-100 to 100"),
-        (
-            {
-                "response_format": {
-                    "type": "json_schema",
-                    "json_schema": {"schema": {"title": "a" * 2**18}},
-                }
-            },
-            "limit is 262,144",
-        ),
+        ({"response_format": HUGE_FORMAT}, "limit is 262,144"),
         ({"response_format": {"type": "json_schema"}}, "Add one"),
         ({"disable_experts": [1]}, "Did you mean disabled_experts"),
         ({"web_search_options": {}}, "not supported"),

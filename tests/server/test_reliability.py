@@ -1,4 +1,4 @@
-"""Access, limits, disconnects, shutdown and failure."""
+"""The server's access control, limits, disconnects, shutdown and handling of failures."""
 
 import copy
 import re
@@ -23,58 +23,59 @@ BODY = {"prompt": "a", "max_tokens": 1}
 GATED = """
 import pathlib, sys, time
 from moekit.cli import main
-from moekit.engine.runners.base import CpuRunner
-from moekit.server.responses import ChoiceEncoder
-from moekit.server.protocol import CompletionRequest
+from moekit.engine.runners.cpu import CpuRunner
+from moekit.server.openai.choices import ChoiceEncoder
+from moekit.server.openai.protocol import CompletionRequest
 
-gate, launch = pathlib.Path(sys.argv.pop(1)), CpuRunner.launch
+gate = pathlib.Path(sys.argv.pop(1))
 
-def gated(*arguments, **options):
-    while (order := gate.read_text()) not in ("run", "fail", "crawl", "run with a bug"):
+def launch(*arguments, original=CpuRunner.launch, **options):
+    while (mode := gate.read_text()) not in ("run", "fail", "crawl", "run with a bug"):
         time.sleep(0.01)
-    if order == "fail":
+    if mode == "fail":
         raise RuntimeError("a secret prompt")
-    time.sleep(order == "crawl" and 0.1)
-    return launch(*arguments, **options)
+    if mode == "crawl":
+        time.sleep(0.1)
+    return original(*arguments, **options)
 
-def piece(self, update, piece=ChoiceEncoder.encode_chunk):
-    return {}["a secret prompt"] if gate.read_text() == "run with a bug" else piece(self, update)
+def encode_chunk(self, delta, original=ChoiceEncoder.encode_chunk):
+    return {}["a secret prompt"] if gate.read_text() == "run with a bug" else original(self, delta)
 
-def parse(data, parse=CompletionRequest.parse):
-    return {}["a secret prompt"] if b"bug" in data else parse(data)
+def parse(data, original=CompletionRequest.parse):
+    return {}["a secret prompt"] if b"bug" in data else original(data)
 
-CpuRunner.launch, ChoiceEncoder.encode_chunk, CompletionRequest.parse = gated, piece, parse
+CpuRunner.launch = launch
+ChoiceEncoder.encode_chunk = encode_chunk
+CompletionRequest.parse = parse
 main()
 """
-"""The server, with an engine that a file can hold, slow down or break."""
+"""Runs the server so that the text in a gate file can pause it, slow it down or break it."""
 
 
-def gated(folder, gate, *arguments, **options):
+def gated_server(folder, gate, *arguments, **options):
     gate.write_text("run")
     return Server(folder, *arguments, command=[sys.executable, "-c", GATED, str(gate)], **options)
 
 
 @pytest.fixture(scope="module")
-def running(talker, tmp_path_factory):
-    gate = tmp_path_factory.mktemp("gate") / "gate"
-    with gated(
-        talker.folder, gate, "--max-queue", 4, "--allow-origin", "https://friend.example"
-    ) as server:
-        yield server, gate
+def gate(tmp_path_factory):
+    return tmp_path_factory.mktemp("gate") / "gate"
+
+
+@pytest.fixture(scope="module")
+def shared_server(talker, gate):
+    arguments = ("--max-queue", 4, "--allow-origin", "https://friend.example")
+    with gated_server(talker.folder, gate, *arguments) as server:
+        yield server
 
 
 @pytest.fixture
-def server(running):
-    running[1].write_text("run")
-    return running[0]
+def server(shared_server, gate):
+    gate.write_text("run")
+    return shared_server
 
 
-@pytest.fixture
-def gate(running):
-    return running[1]
-
-
-def test_other_origins_cannot_drive_it(server):
+def test_other_origins_are_refused(server):
     def status(**headers):
         return server.http.post("/v1/completions", json=BODY, headers=headers).status_code
 
@@ -82,23 +83,24 @@ def test_other_origins_cannot_drive_it(server):
     assert status() == status(origin=server.url) == status(origin="https://friend.example") == 200
     assert status(origin="https://foe.example") == status(origin="null") == 403
     assert status(origin="http://127.0.0.1:1") == 403
-    # A name that its owner has pointed at this machine.
-    assert (
-        status(host="foe.example", origin="http://foe.example") == status(host="foe.example") == 403
-    )
-    asking = {
+    # With DNS rebinding, a foreign host name points at this machine.
+    assert status(host="foe.example", origin="http://foe.example") == 403
+    assert status(host="foe.example") == 403
+    preflight = {
         "access-control-request-method": "POST",
         "access-control-request-headers": "authorization",
     }
     for origin, allowed in (("https://friend.example", True), ("https://foe.example", False)):
-        reply = server.http.options("/v1/completions", headers=asking | {"origin": origin})
-        assert ("access-control-allow-origin" in reply.headers) == allowed
+        response = server.http.options("/v1/completions", headers=preflight | {"origin": origin})
+        assert ("access-control-allow-origin" in response.headers) == allowed
 
 
 def test_a_large_body_is_refused_unread(server):
-    with server.raw("Content-Length: 9000000") as connection:
+    with server.send_raw("Content-Length: 9000000") as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
-    with server.raw("Transfer-Encoding: chunked", b"800001\r\n" + b" " * 0x800001) as connection:
+    with server.send_raw(
+        "Transfer-Encoding: chunked", b"800001\r\n" + b" " * 0x800001
+    ) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
@@ -107,7 +109,7 @@ def test_endless_headers_and_trailers_are_cut_off(server):
     with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nPadding: " + b"a" * 70000)
         assert connection.recv(12) == b"HTTP/1.1 400"
-    connection = server.raw("Transfer-Encoding: chunked", b"0\r\n")
+    connection = server.send_raw("Transfer-Encoding: chunked", b"0\r\n")
     with connection, pytest.raises(ConnectionError):
         connection.sendall(b"Padding: a\r\n" * 2**22)
 
@@ -117,10 +119,10 @@ def test_large_bodies_share_a_budget_which_small_ones_do_not_need(server):
         return server.http.post("/v1/completions", json=BODY | {"user": "a" * size}).status_code
 
     with ExitStack() as uploads:
-        for _ in range(15):  # which leaves less than 14 MiB of the 128
-            uploads.enter_context(server.raw(f"Content-Length: {2**23}", b" " * 8_000_000))
+        for _ in range(15):  # These leave less than 14 MiB of the 128.
+            uploads.enter_context(server.send_raw(f"Content-Length: {2**23}", b" " * 8_000_000))
         assert status(8_000_000) == 200
-        uploads.enter_context(server.raw(f"Content-Length: {2**23}", b" " * 8_000_000))
+        uploads.enter_context(server.send_raw(f"Content-Length: {2**23}", b" " * 8_000_000))
         assert (status(8_000_000), status(1)) == (429, 200)
     assert any(status(8_000_000) == 200 for _ in range(20))
 
@@ -137,20 +139,20 @@ def test_a_full_queue_refuses_at_once(server, gate):
 
 @pytest.mark.parametrize("stream", ["true", "false"])
 def test_a_disconnect_frees_its_pages(server, gate, stream):
-    """At this pace the answer would take minutes."""
+    """At this speed, the completion would take minutes."""
     gate.write_text("crawl")
     body = f'{{"prompt": "a", "max_tokens": 2000, "ignore_eos": true, "stream": {stream}}}'
-    with server.raw(f"Content-Length: {len(body)}", body.encode()):
-        server.wait_for(1, "moekit_cache_pages", state="used")
-    server.wait_for(0, "moekit_cache_pages", state="used")
+    with server.send_raw(f"Content-Length: {len(body)}", body.encode()):
+        server.wait_for_metric(1, "moekit_cache_pages", state="used")
+    server.wait_for_metric(0, "moekit_cache_pages", state="used")
     assert server.metric("moekit_requests_total", status="499") > 0
 
 
-def test_a_failed_engine_tells_everyone(server, gate):
+def test_an_engine_failure_reaches_every_client(server, gate):
     gate.write_text("crawl")
     with ThreadPoolExecutor() as pool, server.complete(stream=True, **LONG) as stream:
         whole = pool.submit(server.complete, **LONG)
-        server.wait_for(2, "moekit_answers")
+        server.wait_for_metric(2, "moekit_answers")
         gate.write_text("fail")
         with pytest.raises(openai.InternalServerError, match="server failed"):
             whole.result()
@@ -167,19 +169,15 @@ def test_a_busy_port_is_one_line(server):
 
 
 def test_the_key_the_log_and_sigterm(talker, tmp_path):
-    with gated(talker.folder, tmp_path / "gate", key=KEY) as server:
+    with gated_server(talker.folder, tmp_path / "gate", key=KEY) as server:
         with httpx2.Client(base_url=server.url, trust_env=False) as stranger:
             assert [stranger.get(path).status_code for path in ("/", "/health")] == [200, 200]
-            for headers in (
-                {},
-                {"Authorization": "Bearer wrong"},
-                {"Authorization": b"Bearer \xff"},
-            ):
+            wrong_keys = [{"Authorization": key} for key in ("Bearer wrong", b"Bearer \xff")]
+            for headers in ({}, *wrong_keys):
                 for path in ("/metrics", "/v1/models", "/docs", "/openapi.json", "/health/"):
                     assert stranger.get(path, headers=headers).status_code == 401
-                assert (
-                    stranger.post("/v1/completions", json=BODY, headers=headers).status_code == 401
-                )
+                response = stranger.post("/v1/completions", json=BODY, headers=headers)
+                assert response.status_code == 401
         (tmp_path / "gate").write_text("fail")
         with pytest.raises(openai.InternalServerError):
             server.complete("a secret prompt")
@@ -192,7 +190,7 @@ def test_the_key_the_log_and_sigterm(talker, tmp_path):
         server.complete(extra_body={"my_trace": "secret"})
 
         (tmp_path / "gate").write_text("crawl")
-        stalled = server.raw(f"Authorization: Bearer {KEY}\r\nContent-Length: 100", b"{")
+        stalled = server.send_raw(f"Authorization: Bearer {KEY}\r\nContent-Length: 100", b"{")
         with server.complete("a secret prompt", stream=True, max_tokens=12, seed=0) as stream:
             server.process.send_signal(signal.SIGTERM)
             assert list(stream)[-1].choices[0].finish_reason == "length"
@@ -210,7 +208,7 @@ def test_a_tuned_models_name_and_sigterm_with_a_stuck_engine(talker, tmp_path):
     adapter = tmp_path / "tuned"
     config = peft.LoraConfig(target_modules=["q_proj"])
     peft.get_peft_model(copy.deepcopy(talker.oracle), config).save_pretrained(adapter)
-    with gated(
+    with gated_server(
         talker.folder, tmp_path / "gate", "--adapter", adapter, "--shutdown-timeout", 0.5
     ) as server:
         assert server.complete().model == str(adapter)

@@ -1,4 +1,4 @@
-"""Soak tests: many clients over a small cache, and a few among others that misbehave."""
+"""Soak tests: many clients that share a small KV cache, and clients that misbehave."""
 
 import json
 import random
@@ -15,8 +15,10 @@ from serving import Server
 
 pytestmark = pytest.mark.slow
 
-CLIENTS, REQUESTS, DISTINCT = 64, 2000, 150
-EXTRAS = [
+NUM_CLIENTS = 64
+NUM_REQUESTS = 2000
+NUM_DISTINCT = 150
+EXTRA_FIELDS = [
     {},
     {},
     {"n": 2},
@@ -32,7 +34,7 @@ EXTRAS = [
     {"grammar": 'root ::= "(" root ")" | [0-9]{3}', "n": 3},
     {"min_tokens": 1, "logit_bias": {"2": 100}},
 ]
-BAD = [
+BAD_FIELDS = [
     {"temperature": -1},
     {"messages": [{}]},
     {"n": 999},
@@ -41,92 +43,92 @@ BAD = [
 ]
 
 
-def request(seed):
-    draw = random.Random(seed)
-    text = "A shared opening. " * draw.choice([0, 10, 30]) + f"Then {seed}. " * draw.randint(1, 20)
+def make_request(seed):
+    rng = random.Random(seed)
+    text = "A shared opening. " * rng.choice([0, 10, 30]) + f"Then {seed}. " * rng.randint(1, 20)
     body = {
         "messages": [{"role": "user", "content": text}],
         "seed": seed,
-        "max_tokens": draw.choice([1, 3, 5, 8, 8, 12, 12, 20, 30, 140]),
+        "max_tokens": rng.choice([1, 3, 5, 8, 8, 12, 12, 20, 30, 140]),
     }
-    return body | draw.choice(EXTRAS)
+    return body | rng.choice(EXTRA_FIELDS)
 
 
-def gist(entries):
-    """What each choice says, from a whole reply or from its chunks."""
-    said = {}
+def summarize(entries):
+    """Collect each choice's output, either from a whole response or from its chunks."""
+    choices = {}
     for entry in entries:
-        message, own = (
-            entry.get("message") or entry["delta"],
-            said.setdefault(entry["index"], ["", "", [], [], None]),
-        )
-        own[0] += (message.get("reasoning_content") or "") + (message.get("content") or "")
-        own[1] += "".join(call["function"]["arguments"] for call in message.get("tool_calls", []))
-        own[2] += (entry["logprobs"] or {}).get("content", [])
-        own[3] += entry.get("experts", [])
-        own[4] = entry["finish_reason"]
-    return said
+        message = entry.get("message") or entry["delta"]
+        empty = {"text": "", "arguments": "", "logprobs": [], "experts": []}
+        choice = choices.setdefault(entry["index"], empty)
+        choice["text"] += (message.get("reasoning_content") or "") + (message.get("content") or "")
+        for call in message.get("tool_calls", []):
+            choice["arguments"] += call["function"]["arguments"]
+        choice["logprobs"] += (entry["logprobs"] or {}).get("content", [])
+        choice["experts"] += entry.get("experts", [])
+        choice["finish_reason"] = entry["finish_reason"]
+    return choices
 
 
-def ask(http, body, patience=None):
+def ask(http, body, max_chunks=None):
+    """Return the summary of a response, or disconnect after `max_chunks` chunks of it."""
     with http.stream("POST", "/v1/chat/completions", json=body) as response:
         assert response.status_code == 200, response.read()
         if not body.get("stream"):
-            return gist(json.loads(response.read())["choices"])
+            return summarize(json.loads(response.read())["choices"])
         entries = []
         for line in filter(None, response.iter_lines()):
             if line == "data: [DONE]":
                 break
             entries += json.loads(line.removeprefix("data: "))["choices"]
-            if len(entries) == patience:
+            if len(entries) == max_chunks:
                 return None
         assert line == "data: [DONE]"
-        return gist(entries)
+        return summarize(entries)
 
 
 def test_soak(reasoner):
-    """2,000 mixed requests from 64 clients, over a cache of 12 pages."""
+    """64 clients send 2,000 mixed requests to a server whose KV cache has 12 pages."""
     with Server(reasoner.folder, "--context", 12 * 64) as server:
-        alone = [ask(server.http, request(seed) | {"speculate": False}) for seed in range(DISTINCT)]
+        alone = [
+            ask(server.http, make_request(seed) | {"speculate": False})
+            for seed in range(NUM_DISTINCT)
+        ]
         clients = [
             httpx2.Client(base_url=server.url, timeout=120, trust_env=False, verify=False)
-            for _ in range(CLIENTS)
+            for _ in range(NUM_CLIENTS)
         ]
 
         def client(index, round_):
-            draw, http = random.Random(f"{index} {round_}"), clients[index]
-            for _ in range(index, REQUESTS // 2, CLIENTS):
-                seed, fate = draw.randrange(DISTINCT), draw.random()
-                if fate < 0.1:
-                    reply = http.post("/v1/chat/completions", json=request(seed) | draw.choice(BAD))
-                    assert reply.status_code == 400
-                elif fate < 0.2:
-                    ask(
-                        http,
-                        request(seed) | {"stream": True, "max_tokens": 300},
-                        draw.randint(1, 9),
-                    )
+            rng = random.Random(f"{index} {round_}")
+            http = clients[index]
+            for _ in range(index, NUM_REQUESTS // 2, NUM_CLIENTS):
+                seed = rng.randrange(NUM_DISTINCT)
+                scenario = rng.random()
+                if scenario < 0.1:
+                    body = make_request(seed) | rng.choice(BAD_FIELDS)
+                    assert http.post("/v1/chat/completions", json=body).status_code == 400
+                elif scenario < 0.2:
+                    body = make_request(seed) | {"stream": True, "max_tokens": 300}
+                    ask(http, body, max_chunks=rng.randint(1, 9))
                 else:
-                    assert ask(http, request(seed) | {"stream": fate < 0.6}) == alone[seed]
+                    assert ask(http, make_request(seed) | {"stream": scenario < 0.6}) == alone[seed]
 
         memory = []
-        with ThreadPoolExecutor(CLIENTS) as pool:
+        with ThreadPoolExecutor(NUM_CLIENTS) as pool:
             for round_ in range(2):
-                list(pool.map(client, range(CLIENTS), [round_] * CLIENTS))
-                server.wait_for(0, "moekit_cache_pages", state="used")
+                list(pool.map(client, range(NUM_CLIENTS), [round_] * NUM_CLIENTS))
+                server.wait_for_metric(0, "moekit_cache_pages", state="used")
                 memory.append(psutil.Process(server.process.pid).memory_info().rss)
         for http in clients:
             http.close()
 
         assert memory[1] - memory[0] < 16 * 2**20
-        server.wait_for(DISTINCT + REQUESTS, "moekit_requests_total")
-        assert (
-            server.metric("moekit_requests_total", status="500")
-            == server.metric("moekit_answers")
-            == 0
-        )
-        for seen in ("moekit_preemptions_total", "moekit_accepted_tokens_total"):
-            assert server.metric(seen) > 0
+        server.wait_for_metric(NUM_DISTINCT + NUM_REQUESTS, "moekit_requests_total")
+        assert server.metric("moekit_requests_total", status="500") == 0
+        assert server.metric("moekit_answers") == 0
+        for name in ("moekit_preemptions_total", "moekit_accepted_tokens_total"):
+            assert server.metric(name) > 0
     assert "Traceback" not in server.log
 
 
@@ -136,13 +138,15 @@ from moekit.cli import main
 from moekit.engine.scheduler import Scheduler
 from moekit.server import launcher
 
-log, schedule, waits = open(sys.argv.pop(1), "w", buffering=1), Scheduler.schedule, {}
-launcher.SEND_SECONDS = 4
+log = open(sys.argv.pop(1), "w", buffering=1)
+schedule = Scheduler.schedule
+waits = {}
+launcher.SEND_TIMEOUT_SECONDS = 4
 
-def counted(self, *budget):
+def counted(self, *arguments, **options):
     sequences = self.waiting + self.running
     watched = [s for s in sequences if s.token_ids[0] == 777 and not s.num_output_tokens]
-    step = schedule(self, *budget)
+    step = schedule(self, *arguments, **options)
     counts = dict(step.scheduled)
     for sequence in watched:
         waits[sequence] = waits.get(sequence, 0) + 1
@@ -153,7 +157,7 @@ def counted(self, *budget):
 Scheduler.schedule = counted
 main()
 """
-"""The server, which logs the steps to the first token of each prompt that begins with 777."""
+"""Runs the server, and logs the steps to the first token of each prompt that starts with 777."""
 
 SHORT = {"prompt": [777, 5, 6], "max_tokens": 3, "seed": 0}
 UNREAD = {"prompt": "a", "n": 128, "max_tokens": -1, "ignore_eos": True, "stream": True}
@@ -162,7 +166,7 @@ TOO_COSTLY = [
     *[{"prompt": "7" * 8_000_000}] * 3,
     {"prompt": [0.5] * 1_000_000},
     {"prompt": "a", "json_schema": {"type": "string", "pattern": "a?b?" * 30000}},
-    # This one is costly only inside the string, so the answer must not be a single token like "".
+    # This one is costly only inside the string, so the output must not be a single token like "".
     {
         "prompt": "a",
         "json_schema": {"type": "string", "pattern": "a?b?" * 2000},
@@ -178,7 +182,8 @@ TOO_COSTLY = [
 
 def test_soak_among_clients_that_misbehave(tmp_path):
     shape = {"vocab_size": 32000, "max_position_embeddings": 2**17, "num_hidden_layers": 1}
-    (model := Small(tmp_path / "model", "mixtral", **shape)).add_tokenizer()
+    model = Small(tmp_path / "model", "mixtral", **shape)
+    model.add_tokenizer()
     command = [sys.executable, "-c", COUNTING, str(tmp_path / "waits")]
     with (
         Server(model.folder, "--shutdown-timeout", 1, command=command) as server,
@@ -198,15 +203,18 @@ def test_soak_among_clients_that_misbehave(tmp_path):
         def never_read(count):
             data = json.dumps(UNREAD).encode()
             for _ in range(count):
-                unread.enter_context(server.raw(f"Content-Length: {len(data)}", data))
+                unread.enter_context(server.send_raw(f"Content-Length: {len(data)}", data))
 
-        alone, process = post(SHORT).json()["choices"], psutil.Process(server.process.pid)
+        alone = post(SHORT).json()["choices"]
+        process = psutil.Process(server.process.pid)
         memory = [process.memory_info().rss]
 
+        def all_refused():
+            memory.append(process.memory_info().rss)
+            return all(refusal.done() for refusal in refusals)
+
         refusals = [pool.submit(post, body) for body in TOO_COSTLY]
-        serve_others(
-            lambda: memory.append(process.memory_info().rss) or all(r.done() for r in refusals)
-        )
+        serve_others(all_refused)
         assert [refusal.result().status_code for refusal in refusals] == [400] * len(TOO_COSTLY)
         assert max(memory) - memory[0] < 500e6
 
@@ -216,16 +224,16 @@ def test_soak_among_clients_that_misbehave(tmp_path):
         assert long.result().json()["usage"]["prompt_tokens"] == 40000
         assert len((tmp_path / "waits").read_text().split()) > served + 5
 
-        # Three are admitted, which is more answers than a batch holds, and are then cut off.
+        # Three are admitted, with more completions than a batch holds, and are then disconnected.
         cut_off = server.metric("moekit_requests_total", status="499") + 3
         never_read(4)
-        server.wait_for(384, "moekit_answers")
+        server.wait_for_metric(384, "moekit_answers")
         serve_others(lambda: server.metric("moekit_requests_total", status="499") == cut_off)
-        server.wait_for(0, "moekit_cache_pages", state="used")
+        server.wait_for_metric(0, "moekit_cache_pages", state="used")
         assert set((tmp_path / "waits").read_text().split()) == {"1"}
 
         never_read(3)
-        server.wait_for(384, "moekit_answers")
+        server.wait_for_metric(384, "moekit_answers")
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
     assert "Traceback" not in server.log

@@ -1,9 +1,13 @@
-"""Whatever a user gives as a prompt, as token ids that the model can take."""
+"""Input processing, which turns a user's prompt and options into a `PreparedRequest`.
+
+Tokenization, validation and grammar compilation all happen here, on the caller's thread, so bad
+input is refused before it reaches the engine.
+"""
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,40 +24,60 @@ from moekit.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from moekit.text.structured_output.grammar import GrammarCompiler
+    from moekit.text.structured_output.matcher import CompiledGrammar
 
 Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
 
-LONGEST_TOKEN = 64
-"""Characters. Text that averages more than this for each token is refused without encoding it."""
+CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "template_options",
+    "reasoning_effort",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+"""The options that apply only to a conversation. All others are fields of `SamplingParams`."""
 
-SLICE_CHARACTERS, SLICE_SLACK = 2**16, 64
-"""Long text is first counted in slices, each of whose cuts may cost this many tokens."""
+MAX_CHARACTERS_PER_TOKEN = 64
+"""Text that would need longer tokens than this to fit the context is refused untokenized."""
+
+SLICE_CHARACTERS = 2**16
+"""The tokens of a long text are first counted in slices of this length."""
+
+SLICE_SLACK_TOKENS = 64
+"""Cutting the text between two slices may add this many tokens to the count."""
 
 
 def is_batch(prompt: object) -> bool:
+    """Return whether this is a list of prompts or conversations, rather than a single one."""
     if isinstance(prompt, np.ndarray | torch.Tensor):
         return prompt.ndim > 1
-    return isinstance(prompt, list | tuple) and all(
-        isinstance(item, str | list | tuple) or np.ndim(item) for item in prompt[:1]
-    )
+    if not isinstance(prompt, list | tuple):
+        return False
+    return not prompt or isinstance(prompt[0], str | list | tuple) or np.ndim(prompt[0]) > 0
 
 
 def is_conversation(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1])
+    return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 class InputProcessor:
+    """Encodes prompts and conversations as token ids that fit the vocabulary and the context."""
+
     def __init__(
         self,
         config: ModelConfig,
         max_model_len: int,
         tokenizer: Tokenizer | None = None,
         eos_ids: Collection[int] = (),
-        mistral_layout: bool = False,
+        is_mistral_format: bool = False,
     ) -> None:
-        self.config, self.max_model_len, self.tokenizer = config, max_model_len, tokenizer
+        self.config = config
+        self.max_model_len = max_model_len
+        self.tokenizer = tokenizer
         self.eos_ids = eos_ids
-        self.chat_format = ChatFormat(tokenizer, mistral_layout) if tokenizer else None
+        self.chat_format = ChatFormat(tokenizer, is_mistral_format) if tokenizer else None
 
     @property
     def supports_chat(self) -> bool:
@@ -61,9 +85,8 @@ class InputProcessor:
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":
-        from moekit.text.structured_output.grammar import (
-            GrammarCompiler,  # which plain requests need not wait for
-        )
+        # Requests without a structured output should not wait for this import.
+        from moekit.text.structured_output.grammar import GrammarCompiler
 
         return GrammarCompiler(self.require_tokenizer(), self.config.vocab_size, self.eos_ids)
 
@@ -81,13 +104,14 @@ class InputProcessor:
         return self.chat_format
 
     def encode_prompt(self, prompt: Any) -> list[int]:
+        """Tokenize text, or convert token ids to a list, and validate the result."""
         if isinstance(prompt, str):
-            self._refuse_long(prompt)
-            return self._checked(self.require_tokenizer().encode_prompt(prompt))
+            self._check_text_length(prompt)
+            return self._validate_prompt(self.require_tokenizer().encode_prompt(prompt))
         ids = prompt.tolist() if isinstance(prompt, np.ndarray | torch.Tensor) else prompt
         if isinstance(ids, list | tuple | range):
             with suppress(TypeError):
-                return self._checked([operator.index(token) for token in ids])
+                return self._validate_prompt([operator.index(token) for token in ids])
         raise MoekitError(
             f"Cannot use {prompt!r:.50} as a prompt. Give text or a list of token ids; "
             "messages go to `chat`."
@@ -97,177 +121,198 @@ class InputProcessor:
         self,
         messages: Any,
         tools: Sequence[Tool] = (),
-        options: Mapping[str, Any] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
         ending: PromptEnding = PromptEnding.GENERATION_PROMPT,
     ) -> list[int]:
+        """Apply the chat template to a conversation, and tokenize and validate the result."""
         chat_format = self.require_chat_format()
         try:
-            self._refuse_huge(len(str((messages, tools, options))))
-            ids = chat_format.encode(messages, tools, options, ending, self._refuse_long)
-            return self._checked(ids)
+            self._check_num_characters(len(str((messages, tools, template_kwargs))))
+            ids = chat_format.encode(
+                messages, tools, template_kwargs, ending, self._check_text_length
+            )
+            return self._validate_prompt(ids)
         except RecursionError:
             raise MoekitError("The conversation's JSON nests too deeply. Flatten it.") from None
 
-    def _refuse_long(self, text: str) -> None:
-        """Tokenizing takes some 200 bytes a character, so stop once the context is passed."""
-        self._refuse_huge(len(text))
-        if len(text) <= max(self.max_model_len, SLICE_CHARACTERS):
-            return
-        tokenizer, count = self.require_tokenizer(), 0
-        for start in range(0, len(text), SLICE_CHARACTERS):
-            count += len(
-                tokenizer.encode_with_special_tokens(text[start : start + SLICE_CHARACTERS])
-            )
-            if (count := count - SLICE_SLACK) > self.max_model_len:
-                raise self._too_long(f"more than {count:,} tokens")
-
-    def _refuse_huge(self, characters: int) -> None:
-        if characters > LONGEST_TOKEN * max(self.max_model_len, 1024):
-            raise self._too_long(f"about {characters:,} characters")
-
-    def _checked(self, ids: list[int]) -> list[int]:
-        if not ids:
-            raise MoekitError("The prompt is empty. Give at least one token.")
-        if len(ids) > self.max_model_len:
-            raise self._too_long(f"{len(ids):,} tokens")
-        self.validate_token_ids(ids)
-        return ids
-
     def validate_token_ids(self, ids: Collection[int]) -> None:
-        for token in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token < self.config.vocab_size:
+        if not ids:
+            return
+        for token_id in (min(ids), max(ids)):
+            if not 0 <= token_id < self.config.vocab_size:
                 raise MoekitError(
-                    f"The token id {token} is outside the vocabulary. "
+                    f"The token id {token_id} is outside the vocabulary. "
                     f"Use ids from 0 to {self.config.vocab_size - 1}."
                 )
 
-    def _too_long(self, length: str) -> PromptTooLongError:
-        raisable = self.max_model_len < self.config.max_position_embeddings
-        remedy = (
-            f", or raise --context (up to {self.config.max_position_embeddings:,})"
-            if raisable
-            else ""
-        )
+    def _validate_prompt(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise MoekitError("The prompt is empty. Give at least one token.")
+        if len(ids) > self.max_model_len:
+            raise self._too_long_error(f"{len(ids):,} tokens")
+        self.validate_token_ids(ids)
+        return ids
+
+    def _check_text_length(self, text: str) -> None:
+        """Refuse overlong text early, since tokenizing takes about 200 bytes for each character."""
+        self._check_num_characters(len(text))
+        if len(text) <= max(self.max_model_len, SLICE_CHARACTERS):
+            return
+        tokenizer = self.require_tokenizer()
+        min_num_tokens = 0
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            ids = tokenizer.encode_with_special_tokens(text[start : start + SLICE_CHARACTERS])
+            min_num_tokens += len(ids) - SLICE_SLACK_TOKENS
+            if min_num_tokens > self.max_model_len:
+                raise self._too_long_error(f"more than {min_num_tokens:,} tokens")
+
+    def _check_num_characters(self, num_characters: int) -> None:
+        if num_characters > MAX_CHARACTERS_PER_TOKEN * max(self.max_model_len, 1024):
+            raise self._too_long_error(f"about {num_characters:,} characters")
+
+    def _too_long_error(self, length: str) -> PromptTooLongError:
+        remedy = "Shorten it"
+        if self.max_model_len < self.config.max_position_embeddings:
+            remedy += f", or raise --context (up to {self.config.max_position_embeddings:,})"
         return PromptTooLongError(
             f"The prompt has {length}, and the context holds {self.max_model_len:,} tokens. "
-            f"Shorten it{remedy}."
+            f"{remedy}."
         )
-
-
-# A prompt and its options, checked and compiled. The engine's thread is left nothing to refuse.
-
-if TYPE_CHECKING:
-    from moekit.text.structured_output.matcher import CompiledGrammar
-
-CHAT_OPTIONS = (
-    *("tools", "tool_choice", "parallel_tool_calls"),
-    *("template_options", "reasoning_effort", "add_generation_prompt", "continue_final_message"),
-)
 
 
 @dataclass(frozen=True)
 class PreparedRequest:
+    """A tokenized prompt with validated options. It can be run any number of times."""
+
     input_processor: InputProcessor
     prompt_token_ids: list[int]
     sampling_params: SamplingParams
     routing_rule: np.ndarray | None = None
-    continue_final_message: bool = False  # the answer goes on with the conversation's last message
-    strip_leading_space: bool = (
-        False  # the text begins here, so SentencePiece's first space is no part of it
-    )
-    skipped_token_ids: Collection[int] = ()  # tokens that are left out of the text
+    continue_final_message: bool = False  # The output continues the conversation's last message.
+    strip_leading_space: bool = False  # The output starts a text, so SentencePiece adds a space.
+    skipped_token_ids: Collection[int] = ()  # These tokens are left out of the text.
     reasoning_state: ReasoningState = "never"
     tool_call_start_tags: tuple[str, ...] = ()
     grammar: "CompiledGrammar | None" = None
-    is_json: bool = False  # a schema's or a call's, with no free text
+    is_json: bool = False  # The output follows a schema or is a tool call, with no free text.
+
+    def with_overrides(
+        self, *, seed: int | None = None, max_tokens: int | None = None
+    ) -> "PreparedRequest":
+        """Return a copy with another seed or length limit. `None` keeps the present value."""
+        params = self.sampling_params.with_overrides(seed=seed, max_tokens=max_tokens)
+        return replace(self, sampling_params=params)
 
 
 def prepare_request(
-    prompts: InputProcessor,
+    processor: InputProcessor,
     defaults: SamplingParams,
     prompt: Any,
     is_chat: bool,
-    given: Mapping[str, Any],
+    options: Mapping[str, Any],
 ) -> PreparedRequest:
-    chat = {name: given.get(name) for name in CHAT_OPTIONS}
-    options = defaults.with_overrides(**{name: v for name, v in given.items() if name not in chat})
-    if not is_chat and (misplaced := [name for name, v in chat.items() if v is not None]):
-        raise MoekitError(f"{misplaced[0]} needs a conversation. Give messages to `chat`.")
-    if is_chat and options.echo:
+    """Tokenize a prompt or conversation, validate its options and compile its grammar."""
+    chat_options = {name: options.get(name) for name in CHAT_OPTIONS}
+    params = defaults.with_overrides(
+        **{name: value for name, value in options.items() if name not in chat_options}
+    )
+    for name, value in chat_options.items():
+        if value is not None and not is_chat:
+            raise MoekitError(f"{name} needs a conversation. Give messages to `chat`.")
+    if is_chat and params.echo:
         raise MoekitError("echo needs a plain prompt. Use `generate`, or leave it out.")
-    if options.stop:
-        prompts.require_tokenizer()
-    prompts.validate_token_ids(options.logit_bias.keys())
-    prompts.validate_token_ids(options.stop_token_ids if options.min_tokens else ())
-    rule = build_routing_rule(prompts.config, options.experts_per_token, options.disabled_experts)
-    if options.return_experts and not prompts.config.num_moe_layers:
+    if params.stop:
+        processor.require_tokenizer()
+    processor.validate_token_ids(params.logit_bias.keys())
+    if params.min_tokens:  # It bans the stop tokens, whose ids then index the logits.
+        processor.validate_token_ids(params.stop_token_ids)
+
+    config = processor.config
+    routing_rule = build_routing_rule(config, params.experts_per_token, params.disabled_experts)
+    if params.return_experts and not config.num_moe_layers:
         raise MoekitError("This model has no experts. Leave out the routing options.")
 
-    use = ToolConfig.from_options(chat["tools"], chat["tool_choice"], chat["parallel_tool_calls"])
-    if use.allowed_tools and (kinds := options.structured_outputs.keys() - {"json_schema"}):
-        raise MoekitError(f"{min(kinds)} cannot be combined with tools. Leave one of them out.")
-    ending = PromptEnding.from_options(
-        chat["add_generation_prompt"], chat["continue_final_message"]
+    tool_config = ToolConfig.from_options(
+        chat_options["tools"], chat_options["tool_choice"], chat_options["parallel_tool_calls"]
     )
-    continues = ending is PromptEnding.OPEN_MESSAGE
-    thinking: ReasoningState = "never"
-    calls = grammar = None
+    conflicts = params.structured_outputs.keys() - {"json_schema"}
+    if tool_config.allowed_tools and conflicts:
+        raise MoekitError(f"{min(conflicts)} cannot be combined with tools. Leave one of them out.")
+
+    ending = PromptEnding.from_options(
+        chat_options["add_generation_prompt"], chat_options["continue_final_message"]
+    )
+    continues_message = ending is PromptEnding.OPEN_MESSAGE
+    reasoning_state: ReasoningState = "never"
+    tool_call_format = None
     if is_chat:
-        chat_format = prompts.require_chat_format()
-        variables = chat_format.build_template_kwargs(
-            chat["template_options"], chat["reasoning_effort"]
+        chat_format = processor.require_chat_format()
+        template_kwargs = chat_format.build_template_kwargs(
+            chat_options["template_options"], chat_options["reasoning_effort"]
         )
-        ids = prompts.encode_chat(prompt, use.tools, variables, ending)
-        thinking = chat_format.get_reasoning_state(ids, prompt[-1] if continues else None)
-        calls = chat_format.tool_call_format if use.allowed_tools else None
-        if False in (variables.get("enable_thinking"), variables.get("thinking")) and not continues:
-            options, thinking = _without_thinking(prompts, options, thinking), "never"
+        ids = processor.encode_chat(prompt, tool_config.tools, template_kwargs, ending)
+        open_message = prompt[-1] if continues_message else None
+        reasoning_state = chat_format.get_reasoning_state(ids, open_message)
+        if tool_config.allowed_tools:
+            tool_call_format = chat_format.tool_call_format
+        switches = (template_kwargs.get("enable_thinking"), template_kwargs.get("thinking"))
+        if False in switches and not continues_message:
+            params = _disable_reasoning(processor, params, reasoning_state)
+            reasoning_state = "never"
     else:
-        ids = prompts.encode_prompt(prompt)
-    if options.return_experts and options.max_tokens != 0 and len(ids) == prompts.max_model_len:
+        ids = processor.encode_prompt(prompt)
+    if params.return_experts and params.max_tokens != 0 and len(ids) == processor.max_model_len:
         raise MoekitError(
             "The prompt fills the context, so no new token can be routed. Shorten it."
         )
 
-    tokenizer, openers = prompts.tokenizer, calls.start_tags if calls else ()
-    starts_message = is_chat and not (continues and prompt[-1].get("content"))
-    drops_space = bool(tokenizer and tokenizer.add_prefix_space) and (
-        starts_message or options.echo
-    )
-    if calls or options.structured_outputs:
-        output = next(iter(options.structured_outputs.items()), None)
-        grammar = prompts.grammars.compile(output, use, calls, thinking, drops_space and is_chat)
+    tokenizer = processor.tokenizer
+    starts_message = is_chat and not (continues_message and prompt[-1].get("content"))
+    adds_prefix_space = bool(tokenizer and tokenizer.add_prefix_space)
+    strip_leading_space = adds_prefix_space and (starts_message or params.echo)
+
+    grammar = None
+    if tool_call_format or params.structured_outputs:
+        grammar = processor.grammars.compile(
+            next(iter(params.structured_outputs.items()), None),
+            tool_config,
+            tool_call_format,
+            reasoning_state,
+            strip_leading_space and is_chat,
+        )
+
+    start_tags = tool_call_format.start_tags if tool_call_format else ()
     skipped_ids: Collection[int] = ()
-    if tokenizer and options.skip_special_tokens:
-        markers = [
-            *map(tokenizer.token_to_id, (THINK_START, THINK_END, *openers))
-        ]  # which the parser needs
-        skipped_ids = {i for i in tokenizer.special_ids if i is not None and i not in markers}
+    if tokenizer and params.skip_special_tokens:
+        # The output parser must still see the tags of reasoning and of tool calls.
+        tag_ids = [tokenizer.token_to_id(tag) for tag in (THINK_START, THINK_END, *start_tags)]
+        skipped_ids = {i for i in tokenizer.special_ids if i is not None and i not in tag_ids}
+
     return PreparedRequest(
-        prompts,
+        processor,
         ids,
-        options,
-        rule,
-        continue_final_message=continues,
-        strip_leading_space=drops_space,
+        params,
+        routing_rule,
+        continue_final_message=continues_message,
+        strip_leading_space=strip_leading_space,
         skipped_token_ids=skipped_ids,
-        reasoning_state=thinking,
-        tool_call_start_tags=openers,
+        reasoning_state=reasoning_state,
+        tool_call_start_tags=start_tags,
         grammar=grammar,
-        is_json=options.json_schema is not None or use.required,
+        is_json=params.json_schema is not None or tool_config.required,
     )
 
 
-def _without_thinking(
-    prompts: InputProcessor, options: SamplingParams, thinking: ReasoningState
+def _disable_reasoning(
+    processor: InputProcessor, params: SamplingParams, reasoning_state: ReasoningState
 ) -> SamplingParams:
-    """Where the template has not closed the model's thoughts, ban the token that opens them."""
-    if thinking == "never":
-        return options
-    opener = prompts.require_tokenizer().token_to_id(THINK_START)
-    if thinking == "already" or opener is None or opener >= prompts.config.vocab_size:
+    """Ban the token that starts reasoning, unless the template has already ruled reasoning out."""
+    if reasoning_state == "never":
+        return params
+    start_id = processor.require_tokenizer().token_to_id(THINK_START)
+    if reasoning_state == "already" or start_id is None or start_id >= processor.config.vocab_size:
         raise MoekitError(
-            "This model's thinking cannot be switched off. "
+            "This model's reasoning cannot be switched off. "
             "Leave out reasoning_effort and enable_thinking."
         )
-    return options.with_overrides(logit_bias={**options.logit_bias, opener: -100})
+    return params.with_overrides(logit_bias={**params.logit_bias, start_id: -100})

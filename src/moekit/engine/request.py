@@ -1,4 +1,8 @@
-"""What the engine needs of whoever it runs for."""
+"""Requests: the interface that the engine drives, and the requests for logits and for generation.
+
+The engine computes a request's tokens and hands it the resulting rows of logits. A request that
+appends a token is scheduled again, and one that does not has finished.
+"""
 
 import hashlib
 import time
@@ -10,7 +14,14 @@ from queue import SimpleQueue
 import numpy as np
 
 from moekit.engine.inputs import PreparedRequest
-from moekit.engine.outputs import Completion, FinishReason, TokenDelta, TokenExperts, ToolCall
+from moekit.engine.outputs import (
+    Completion,
+    FinishReason,
+    RequestStats,
+    TokenDelta,
+    TokenExperts,
+    ToolCall,
+)
 from moekit.engine.runners.base import RunnerOutput
 from moekit.engine.sampling import (
     Logprob,
@@ -24,59 +35,59 @@ from moekit.engine.speculative import DraftToken, NgramProposer
 from moekit.text.detokenizer import Detokenizer
 from moekit.text.parsers import OutputParser
 
+RequestEvent = TokenDelta | BaseException | None
+"""A request sends its token deltas, if it is streaming, and then either its error or `None`."""
+
 
 class Request(Sequence, ABC):
-    """A sequence with someone waiting for it. Its methods are called on the engine's thread."""
+    """A sequence whose outputs a caller waits for. The engine's thread calls its methods."""
 
-    cancelled = closed = False
-    streaming = False  # someone is watching its tokens come
-    needs_logits = True  # even if the runner has chosen its token
+    cancelled = False  # Any thread may set this, and the engine then drops the request.
+    closed = False
+    streaming = False  # The caller reads tokens as they are generated.
+    needs_logits = True  # It needs them even if the runner has already sampled its token.
     needs_routing = False
 
     def __init__(
-        self, tokens: list[int], logits_start: int, rule: np.ndarray | None = None
+        self, token_ids: list[int], logits_start: int, routing_rule: np.ndarray | None = None
     ) -> None:
-        super().__init__(tokens, logits_start, cache_salt=b"" if rule is None else rule.tobytes())
-        self.routing_rule = rule
+        # Routing changes the keys and values, so it is part of the prefix cache's key.
+        cache_salt = b"" if routing_rule is None else routing_rule.tobytes()
+        super().__init__(token_ids, logits_start, cache_salt=cache_salt)
+        self.routing_rule = routing_rule
 
     def is_ready(self) -> bool:
-        """Whether it can take its next row of logits now. If not, the batch goes on without it."""
+        """Return whether it can take its next row of logits. If not, the batch runs without it."""
         return True
 
-    def get_sampling_metadata(self, skipped: int) -> SamplingMetadata | None:
-        """How to choose the token that comes `skipped` after the next, if that is known yet."""
+    def get_sampling_metadata(self, lookahead: int) -> SamplingMetadata | None:
+        """Return how to sample the token `lookahead` places after the next, if that is known."""
         return None
 
     def propose_draft_tokens(self) -> Iterator[DraftToken]:
-        """At the tokens that it will append."""
+        """Guess the tokens that it will append, for speculative decoding."""
         return iter(())
 
-    def on_chunk(self, prediction: RunnerOutput) -> None:
-        """Called for every chunk, whether or not it has wanted rows."""
+    def on_chunk(self, output: RunnerOutput) -> None:
+        """Observe a computed chunk, whether or not it has any rows of logits."""
         return
 
     @abstractmethod
-    def on_output(self, prediction: RunnerOutput) -> None:
-        """Take the wanted rows up to `cached`. A request that appends a token is run again."""
+    def on_output(self, output: RunnerOutput) -> None:
+        """Take the requested rows, which end at position `num_computed_tokens - 1`."""
 
     @abstractmethod
     def close(self, error: BaseException | None) -> None:
-        """Called once, when the request has given up its pages."""
-
-
-# The requests that `LLM` makes of the engine.
-
-RequestEvent = TokenDelta | BaseException | None
-"""A request's updates come first, if it is streaming, and then its error or `None`."""
+        """Finish the request. The engine calls this once, after it has freed its pages."""
 
 
 class WaitableRequest(Request):
-    """A request whose events reach the caller through a queue, unless it sets another `notify`."""
+    """A request whose events reach the caller through a queue, unless `notify` is replaced."""
 
     def __init__(
-        self, tokens: list[int], logits_start: int, rule: np.ndarray | None = None
+        self, token_ids: list[int], logits_start: int, routing_rule: np.ndarray | None = None
     ) -> None:
-        super().__init__(tokens, logits_start, rule)
+        super().__init__(token_ids, logits_start, routing_rule)
         self._events: SimpleQueue[RequestEvent] = SimpleQueue()
         self.notify: Callable[[RequestEvent], None] = self._events.put
 
@@ -84,9 +95,10 @@ class WaitableRequest(Request):
         self.notify(error)
 
     def iter_deltas(self) -> Iterator[TokenDelta]:
+        """Yield token deltas until the request ends, and then raise its error if it has one."""
         while isinstance(event := self._events.get(), TokenDelta):
             yield event
-        self._events.put(event)  # for the next one who asks
+        self._events.put(event)  # Later readers must see the end too.
         if event is not None:
             raise event
 
@@ -96,252 +108,266 @@ class WaitableRequest(Request):
 
 
 class LogitsRequest(WaitableRequest):
-    """Collects the logits at every position."""
+    """Collects the logits at every position of a prompt."""
 
-    def __init__(self, tokens: list[int], vocab_size: int) -> None:
-        super().__init__(tokens, logits_start=0)
-        self.logits = np.empty((len(tokens), vocab_size), np.float32)
+    def __init__(self, token_ids: list[int], vocab_size: int) -> None:
+        super().__init__(token_ids, logits_start=0)
+        self.logits = np.empty((len(token_ids), vocab_size), np.float32)
 
-    def on_output(self, prediction: RunnerOutput) -> None:
-        self.logits[
-            self.num_computed_tokens - len(prediction.logits) : self.num_computed_tokens
-        ] = prediction.logits
+    def on_output(self, output: RunnerOutput) -> None:
+        end = self.num_computed_tokens
+        self.logits[end - len(output.logits) : end] = output.logits
 
 
 class GenerationRequest(WaitableRequest):
-    """Appends one sampled token after another.
+    """Generates a completion: it samples, detokenizes and parses one token after another.
 
-    A token's experts are known only once it has gone through the model itself. If they are wanted,
-    each update waits one step for them, and the last token takes a step of its own.
+    A token's experts are known only after its own forward pass. With `return_experts`, each delta
+    is therefore held back for one step, and the last token takes an extra step.
     """
 
-    def __init__(self, order: PreparedRequest) -> None:
-        options, prompts, length = (
-            order.sampling_params,
-            order.input_processor,
-            len(order.prompt_token_ids),
-        )
-        self.needs_routing = options.return_experts
-        self._scores_prompt = options.echo and (options.logprobs is not None or self.needs_routing)
-        super().__init__(
-            list(order.prompt_token_ids),
-            0 if self._scores_prompt else length - 1,
-            order.routing_rule,
-        )
-        self.prepared, self.needs_logits = order, options.logprobs is not None
+    def __init__(self, prepared: PreparedRequest) -> None:
+        params = prepared.sampling_params
+        processor = prepared.input_processor
+        prompt = prepared.prompt_token_ids
+        self.prepared = prepared
+        self.needs_logits = params.logprobs is not None
+        self.needs_routing = params.return_experts
+        self._scores_prompt = params.echo and (self.needs_logits or self.needs_routing)
+        logits_start = 0 if self._scores_prompt else len(prompt) - 1
+        super().__init__(list(prompt), logits_start, prepared.routing_rule)
+
         self.deltas: list[TokenDelta] = []
         self.finish_reason: FinishReason = "cancelled"
-        self.num_output_tokens, self.first_token_time, self.last_token_time = 0, 0.0, 0.0
+        self.num_output_tokens = 0
+        self.first_token_time = 0.0
+        self.last_token_time = 0.0
 
-        room = prompts.max_model_len - length + (not self.needs_routing)
-        self._limit = room if options.max_tokens is None else min(options.max_tokens, room)
-        eos_ids = [token for token in prompts.eos_ids if 0 <= token < prompts.config.vocab_size]
-        self._sampler, self._lookup = (
-            Sampler(options, order.prompt_token_ids, eos_ids),
-            NgramProposer(),
-        )
-        self._constraint = order.grammar.create_matcher() if order.grammar else None
-        self._characters = Detokenizer(order.strip_leading_space)
+        self._max_tokens = processor.max_model_len - len(prompt)
+        if not self.needs_routing:
+            self._max_tokens += 1  # The last token is never computed, so it needs no position.
+        if params.max_tokens is not None:
+            self._max_tokens = min(params.max_tokens, self._max_tokens)
+
+        eos_ids = [i for i in processor.eos_ids if 0 <= i < processor.config.vocab_size]
+        self._sampler = Sampler(params, prompt, eos_ids)
+        self._proposer = NgramProposer()
+        self._matcher = prepared.grammar.create_matcher() if prepared.grammar else None
+        self._detokenizer = Detokenizer(prepared.strip_leading_space)
         self._parser = OutputParser(
-            options.stop,
-            order.reasoning_state,
-            order.tool_call_start_tags,
-            order.is_json,
-            order.continue_final_message,
+            params.stop,
+            prepared.reasoning_state,
+            prepared.tool_call_start_tags,
+            prepared.is_json,
+            prepared.continue_final_message,
         )
-        self._held: TokenDelta | None = None
-        self._ended = self._has_called = False
+        self._pending_delta: TokenDelta | None = None  # It waits for its token's experts.
+        self._finished = False
+        self._has_tool_calls = False
 
     def isolate(self, owner: RequestOwner, cache_salt: bytes, use_prefix_cache: bool) -> None:
-        """Prepare it to run among clients who must not starve or read one another.
+        """Prepare it to run among clients that must not starve or spy on one another.
 
-        It then shares the prefix cache only with requests of this salt, and only in large units.
+        It then shares the prefix cache only with requests that have the same salt, and only in
+        whole messages or pages.
         """
-        self.owner, self.skip_prefix_cache = owner, not use_prefix_cache
+        self.owner = owner
+        self.skip_prefix_cache = not use_prefix_cache
         self.cache_salt = hashlib.sha256(cache_salt).digest() + self.cache_salt
         self.delimiters = self.prepared.input_processor.eos_ids
-        if self._constraint:
-            self._constraint.client = owner.client
+        if self._matcher:
+            self._matcher.client = owner.client
 
     def is_ready(self) -> bool:
-        return self._constraint is None or self._constraint.is_ready()
+        return self._matcher is None or self._matcher.is_ready()
 
-    def close(self, error: BaseException | None) -> None:
-        if self._constraint:
-            self._constraint.close()
-            self._constraint = None  # which is large, and may wait long for a reply's other answers
-        super().close(error)
-
-    def get_sampling_metadata(self, skipped: int) -> SamplingMetadata | None:
-        depends_on_history = skipped and self.prepared.sampling_params.has_penalties
-        if self._constraint or self._scores_prompt or depends_on_history or skipped >= self._left:
+    def get_sampling_metadata(self, lookahead: int) -> SamplingMetadata | None:
+        if self._matcher or self._scores_prompt or lookahead >= self._num_tokens_left:
             return None
-        return self._sampler.get_metadata(skipped)
+        if lookahead and self.prepared.sampling_params.has_penalties:
+            return None  # The penalties depend on the tokens in between.
+        return self._sampler.get_metadata(lookahead)
 
     def propose_draft_tokens(self) -> Iterator[DraftToken]:
-        if self._left < 2 or not self.prepared.sampling_params.speculate:
+        if self._num_tokens_left < 2 or not self.prepared.sampling_params.speculate:
             return iter(())
-        return islice(self._lookup.propose(self.token_ids), self._left - 1)
+        return islice(self._proposer.propose(self.token_ids), self._num_tokens_left - 1)
 
-    def on_output(self, prediction: RunnerOutput) -> None:
-        rows = max(len(prediction.logits), len(prediction.token_ids))
-        if self.prepared.sampling_params.echo and not (self.deltas or self._held):
-            self._echo(0, None)
-            for position in range(1, self.num_computed_tokens - rows + 1):
-                self._echo(position, None)
-        for row, following in enumerate(
-            range(self.num_computed_tokens - rows + 1, self.num_computed_tokens + 1)
-        ):
-            if self._held:
-                self._publish(
-                    self._held._replace(experts=self._experts(prediction.expert_ids[row]))
-                )
-            logits = prediction.logits[row] if len(prediction.logits) else None
-            if following < len(self.prepared.prompt_token_ids):
-                self._echo(following, logits)
-            elif self._left:
-                self._append(
-                    prediction.token_ids[row] if prediction.token_ids else self._choose(logits),
-                    logits,
-                )
-            elif not self._ended:
+    def on_output(self, output: RunnerOutput) -> None:
+        num_rows = max(len(output.logits), len(output.token_ids))
+        first_predicted = self.num_computed_tokens - num_rows + 1  # the position for row 0
+        if self.prepared.sampling_params.echo and not (self.deltas or self._pending_delta):
+            for position in range(first_predicted):
+                self._echo_prompt_token(position, None)
+        for row in range(num_rows):
+            if self._pending_delta:
+                experts = self._experts_by_layer(output.expert_ids[row])
+                self._publish(self._pending_delta._replace(experts=experts))
+            logits = output.logits[row] if len(output.logits) else None
+            position = first_predicted + row
+            if position < len(self.prepared.prompt_token_ids):
+                self._echo_prompt_token(position, logits)
+            elif self._num_tokens_left:
+                token_id = output.token_ids[row] if output.token_ids else self._sample(logits)
+                self._append_token(token_id, logits)
+            elif not self._finished:
                 self.finish_reason = "length"
 
+    def close(self, error: BaseException | None) -> None:
+        if self._matcher:
+            self._matcher.close()
+            self._matcher = None  # It is large, and the caller may keep this request for long.
+        super().close(error)
+
     def result(self) -> Completion:
+        """Wait for the request to end, and return its whole output."""
         self.wait()
         return self.to_completion()
 
     def to_completion(self) -> Completion:
-        """Of a request that has been closed."""
-        history = self.deltas
-        logprobs = [update.logprob for update in history if update.logprob]
-        experts = [update.experts for update in history if update.experts]
+        """Assemble the output of a request that has been closed."""
+        deltas = self.deltas
+        logprobs = [delta.logprob for delta in deltas if delta.logprob]
+        experts = [delta.experts for delta in deltas if delta.experts]
         return Completion(
-            text="".join(update.text for update in history),
-            token_ids=[update.token_id for update in history],
+            text="".join(delta.text for delta in deltas),
+            token_ids=[delta.token_id for delta in deltas],
             finish_reason=self.finish_reason,
             prompt_tokens=len(self.prepared.prompt_token_ids),
             cached_tokens=self.num_cached_tokens or 0,
             logprobs=logprobs if self.needs_logits else None,
-            reasoning="".join(update.reasoning for update in history),
-            tool_calls=ToolCall.from_deltas(piece for update in history for piece in update.calls),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=ToolCall.from_deltas(call for delta in deltas for call in delta.calls),
             experts=experts if self.needs_routing else None,
         )
 
+    def get_stats(self) -> RequestStats:
+        return RequestStats(
+            num_prompt_tokens=len(self.prepared.prompt_token_ids),
+            num_cached_tokens=self.num_cached_tokens or 0,
+            num_output_tokens=self.num_output_tokens,
+            first_token_time=self.first_token_time,
+            last_token_time=self.last_token_time,
+        )
+
     @property
-    def _left(self) -> int:
-        return 0 if self._ended else self._limit - self.num_output_tokens
+    def _num_tokens_left(self) -> int:
+        return 0 if self._finished else self._max_tokens - self.num_output_tokens
 
-    def _choose(self, logits: np.ndarray | None) -> int:
+    def _sample(self, logits: np.ndarray | None) -> int:
         assert logits is not None
-        return sample_token(
-            self._constraint.apply_mask(logits) if self._constraint else logits,
-            self._sampler.get_metadata(),
-        )
+        if self._matcher:
+            logits = self._matcher.apply_mask(logits)
+        return sample_token(logits, self._sampler.get_metadata())
 
-    def _append(self, token: int, logits: np.ndarray | None) -> None:
-        options = self.prepared.sampling_params
-        self._sampler.accept(token)
-        self.num_output_tokens, self.last_token_time = (
-            self.num_output_tokens + 1,
-            time.perf_counter(),
-        )
+    def _append_token(self, token_id: int, logits: np.ndarray | None) -> None:
+        prepared = self.prepared
+        params = prepared.sampling_params
+        self._sampler.accept(token_id)
+        self.num_output_tokens += 1
+        self.last_token_time = time.perf_counter()
         self.first_token_time = self.first_token_time or self.last_token_time
-        is_eos = token in self.prepared.input_processor.eos_ids
-        is_stop = token in options.stop_token_ids and not (
-            self.prepared.is_json or self._has_called
-        )
-        # A grammar allows an end-of-text token only once it is complete, and nothing after that.
-        is_cut = is_stop or (is_eos and not (options.ignore_eos and self._constraint is None))
-        last = is_cut or not self._left
-        is_shown = not (is_eos or is_cut or token in self.prepared.skipped_token_ids)
-        text = self._characters.push(self._bytes(token) if is_shown else b"", last)
-        parts = self._parser.push(
-            text, last, check_stop=self.num_output_tokens > options.min_tokens
-        )
-        self.at_message_end = is_eos and is_cut
-        self._has_called |= bool(parts.calls)
-        if self._parser.stopped or is_cut:
-            self._ended, self.finish_reason = True, "tool_calls" if self._has_called else "stop"
-        elif last:
-            self._ended, self.finish_reason = True, "length"
-        elif self._constraint:
-            self._constraint.accept_token(token)
-        if self.needs_routing or not self._ended:
-            self.token_ids.append(token)
-        self._add(TokenDelta(token, *parts, self._logprob(token, logits)))
 
-    def _echo(self, position: int, logits: np.ndarray | None) -> None:
-        token, tokenizer = (
-            self.prepared.prompt_token_ids[position],
-            self.prepared.input_processor.tokenizer,
-        )
-        is_added = (
+        is_eos = token_id in prepared.input_processor.eos_ids
+        # A grammar allows EOS only once it is complete and nothing after it, despite `ignore_eos`.
+        ignores_eos = params.ignore_eos and self._matcher is None
+        ignores_stop_tokens = prepared.is_json or self._has_tool_calls
+        is_stop_token = token_id in params.stop_token_ids and not ignores_stop_tokens
+        stops = is_stop_token or (is_eos and not ignores_eos)
+        is_last = stops or not self._num_tokens_left
+        is_hidden = is_eos or stops or token_id in prepared.skipped_token_ids
+
+        text = self._detokenizer.push(b"" if is_hidden else self._token_bytes(token_id), is_last)
+        check_stop = self.num_output_tokens > params.min_tokens
+        parsed = self._parser.push(text, is_last, check_stop=check_stop)
+        self.at_message_end = is_eos and stops
+        self._has_tool_calls |= bool(parsed.calls)
+
+        if self._parser.stopped or stops:
+            self._finished = True
+            self.finish_reason = "tool_calls" if self._has_tool_calls else "stop"
+        elif is_last:
+            self._finished = True
+            self.finish_reason = "length"
+        elif self._matcher:
+            self._matcher.accept_token(token_id)
+        if self.needs_routing or not self._finished:
+            self.token_ids.append(token_id)
+        logprob = self._logprob(token_id, logits)
+        self._emit(TokenDelta(token_id, parsed.reasoning, parsed.text, parsed.calls, logprob))
+
+    def _echo_prompt_token(self, position: int, logits: np.ndarray | None) -> None:
+        prompt = self.prepared.prompt_token_ids
+        tokenizer = self.prepared.input_processor.tokenizer
+        token_id = prompt[position]
+        is_added_bos = (
             position == 0
             and tokenizer is not None
             and tokenizer.add_bos_token
-            and token == tokenizer.bos_id
+            and token_id == tokenizer.bos_id
         )
-        last = position == len(self.prepared.prompt_token_ids) - 1 and not self._limit
-        text = self._characters.push(b"" if is_added else self._bytes(token), last)
-        self._add(TokenDelta(token, text=text, logprob=self._logprob(token, logits)))
+        is_last = position == len(prompt) - 1 and not self._max_tokens
+        text = self._detokenizer.push(b"" if is_added_bos else self._token_bytes(token_id), is_last)
+        self._emit(TokenDelta(token_id, text=text, logprob=self._logprob(token_id, logits)))
 
-    def _add(self, update: TokenDelta) -> None:
+    def _emit(self, delta: TokenDelta) -> None:
         if self.needs_routing:
-            self._held = update
+            self._pending_delta = delta
         else:
-            self._publish(update)
+            self._publish(delta)
 
-    def _publish(self, update: TokenDelta) -> None:
-        self._held = None
-        self.deltas.append(update)
+    def _publish(self, delta: TokenDelta) -> None:
+        self._pending_delta = None
+        self.deltas.append(delta)
         if self.streaming:
-            self.notify(update)
+            self.notify(delta)
 
-    def _bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token_id: int) -> bytes:
         tokenizer = self.prepared.input_processor.tokenizer
-        return tokenizer.token_bytes(token) if tokenizer else b""
+        return tokenizer.token_bytes(token_id) if tokenizer else b""
 
-    def _logprob(self, token: int, logits: np.ndarray | None) -> Logprob | None:
-        alternatives = self.prepared.sampling_params.logprobs
-        if alternatives is None or logits is None:
+    def _logprob(self, token_id: int, logits: np.ndarray | None) -> Logprob | None:
+        num_top_logprobs = self.prepared.sampling_params.logprobs
+        if num_top_logprobs is None or logits is None:
             return None
-        return compute_logprobs(logits, token, alternatives)
+        return compute_logprobs(logits, token_id, num_top_logprobs)
 
-    def _experts(self, ids: np.ndarray) -> TokenExperts:
-        config, chosen = self.prepared.input_processor.config, iter(ids.tolist())
+    def _experts_by_layer(self, expert_ids: np.ndarray) -> TokenExperts:
+        """Convert `[num_moe_layers, max_top_k]` ids, padded with -1, to a list for every layer."""
+        config = self.prepared.input_processor.config
+        moe_layers = iter(expert_ids.tolist())
         return [
-            [] if layer in config.dense_layers else [i for i in next(chosen) if i >= 0]
+            [] if layer in config.dense_layers else [i for i in next(moe_layers) if i >= 0]
             for layer in range(config.num_layers)
         ]
 
 
 class Stream(Iterator[str]):
-    """An answer's pieces of text. Closing or dropping it stops the answer."""
+    """Iterates over a completion's text as it is generated. Closing or dropping it cancels it."""
 
-    def __init__(self, generation: GenerationRequest) -> None:
-        generation.streaming = True
-        self.text = ""  # so far
-        self._generation = generation
+    def __init__(self, request: GenerationRequest) -> None:
+        request.streaming = True
+        self.text = ""  # all that has been read so far
+        self._request = request
+
+    def __next__(self) -> str:
+        return next(delta.text for delta in self.updates() if delta.text)
 
     def updates(self) -> Iterator[TokenDelta]:
-        """Every token, with its thoughts, calls and the rest, in place of the text alone."""
+        """Yield each token's delta, with its reasoning, tool calls, logprobs and experts."""
         try:
-            for update in self._generation.iter_deltas():
-                self.text += update.text
-                yield update
+            for delta in self._request.iter_deltas():
+                self.text += delta.text
+                yield delta
         except KeyboardInterrupt:
             self.close()
             raise
 
-    def __next__(self) -> str:
-        return next(update.text for update in self.updates() if update.text)
-
     def result(self) -> Completion:
-        """The whole answer, once it has ended."""
-        return self._generation.result()
+        """Wait for the end, and return the whole completion."""
+        return self._request.result()
 
     def close(self) -> None:
-        self._generation.cancelled = True
+        self._request.cancelled = True
 
     __del__ = close

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The ASGI application: its routes and middleware."""
 
 import time
 from importlib.resources import files
@@ -17,36 +17,27 @@ from moekit.server.auth import AccessPolicy, AuthMiddleware
 from moekit.server.endpoint import CompletionEndpoint, ServerState
 from moekit.server.errors import ApiError
 from moekit.server.metrics import ServerMetrics
-from moekit.server.protocol import ChatCompletionRequest, CompletionRequest
-from moekit.server.responses import ChatChoiceEncoder, CompletionChoiceEncoder
+from moekit.server.openai.codec import CHAT_COMPLETIONS, COMPLETIONS, encode_error
 
-PAGE_POLICY = (
+CODECS = {"/v1/chat/completions": CHAT_COMPLETIONS, "/v1/completions": COMPLETIONS}
+
+CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
     "connect-src 'self'; frame-ancestors 'none'"
 )
 
 
 def create_app(
-    llm: LLM, model: str, access: AccessPolicy, max_queue: int, expert_metrics: bool
+    llm: LLM, served_model_name: str, access: AccessPolicy, max_queue: int, expert_metrics: bool
 ) -> FastAPI:
-    llm.engine.limit_step_latency()
+    llm.limit_step_latency()
     admission = AdmissionController(max_queue, has_several_keys=len(set(access.api_keys)) > 1)
-    service = ServerState(llm, model, ServerMetrics(llm.engine, expert_metrics), admission)
-    routes = [
-        Route(
-            "/v1/chat/completions",
-            CompletionEndpoint(service, ChatCompletionRequest, ChatChoiceEncoder),
-            methods=["POST"],
-        ),
-        Route(
-            "/v1/completions",
-            CompletionEndpoint(service, CompletionRequest, CompletionChoiceEncoder),
-            methods=["POST"],
-        ),
-    ]
+    state = ServerState(llm, served_model_name, ServerMetrics(llm, expert_metrics), admission)
+
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.router.routes += routes
-    app.add_middleware(AuthMiddleware, access=access)
+    for path, codec in CODECS.items():
+        app.router.routes.append(Route(path, CompletionEndpoint(state, codec), methods=["POST"]))
+    app.add_middleware(AuthMiddleware, access=access, encode_error=encode_error)
     if access.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -54,40 +45,47 @@ def create_app(
             allow_methods=["*"],
             allow_headers=["*"],
         )
-    page = files("moekit.server").joinpath("chat.html").read_text(encoding="utf-8")
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "moekit"}
-    card |= {"max_model_len": llm.max_model_len, "layers": llm.config.num_layers}
-    card |= {"experts": llm.config.num_experts, "experts_per_token": llm.config.top_k}
+
+    chat_html = files("moekit.server").joinpath("chat.html").read_text(encoding="utf-8")
+    model_card = {
+        "id": served_model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "moekit",
+        "max_model_len": llm.max_model_len,
+        "layers": llm.config.num_layers,
+        "experts": llm.config.num_experts,
+        "experts_per_token": llm.config.top_k,
+    }
 
     @app.get("/")
     async def chat_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+        return HTMLResponse(chat_html, headers={"Content-Security-Policy": CONTENT_SECURITY_POLICY})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if failure := "A rank is lost" if llm.engine.runner.is_lost else llm.engine.last_error_type:
+        if failure := llm.get_stats().failure:
             return JSONResponse({"status": "failed", "error": failure}, 503)
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
     def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(state.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [model_card]}
 
     @app.get("/v1/models/{name:path}")
-    async def any_model(name: str) -> dict[str, Any]:
-        return card
+    async def retrieve_model(name: str) -> dict[str, Any]:
+        return model_card  # Every name stands for the one model that is loaded.
 
     @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
+    async def unknown_route(request: Request, error: HTTPException) -> Response:
         message = (
-            f"There is no {request.method} {request.url.path:.100}. "
-            "POST to /v1/chat/completions or /v1/completions."
+            f"There is no {request.method} {request.url.path:.100}. POST to {' or '.join(CODECS)}."
         )
-        response = ApiError(error.status_code, message).to_response()
+        response = ApiError(error.status_code, message).to_response(encode_error)
         response.headers.update(error.headers or {})
         return response
 

@@ -1,50 +1,38 @@
-"""Failures in OpenAI's shape."""
+"""Errors that are reported to an HTTP client."""
 
-import logging
-import traceback
+from collections.abc import Callable
 from typing import Any
 
 from starlette.responses import JSONResponse
 
-from moekit.errors import MoekitError, SchemaError
+CLIENT_DISCONNECTED = 499
+"""nginx's status for a client that left. It is counted in the metrics, but never sent."""
 
-logger = logging.getLogger(__name__)
-
-TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-HEADERS = {
+HEADERS_BY_STATUS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
     413: {"Connection": "close"},
     429: {"Retry-After": "1"},
 }
 
+ErrorEncoder = Callable[["ApiError"], dict[str, Any]]
+
 
 class ApiError(Exception):
+    """An HTTP status and a message, with the field at fault and an error code if there are any."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self._param, self._code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
-    def to_dict(self) -> dict[str, Any]:
-        kind = TYPES.get(
-            self.status, "server_error" if self.status >= 500 else "invalid_request_error"
-        )
-        message = str(self).encode(errors="replace").decode()
-        return {
-            "error": {"message": message, "type": kind, "param": self._param, "code": self._code}
-        }
+    @property
+    def message(self) -> str:
+        """The message as valid Unicode, though it may quote a lone surrogate from the request."""
+        return str(self).encode(errors="replace").decode()
 
-    def to_response(self) -> JSONResponse:
-        return JSONResponse(self.to_dict(), self.status, HEADERS.get(self.status))
-
-
-def to_api_error(error: BaseException) -> ApiError:
-    """What to tell the client. A failure that nobody foresaw is also logged."""
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, MoekitError):
-        return ApiError(400 if isinstance(error, SchemaError) else 500, str(error))
-    # Where it failed, but not its message, which could quote a prompt.
-    logger.info("".join(traceback.format_tb(error.__traceback__)) + type(error).__name__)
-    return ApiError(500, f"The server failed with {type(error).__name__}. See its log.")
+    def to_response(self, encode: ErrorEncoder) -> JSONResponse:
+        return JSONResponse(encode(self), self.status, HEADERS_BY_STATUS.get(self.status))

@@ -1,0 +1,1 @@
+"""The codecs for OpenAI's chat completions and completions APIs."""
