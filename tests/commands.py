@@ -1,3 +1,5 @@
+"""Helpers that run the `moekit` command in a subprocess."""
+
 import os
 import signal
 import subprocess
@@ -7,26 +9,30 @@ COMMAND = [sys.executable, "-m", "moekit"]
 
 
 def heed_ctrl_c():
-    """For `preexec_fn`. A shell's background job ignores SIGINT, and so would its children."""
+    """Restore SIGINT in a child, as `preexec_fn`. A shell's background job would ignore it."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def run(*arguments, stdin="", **environment):
-    command, env = [*COMMAND, *map(str, arguments)], os.environ | environment
+    """Run a command. Other keywords are environment variables."""
+    command = [*COMMAND, *map(str, arguments)]
+    env = os.environ | environment
     return subprocess.run(
         command, input=stdin, capture_output=True, text=True, env=env, timeout=300
     )
 
 
 def succeed(*arguments, **options):
+    """Run a command that must succeed."""
     result = run(*arguments, **options)
     assert result.returncode == 0, result.stderr
     return result
 
 
 def refuse(*arguments, **options):
-    """The one line that a failing command prints."""
+    """Run a command that must fail, and return the one line that it prints on stderr."""
     result = run(*arguments, **options)
-    assert (result.returncode != 0, result.stdout) == (True, "")
+    assert result.returncode != 0
+    assert result.stdout == ""
     (line,) = result.stderr.splitlines()
     return line

@@ -1,3 +1,5 @@
+"""The command line: its commands, options, help, errors and start-up imports."""
+
 import json
 import subprocess
 import sys
@@ -10,10 +12,11 @@ from commands import COMMAND, heed_ctrl_c, refuse, succeed
 
 import moekit
 from moekit.cli import app
+from moekit.cli.formatting import print_fields, print_table
 from moekit.errors import require_extra
 
-SEEDED = ["--max-tokens", 8, "--seed", 1, "--temperature", 1.5, "--top-k", 50]
-OPTIONS = {"max_tokens": 8, "seed": 1, "temperature": 1.5, "top_k": 50}
+SAMPLING_FLAGS = ["--max-tokens", 8, "--seed", 1, "--temperature", 1.5, "--top-k", 50]
+SAMPLING_OPTIONS = {"max_tokens": 8, "seed": 1, "temperature": 1.5, "top_k": 50}
 
 
 @pytest.fixture(scope="module")
@@ -26,32 +29,42 @@ def user(text):
 
 
 def test_generate(talker, llm):
-    result = succeed("generate", "Hello", "-m", talker.folder, "--system", "Be brief", *SEEDED)
-    expected = llm.chat([{"role": "system", "content": "Be brief"}, user("Hello")], **OPTIONS)
+    result = succeed(
+        "generate", "Hello", "-m", talker.folder, "--system", "Be brief", *SAMPLING_FLAGS
+    )
+    expected = llm.chat(
+        [{"role": "system", "content": "Be brief"}, user("Hello")], **SAMPLING_OPTIONS
+    )
     assert result.stdout == expected.text + "\n"
-    chosen, cut = result.stderr.splitlines()
-    assert "q8 on cpu" in chosen
-    assert "cut short by --max-tokens" in cut
+    loaded, truncated = result.stderr.splitlines()
+    assert "q8 on cpu" in loaded
+    assert "cut short by --max-tokens" in truncated
 
 
 def test_raw_json_from_stdin(talker, llm):
     arguments = "-", "-m", talker.folder, "--raw", "--json", "--logprobs", 2, "--stop", "zzz"
-    done = json.loads(succeed("generate", *arguments, *SEEDED, stdin="\ufeffHello").stdout)
-    expected = llm.generate("Hello", logprobs=2, **OPTIONS)
-    assert (done["text"], done["token_ids"]) == (expected.text, expected.token_ids)
-    assert [entry["logprob"] for entry in done["logprobs"]] == [
-        e.logprob for e in expected.logprobs
-    ]
+    completion = json.loads(
+        succeed("generate", *arguments, *SAMPLING_FLAGS, stdin="\ufeffHello").stdout
+    )
+    expected = llm.generate("Hello", logprobs=2, **SAMPLING_OPTIONS)
+    assert (completion["text"], completion["token_ids"]) == (expected.text, expected.token_ids)
+    logprobs = [entry["logprob"] for entry in completion["logprobs"]]
+    assert logprobs == [entry.logprob for entry in expected.logprobs]
 
 
 def test_chat_keeps_its_history_until_cleared(talker, llm):
-    result = succeed("chat", "-m", talker.folder, *SEEDED, stdin="a\n\nb\n/clear\nb\n")
-    first = llm.chat([user("a")], **OPTIONS).text
-    second = llm.chat([user("a"), {"role": "assistant", "content": first}, user("b")], **OPTIONS)
-    assert result.stdout == f"{first}\n{second.text}\n{llm.chat([user('b')], **OPTIONS).text}\n"
+    result = succeed("chat", "-m", talker.folder, *SAMPLING_FLAGS, stdin="a\n\nb\n/clear\nb\n")
+    first = llm.chat([user("a")], **SAMPLING_OPTIONS).text
+    second = llm.chat(
+        [user("a"), {"role": "assistant", "content": first}, user("b")], **SAMPLING_OPTIONS
+    )
+    assert (
+        result.stdout
+        == f"{first}\n{second.text}\n{llm.chat([user('b')], **SAMPLING_OPTIONS).text}\n"
+    )
 
 
-def test_ctrl_c_stops_the_answer_only(small, tmp_path):
+def test_ctrl_c_stops_the_reply_but_not_the_chat(small, tmp_path):
     model = small(vocab_size=32000, max_position_embeddings=2**18)
     model.add_tokenizer()
     arguments = [*COMMAND[1:], "chat", "-m", str(model.folder), "--top-k", "3", "--seed", "0"]
@@ -77,7 +90,7 @@ def test_info(small):
     assert facts["total_parameters"] - facts["active_parameters"] == (12 - 3) * 3 * 96 * 40
 
 
-def test_bench_from_a_config_alone(small, tmp_path):
+def test_bench_needs_only_a_config(small, tmp_path):
     (tmp_path / "config.json").write_text((small().folder / "config.json").read_text())
     arguments = "-m", tmp_path, "--random", "--context", 600, "--repeats", 1, "--json"
     results = json.loads(succeed("bench", *arguments).stdout)["results"]
@@ -89,13 +102,12 @@ def test_cache(tmp_path):
     (tmp_path / f"model-q8.{'0' * 20}.moekit").write_bytes(bytes(5000))
     assert "5 kB  model-q8" in succeed("cache", MOEKIT_CACHE=str(tmp_path)).stdout
     succeed("cache", "--clear", MOEKIT_CACHE=str(tmp_path))
-    assert (
-        json.loads(succeed("cache", "--json", MOEKIT_CACHE=str(tmp_path)).stdout)["entries"] == []
-    )
+    listing = json.loads(succeed("cache", "--json", MOEKIT_CACHE=str(tmp_path)).stdout)
+    assert listing["entries"] == []
 
 
 @pytest.mark.parametrize(
-    ("arguments", "named"),
+    ("arguments", "expected"),
     [
         (["word " * 100, "--context", 64], "context holds 64"),
         (["a", "--top-p", 3], "top_p"),
@@ -106,22 +118,70 @@ def test_cache(tmp_path):
         (["caf\udce9"], "UTF-8"),
     ],
 )
-def test_bad_input_gets_one_line_before_any_loading(talker, tmp_path, arguments, named):
-    assert named in refuse("generate", *arguments, "-m", talker.folder, MOEKIT_CACHE=str(tmp_path))
+def test_bad_input_gets_one_line_before_any_loading(talker, tmp_path, arguments, expected):
+    assert expected in refuse(
+        "generate", *arguments, "-m", talker.folder, MOEKIT_CACHE=str(tmp_path)
+    )
     assert not list(tmp_path.iterdir())
 
 
-def commands_of(group, path=()):
+def iter_commands(group, path=()):
     for name, command in group.commands.items():
         if hasattr(command, "commands"):
-            yield from commands_of(command, (*path, name))
+            yield from iter_commands(command, (*path, name))
         else:
             yield (*path, name), command
 
 
+def test_every_command_and_option_has_help():
+    for path, command in iter_commands(typer.main.get_command(app)):
+        assert command.help, path
+        assert [param.name for param in command.params if not param.help] == [], path
+
+
+@pytest.mark.parametrize(
+    ("path", "excluded"),
+    [
+        ("generate", ""),
+        ("chat", ""),
+        ("serve", ""),
+        ("routing", "context"),
+        ("info", "threads expert_parallel tensor_parallel"),
+        ("bench", "expert_parallel tensor_parallel"),
+        ("convert", "context threads memory expert_parallel tensor_parallel"),
+        ("eval ablations", "context expert_parallel tensor_parallel"),
+        *[(f"eval {name}", "context") for name in ("perplexity", "passkey", "tasks", "mt-bench")],
+        *[(f"eval {name}", "context") for name in ("bbq", "bold")],
+    ],
+)
+def test_each_command_has_the_model_options_that_apply_to_it(path, excluded):
+    command = dict(iter_commands(typer.main.get_command(app)))[tuple(path.split())]
+    defaults = {"model": moekit.DEFAULT_MODEL, "weights": "auto", "device": "auto"}
+    defaults |= dict.fromkeys(["adapter", "context", "threads", "memory"])
+    defaults |= {"expert_parallel": 1, "tensor_parallel": 1}
+    actual = {param.name: param.default for param in command.params if param.name in defaults}
+    assert actual == {name: defaults[name] for name in defaults.keys() - excluded.split()}
+
+
+@pytest.mark.parametrize("terminal", ["xterm", "dumb"])
+def test_a_piped_table_is_plain_and_complete(terminal, capsys, monkeypatch):
+    for name, value in {"TERM": terminal, "COLUMNS": "20", "FORCE_COLOR": "1"}.items():
+        monkeypatch.setenv(name, value)
+    name = "[red]data[/red] [/x] :smile: " + "long " * 60 + "name"
+    print_table(["[b]", "tokens"], [[name, 5], ["  part", ""]])
+    print_fields([("Note", name), ("", "short")])
+    assert capsys.readouterr().out.splitlines() == [
+        "[b]".ljust(len(name)) + "  tokens",
+        f"{name}       5",
+        "  part",
+        f"Note  {name}",
+        "      short",
+    ]
+
+
 def test_no_command_drops_a_repeated_option():
     refused = set()
-    for path, command in commands_of(typer.main.get_command(app)):
+    for path, command in iter_commands(typer.main.get_command(app)):
         for option in command.params:
             first, last = option.opts[0], option.opts[-1]
             if option.param_type_name != "option" or option.multiple:
@@ -135,11 +195,11 @@ def test_no_command_drops_a_repeated_option():
     assert {("chat", "--adapter"), ("sft", "--full"), ("eval", "passkey", "--model")} <= refused
 
 
-def test_a_repeat_that_drops_nothing_is_accepted():
+def test_repeating_an_option_with_the_same_value_is_accepted():
     generate = typer.main.get_command(app).commands["generate"]
     arguments = "--stop --seed --stop b --seed 1 --seed 1 --json --json -- --seed"
-    given = generate.make_context("generate", arguments.split()).params
-    assert (list(given["stop"]), given["seed"], given["as_json"]) == (["--seed", "b"], 1, True)
+    params = generate.make_context("generate", arguments.split()).params
+    assert (list(params["stop"]), params["seed"], params["as_json"]) == (["--seed", "b"], 1, True)
 
 
 @pytest.mark.parametrize(
@@ -150,13 +210,13 @@ def test_a_repeat_that_drops_nothing_is_accepted():
     ],
 )
 def test_repeats_within_an_option_and_in_the_harness(arguments):
-    with pytest.raises(typer.TyperException, match=r"(--data MMLU|--limit) is given more"):
+    with pytest.raises(typer.TyperException, match=r"(--data MMLU|--limit) is params more"):
         app(arguments.split(), standalone_mode=False)
 
 
 def test_a_repeated_option_gets_one_line():
     line = refuse("generate", "a", "--adapter", "a", "--adapter", "b")
-    assert line.startswith("error: --adapter is given more than once")
+    assert line.startswith("error: --adapter is params more than once")
 
 
 def test_help_and_a_warm_start_import_nothing_heavy(talker, llm):
@@ -165,6 +225,9 @@ def test_help_and_a_warm_start_import_nothing_heavy(talker, llm):
         return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
 
     assert "torch" not in imported("import moekit.cli")
+    for arguments in (["--help"], ["generate", "--help"], ["eval", "tasks", "--help"]):
+        program = f"from moekit.cli import app; app({arguments}, standalone_mode=False)"
+        assert "torch" not in imported(program)
     warm = imported(
         f"import moekit; moekit.load({str(talker.folder)!r}).generate('a', max_tokens=1)"
     )
@@ -172,7 +235,7 @@ def test_help_and_a_warm_start_import_nothing_heavy(talker, llm):
 
 
 @pytest.mark.parametrize(
-    ("origin", "source"),
+    ("direct_url", "source"),
     [
         ({"url": "file:///src", "dir_info": {"editable": True}}, "'.[train]'"),
         ({"url": "file:///m.whl", "archive_info": {}}, "'moekit[train] @ file:///m.whl'"),
@@ -182,8 +245,8 @@ def test_help_and_a_warm_start_import_nothing_heavy(talker, llm):
         ),
     ],
 )
-def test_a_missing_extra_names_its_install_command(origin, source, monkeypatch):
-    installed = SimpleNamespace(read_text=lambda _: json.dumps(origin))
+def test_a_missing_extra_names_its_install_command(direct_url, source, monkeypatch):
+    installed = SimpleNamespace(read_text=lambda _: json.dumps(direct_url))
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [installed])
     with pytest.raises(moekit.MoekitError) as caught, require_extra("train"):
         import absent  # noqa: F401

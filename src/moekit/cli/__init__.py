@@ -1,4 +1,7 @@
-"""The `moekit` command. Each module imports what it needs only when it runs."""
+"""The `moekit` command line.
+
+Each command imports its dependencies when it runs, so that `--help` does not wait for torch.
+"""
 
 import io
 import os
@@ -33,8 +36,8 @@ for command in (generate, chat, serve, train, sft, dpo, convert, routing, info, 
 app.add_typer(evaluate.app, name="eval")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(__version__)
         raise typer.Exit
 
@@ -42,14 +45,15 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _global_options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
     pass
 
 
 def main() -> None:
-    # Nothing here uses BLAS from NumPy, whose threads would spin as it is imported.
+    """Run the command in `sys.argv`, and report a user's error as one line on stderr."""
+    # moekit does not use NumPy's BLAS, whose threads would spin while NumPy is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
@@ -60,7 +64,7 @@ def main() -> None:
     except (MoekitError, OSError) as error:
         _fail(str(error), 1)
     finally:
-        # Shutting down waits for the running step. Another Ctrl-C cuts that short.
+        # Shutdown waits for the engine's current step. Let a second Ctrl-C end that wait.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 

@@ -1,38 +1,39 @@
-from typing import Annotated, Any
+"""`moekit bench`: prefill and decode throughput, compared with the machine's roofline."""
 
-import typer
-from typer import Context
+from typing import TYPE_CHECKING, Annotated, Any
 
-from moekit import DEFAULT_MODEL
-from moekit.cli import options as o
-from moekit.cli.formatting import print_json
-from moekit.cli.model_options import ModelOptions
+from typer import Option
+
+from moekit.cli.formatting import format_number, print_json, print_table
+from moekit.cli.model_options import PARALLEL_OPTIONS, ModelOptions
+from moekit.cli.options import JsonFlag, option_group
 from moekit.errors import MoekitError
 from moekit.utils import console
 
+if TYPE_CHECKING:
+    from moekit.bench.roofline import Roofline
+    from moekit.engine.memory import MemoryPlan
 
+
+@option_group("model_options", ModelOptions, exclude=PARALLEL_OPTIONS)
 def bench(
-    command: Context,
-    model: o.Model = DEFAULT_MODEL,
-    adapter: o.Adapter = None,
-    weights: o.Weights = "auto",
-    device: o.Device = "auto",
-    context: o.ContextLength = None,
-    threads: o.Threads = None,
-    memory: o.Memory = None,
+    model_options: ModelOptions,
     random: Annotated[
-        bool, typer.Option("--random", help="Use random weights, for which a config is enough.")
+        bool, Option("--random", help="Use random weights, so that only a config is needed.")
     ] = False,
     layers: Annotated[
-        int | None, typer.Option(min=1, help="Keep this many layers. Implies --random.")
+        int | None, Option(min=1, help="Cut the model down to this many layers. Implies --random.")
     ] = None,
     depth: Annotated[
-        int | None, typer.Option(min=16, help="Also prefill this many tokens, and decode there.")
+        int | None,
+        Option(min=16, help="Also time the prefill of this many tokens, and decoding after them."),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Runs of each case; the median counts.")] = 3,
-    as_json: o.Json = False,
+    repeats: Annotated[
+        int, Option(min=1, help="Run each case this many times, and report the median.")
+    ] = 3,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Measure prefill and decode, beside this machine's limits."""
+    """Measure prefill and decode speed against this machine's roofline."""
     from moekit.bench.cases import (
         CPU_CASES,
         GPU_CASES,
@@ -46,53 +47,73 @@ def bench(
     from moekit.checkpoint.resolve import resolve_source
     from moekit.llm import LLMLoader
 
-    wishes = ModelOptions.from_context(command).engine_args
+    engine_args = model_options.to_engine_args()
     if random or layers:
-        config = read_config(resolve_source(model), fetch=False)
-        llm = build_random_llm(truncate_layers(config, layers or config.num_layers), wishes)
+        config = read_config(resolve_source(model_options.model), fetch=False)
+        llm = build_random_llm(truncate_layers(config, layers or config.num_layers), engine_args)
     else:
-        llm = LLMLoader(model, wishes, adapter).load()
-    placement = llm.engine.runner.memory_plan
-    asked = [BenchmarkCase(depth, 0), BenchmarkCase(depth)] if depth else []
-    cases = [
-        case
-        for case in dict.fromkeys([*(GPU_CASES if placement.gpu else CPU_CASES), *asked])
-        if case.fits(llm.max_model_len)
-    ]
-    if not cases or not set(asked) <= set(cases):
+        llm = LLMLoader(model_options.model, engine_args, model_options.adapter).load()
+    plan = llm.engine.runner.memory_plan
+
+    standard_cases = GPU_CASES if plan.gpu else CPU_CASES
+    depth_cases = [BenchmarkCase(depth, 0), BenchmarkCase(depth)] if depth else []
+    unique_cases = dict.fromkeys([*standard_cases, *depth_cases])
+    cases = [case for case in unique_cases if case.fits(llm.max_model_len)]
+    if not cases or not set(depth_cases) <= set(cases):
         raise MoekitError(
-            f"A context of {llm.max_model_len:,} is too short for this. Raise --context."
+            f"A context of {llm.max_model_len:,} is too short for this benchmark. Raise --context."
         )
 
-    limits, results = measure_roofline(placement), list[dict[str, Any]]()
+    roofline = measure_roofline(plan)
+    results: list[dict[str, Any]] = []
     with console.progress_bar("Measuring", len(cases)) as advance:
         for case in cases:
-            rate, missed = measure_throughput(llm, case, repeats)
-            bound = estimate_max_throughput(placement, case, limits, missed)
-            results.append({"case": case.name, "tokens_per_second": rate, "limit": bound})
-            results[-1] |= {"hit_rate": 1 - missed} if placement.offloads_experts else {}
+            throughput, miss_rate = measure_throughput(llm, case, repeats)
+            limit = estimate_max_throughput(plan, case, roofline, miss_rate)
+            result = {"case": case.name, "tokens_per_second": throughput, "limit": limit}
+            if plan.offloads_experts:
+                result["hit_rate"] = 1 - miss_rate
+            results.append(result)
             advance(1)
+
     if as_json:
-        setting = {
-            "model": model,
-            "weights": placement.format_label,
-            "device": placement.backend.device,
-        }
         print_json(
-            setting
-            | {"threads": placement.backend.num_threads, **limits._asdict(), "results": results}
+            {
+                "model": model_options.model,
+                "weights": plan.format_label,
+                "device": plan.backend.device,
+                "threads": plan.backend.num_threads,
+                **roofline._asdict(),
+                "results": results,
+            }
         )
-        return
-    gpu, paged = placement.gpu, limits.paged_bytes_per_second
-    machine, numbers = (
-        (gpu.name, "bf16") if gpu else (f"{placement.backend.num_threads} threads", "int8")
+    else:
+        _print_roofline(plan, roofline)
+        _print_results(results, plan.offloads_experts)
+
+
+def _print_roofline(plan: "MemoryPlan", roofline: "Roofline") -> None:
+    machine = plan.gpu.name if plan.gpu else f"{plan.backend.num_threads} threads"
+    dtype = "bf16" if plan.gpu else "int8"
+    line = (
+        f"{machine}: {roofline.bytes_per_second / 1e9:,.1f} GB/s, "
+        f"{roofline.products_per_second / 1e9:,.0f} G {dtype} multiply-adds a second"
     )
-    paging = f"; experts are paged at {paged / 1e9:,.1f} GB/s" if paged else ""
-    print(
-        f"{machine}: {limits.bytes_per_second / 1e9:,.1f} GB/s, "
-        f"{limits.products_per_second / 1e9:,.0f} G {numbers} multiply-adds a second{paging}.\n"
-    )
-    print(f"{'':<24}{'tokens/s':>10}{'limit':>10}{'reached':>10}" + f"{'hits':>8}" * bool(paged))
-    for name, rate, bound, *hits in map(dict.values, results):
-        shares = f"{rate / bound:>10.0%}" + "".join(f"{share:>8.0%}" for share in hits)
-        print(f"{name:<24}{rate:>10,.1f}{bound:>10,.1f}{shares}")
+    if offload_bandwidth := roofline.paged_bytes_per_second:
+        line += f"; offloaded experts are read at {offload_bandwidth / 1e9:,.1f} GB/s"
+    print(f"{line}.\n")
+
+
+def _print_results(results: list[dict[str, Any]], offloads_experts: bool) -> None:
+    header = ["", "tokens/s", "limit", "reached"]
+    if offloads_experts:
+        header.append("hits")
+    rows = []
+    for result in results:
+        throughput = result["tokens_per_second"]
+        limit = result["limit"]
+        row = [result["case"], f"{throughput:,.1f}", f"{limit:,.1f}", f"{throughput / limit:.0%}"]
+        if offloads_experts:
+            row.append(format_number(result["hit_rate"], ".0%"))
+        rows.append(row)
+    print_table(header, rows)

@@ -1,92 +1,70 @@
+"""`moekit chat`: a conversation in the terminal."""
+
 import logging
 import re
 import sys
 from collections.abc import Iterator
 
-from typer import Context
-
-from moekit import DEFAULT_MODEL
-from moekit.cli import options as o
 from moekit.cli.generate import build_system_messages, open_stdin, print_stream
 from moekit.cli.model_options import ModelOptions
+from moekit.cli.options import SystemOption, option_group
+from moekit.cli.sampling_options import SamplingOptions
 from moekit.errors import MoekitError
 
 logger = logging.getLogger(__name__)
 
-HELP = "Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."
+USAGE_HINT = "Ctrl-C stops a reply, /clear forgets the history, and Ctrl-D exits."
 
 
+@option_group("model_options", ModelOptions)
+@option_group("sampling", SamplingOptions, exclude=("ignore_eos", "logprobs", "return_experts"))
 def chat(
-    command: Context,
-    model: o.Model = DEFAULT_MODEL,
-    adapter: o.Adapter = None,
-    weights: o.Weights = "auto",
-    device: o.Device = "auto",
-    context: o.ContextLength = None,
-    threads: o.Threads = None,
-    memory: o.Memory = None,
-    expert_parallel: o.ExpertParallel = 1,
-    tensor_parallel: o.TensorParallel = 1,
-    system: o.System = None,
-    max_tokens: o.MaxTokens = None,
-    min_tokens: o.MinTokens = None,
-    temperature: o.Temperature = None,
-    top_k: o.TopK = None,
-    top_p: o.TopP = None,
-    min_p: o.MinP = None,
-    repetition_penalty: o.RepetitionPenalty = None,
-    presence_penalty: o.PresencePenalty = None,
-    frequency_penalty: o.FrequencyPenalty = None,
-    seed: o.Seed = None,
-    stop: o.Stop = None,
-    json_schema: o.JsonSchema = None,
-    regex: o.Regex = None,
-    choice: o.Choice = None,
-    grammar: o.Grammar = None,
-    speculate: o.Speculate = True,
-    experts_per_token: o.ExpertsPerToken = None,
-    disabled_experts: o.DisabledExperts = None,
+    model_options: ModelOptions, sampling: SamplingOptions, system: SystemOption = None
 ) -> None:
-    """Hold a conversation. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves."""
-    sampling = o.parse_sampling_options(command)
+    """Chat with a model in the terminal.
+
+    Ctrl-C stops a reply, /clear forgets the history, and Ctrl-D exits.
+
+    If stdin is a pipe, each line is a message.
+    """
+    overrides = sampling.to_overrides()
     from moekit.engine.inputs import prepare_request
 
-    loader = ModelOptions.from_context(command).build_loader()
+    loader = model_options.build_loader()
     # Refuse a model without a chat template, or a bad option, before any weights are fetched.
-    prepare_request(
-        loader.input_processor,
-        loader.default_sampling_params,
-        [*build_system_messages(system), {"role": "user", "content": "Hi"}],
-        True,
-        sampling,
-    )
-    llm, history, interactive = loader.load(), build_system_messages(system), sys.stdin.isatty()
-    for text in map(str.strip, _typed_lines() if interactive else open_stdin()):
+    probe = [*build_system_messages(system), {"role": "user", "content": "Hi"}]
+    prepare_request(loader.input_processor, loader.default_sampling_params, probe, True, overrides)
+
+    llm = loader.load()
+    history = build_system_messages(system)
+    is_interactive = sys.stdin.isatty()
+    for text in map(str.strip, _read_terminal_messages() if is_interactive else open_stdin()):
         if text in ("/exit", "/quit"):
             break
         if text == "/clear":
             history = build_system_messages(system)
         elif re.fullmatch(r"/\w+", text):
-            logger.info(HELP)
+            logger.info(USAGE_HINT)
         elif text:
-            stream, messages = None, [*history, {"role": "user", "content": text}]
+            messages = [*history, {"role": "user", "content": text}]
+            stream = None
             try:
-                stream = llm.stream(messages, **sampling)
-                print_stream(stream, max_tokens)
+                stream = llm.stream(messages, **overrides)
+                print_stream(stream, sampling.max_tokens)
             except (KeyboardInterrupt, MoekitError) as error:
-                if not interactive:
+                if not is_interactive:
                     raise
-                logger.info(f"error: {error} {HELP}" if str(error) else "[stopped]")
+                logger.warning(f"error: {error} {USAGE_HINT}" if str(error) else "[stopped]")
             if stream and stream.text:
                 history = [*messages, {"role": "assistant", "content": stream.text}]
 
 
-def _typed_lines() -> Iterator[str]:
-    """Messages from the terminal, with line editing. A pasted block of lines is one message."""
+def _read_terminal_messages() -> Iterator[str]:
+    """Read messages with line editing. Several lines that are pasted at once are one message."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
-    logger.info(HELP)
+    logger.info(USAGE_HINT)
     session: PromptSession[str] = PromptSession(output=create_output(always_prefer_tty=True))
     while True:
         try:

@@ -1,15 +1,16 @@
+"""`moekit generate`: one completion of one prompt."""
+
 import dataclasses
-import json
 import logging
 import sys
 from typing import TYPE_CHECKING, Annotated, TextIO
 
-import typer
-from typer import Context
+from typer import Argument, Option
 
-from moekit import DEFAULT_MODEL
-from moekit.cli import options as o
+from moekit.cli.formatting import print_json
 from moekit.cli.model_options import ModelOptions
+from moekit.cli.options import JsonFlag, SystemOption, option_group
+from moekit.cli.sampling_options import SamplingOptions
 from moekit.errors import MoekitError
 
 if TYPE_CHECKING:
@@ -18,83 +19,48 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+@option_group("model_options", ModelOptions)
+@option_group("sampling", SamplingOptions)
 def generate(
-    command: Context,
-    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from stdin.")],
-    model: o.Model = DEFAULT_MODEL,
-    adapter: o.Adapter = None,
-    weights: o.Weights = "auto",
-    device: o.Device = "auto",
-    context: o.ContextLength = None,
-    threads: o.Threads = None,
-    memory: o.Memory = None,
-    expert_parallel: o.ExpertParallel = 1,
-    tensor_parallel: o.TensorParallel = 1,
-    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
-    system: o.System = None,
-    as_json: o.Json = False,
-    logprobs: Annotated[
-        int | None, typer.Option(help="With --json: log-probabilities, and this many alternatives.")
-    ] = None,
-    return_experts: Annotated[
-        bool, typer.Option("--return-experts", help="With --json: each token's experts.")
+    prompt: Annotated[str, Argument(help="The prompt. Pass - to read it from stdin.")],
+    model_options: ModelOptions,
+    sampling: SamplingOptions,
+    raw: Annotated[
+        bool, Option("--raw", help="Use the prompt as it is, without the chat template.")
     ] = False,
-    max_tokens: o.MaxTokens = None,
-    min_tokens: o.MinTokens = None,
-    temperature: o.Temperature = None,
-    top_k: o.TopK = None,
-    top_p: o.TopP = None,
-    min_p: o.MinP = None,
-    repetition_penalty: o.RepetitionPenalty = None,
-    presence_penalty: o.PresencePenalty = None,
-    frequency_penalty: o.FrequencyPenalty = None,
-    seed: o.Seed = None,
-    stop: o.Stop = None,
-    json_schema: o.JsonSchema = None,
-    regex: o.Regex = None,
-    choice: o.Choice = None,
-    grammar: o.Grammar = None,
-    speculate: o.Speculate = True,
-    experts_per_token: o.ExpertsPerToken = None,
-    disabled_experts: o.DisabledExperts = None,
-    ignore_eos: o.IgnoreEos = False,
+    system: SystemOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Stream one answer to a prompt."""
-    sampling = o.parse_sampling_options(command)
-    if (logprobs is not None or return_experts) and not as_json:
-        option = "--return-experts" if return_experts else "--logprobs"
-        raise MoekitError(f"{option} has no place in plain text. Add --json.")
+    """Generate a completion of a prompt, and stream it to stdout."""
+    overrides = sampling.to_overrides()
+    if (sampling.logprobs is not None or sampling.return_experts) and not as_json:
+        flag = "--return-experts" if sampling.return_experts else "--logprobs"
+        raise MoekitError(f"{flag} cannot be shown in plain text. Add --json.")
     if raw and system is not None:
         raise MoekitError("--system needs the chat template, which --raw skips. Leave one out.")
-    loading = ModelOptions.from_context(command).continue_on_driver()
+    model_options.continue_on_driver()
     text = open_stdin().read() if prompt == "-" else prompt
     if not text.strip() and not raw:
         raise MoekitError("The prompt is empty. Give some text.")
     from moekit.engine.inputs import prepare_request
 
-    loader = loading.build_loader()
-    prompts, messages = (
-        loader.input_processor,
-        [*build_system_messages(system), {"role": "user", "content": text}],
-    )
-    templated = not raw and (prompts.supports_chat or system is not None)
+    loader = model_options.build_loader()
+    processor = loader.input_processor
+    is_chat = not raw and (processor.supports_chat or system is not None)
+    messages = [*build_system_messages(system), {"role": "user", "content": text}]
+    inputs = messages if is_chat else text
     # Refuse a prompt that does not fit, or a bad option, before any weights are fetched.
-    prepare_request(
-        prompts,
-        loader.default_sampling_params,
-        messages if templated else text,
-        templated,
-        sampling,
-    )
-    if templated and prompts.chat_format and prompts.chat_format.is_fallback:
+    prepare_request(processor, loader.default_sampling_params, inputs, is_chat, overrides)
+    if is_chat and processor.chat_format and processor.chat_format.is_fallback:
         logger.info("Using Mistral's instruction format. For a base model, add --raw.")
-    stream = loader.load().stream(messages if templated else text, **sampling)
+
+    stream = loader.load().stream(inputs, **overrides)
     if not as_json:
-        print_stream(stream, max_tokens)
+        print_stream(stream, sampling.max_tokens)
         return
-    result = stream.result()
-    entries = [entry._asdict() for entry in result.logprobs] if result.logprobs else None
-    print(json.dumps(dataclasses.asdict(result) | {"logprobs": entries}))
+    completion = stream.result()
+    logprobs = [entry._asdict() for entry in completion.logprobs] if completion.logprobs else None
+    print_json(dataclasses.asdict(completion) | {"logprobs": logprobs})
 
 
 def build_system_messages(system: str | None) -> list[dict[str, str]]:
@@ -102,20 +68,21 @@ def build_system_messages(system: str | None) -> list[dict[str, str]]:
 
 
 def print_stream(stream: "Stream", max_tokens: int | None) -> None:
-    """Print an answer as it comes, with any thoughts on stderr, and say if it was cut short."""
+    """Print a completion as it arrives, with reasoning on stderr, and warn if it is truncated."""
     try:
-        for update in stream.updates():
-            print(update.reasoning, end="", flush=True, file=sys.stderr)
-            print(update.text, end="", flush=True)
+        for delta in stream.updates():
+            print(delta.reasoning, end="", flush=True, file=sys.stderr)
+            print(delta.text, end="", flush=True)
     finally:
         stream.close()
         print(flush=True)
-    result = stream.result()
-    if result.finish_reason == "length":
-        cause = "--max-tokens" if len(result.token_ids) == max_tokens else "the end of the context"
-        logger.info(f"[cut short by {cause}]")
+    completion = stream.result()
+    if completion.finish_reason == "length":
+        reached_max_tokens = len(completion.token_ids) == max_tokens
+        cause = "--max-tokens" if reached_max_tokens else "the end of the context"
+        logger.warning(f"[cut short by {cause}]")
 
 
 def open_stdin() -> TextIO:
-    """Bytes that are not UTF-8 survive until the tokenizer, which refuses them."""
+    """Open stdin as UTF-8. Invalid bytes are passed on to the tokenizer, which refuses them."""
     return open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False)

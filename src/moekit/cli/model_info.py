@@ -1,4 +1,4 @@
-"""What can be said about a checkpoint without reading its weights."""
+"""Describes a checkpoint from its config and tensor headers, without reading its weights."""
 
 from typing import Any
 
@@ -21,10 +21,10 @@ from moekit.engine.sampling import SamplingParams
 from moekit.errors import MoekitError
 from moekit.model.transformer import count_parameters
 from moekit.ops import PAGE_SIZE
-from moekit.utils import console
+from moekit.utils.console import format_bytes
 
-REACHED = {"prefill": 0.6, "decode": 0.8}
-"""The share of its limit that each usually reaches on a CPU."""
+ROOFLINE_EFFICIENCY = {"prefill": 0.6, "decode": 0.8}
+"""The fraction of its roofline that each phase usually reaches on a CPU."""
 
 
 def describe_model(
@@ -34,127 +34,134 @@ def describe_model(
     adapter: str | None = None,
     memory: int | str | None = None,
     context: int | None = None,
-    speed: bool = False,
+    estimate_speed: bool = False,
 ) -> dict[str, Any]:
-    """`faults` would stop the model from loading, and `notes` would not."""
-    wishes, source = (
-        EngineArgs(weights, device, context, memory=memory),
-        resolve_source(model, adapter),
-    )
+    """Return what `moekit info --json` prints.
+
+    The entries of `faults` would stop the model from loading, and those of `notes` would not.
+    """
+    engine_args = EngineArgs(weights, device, context, memory=memory)
+    source = resolve_source(model, adapter)
+    faults = []
     try:
-        config, faults = read_config(source, fetch=False), []
-        quantised = detect_quantization(source, config)
-    except MoekitError as error:  # of the weights or the adapter, if the config itself is sound
-        config, faults, quantised = read_config_file(source), [str(error)], None
-    total, active = count_parameters(config)
-    placement = plan_memory(config, wishes, quantised)
-    notes = (
-        [f"It runs on the CPU: {placement.cpu_fallback_reason}."]
-        if placement.cpu_fallback_reason
-        else []
-    )
-    notes += _widening(source, placement)
+        config = read_config(source, fetch=False)
+        quantization = detect_quantization(source, config)
+    except MoekitError as error:
+        # If the config itself can be read, the fault is in the weights or the adapter.
+        config = read_config_file(source)
+        quantization = None
+        faults = [str(error)]
+    total_parameters, active_parameters = count_parameters(config)
+    plan = plan_memory(config, engine_args, quantization)
+
+    notes = []
+    if plan.cpu_fallback_reason:
+        notes.append(f"It runs on the CPU: {plan.cpu_fallback_reason}.")
+    notes += _describe_gguf_overhead(source, plan)
     fits = True
     try:
-        placement.check_fits(source.name)
+        plan.check_fits(source.name)
     except MoekitError as error:
-        notes, fits = [*notes, str(error)], False
+        fits = False
+        notes.append(str(error))
     notes += get_family(config.family).get_warnings(config)
     try:
-        if source.adapter and (found := read_adapter(source, config)):
-            count = sum(a.numel() + b.numel() for a, b in found.lora_weights.values())
+        if source.adapter and (lora := read_adapter(source, config)):
+            count = sum(a.numel() + b.numel() for a, b in lora.lora_weights.values())
             notes.append(f"The adapter {source.adapter.name} adds {count:,} parameters.")
             if saved := read_saved_weights(source, fetch=False):
                 notes.append(f"It also changes {len(saved.parameters)} of the model's own tensors.")
         if source.load_tokenizer() is None:
             notes.append("There is no tokenizer, so the model takes and gives only token ids.")
-        SamplingParams.from_checkpoint(source.folder, source.name)
+        SamplingParams.from_checkpoint(source.folder, source.name)  # raises for bad defaults
         notes += _check_weights(source, config)
     except MoekitError as error:
         faults = [str(error)]
+
     return {
         "model": source.name,
-        "total_parameters": total,
-        "active_parameters": active,
+        "total_parameters": total_parameters,
+        "active_parameters": active_parameters,
         **config.to_dict(),
-        "weights": placement.format_label,
-        "device": str(placement.backend.device),
+        "weights": plan.format_label,
+        "device": str(plan.backend.device),
         "weight_bytes": {
-            other.format_label: other.backend.weight_bytes
-            for other in placement.plans_for_all_formats()
+            other.format_label: other.backend.weight_bytes for other in plan.plans_for_all_formats()
         },
-        "cache_bytes_per_token": placement.backend.page_bytes // PAGE_SIZE,
-        "available_memory": placement.available_memory,
+        "cache_bytes_per_token": plan.backend.page_bytes // PAGE_SIZE,
+        "available_memory": plan.available_memory,
         "fits": fits,
-        "places": _places(placement) if fits else [],
-        "expected_tokens_per_second": _speeds(placement) if speed and fits else {},
+        "places": _describe_memory_use(plan) if fits else [],
+        "expected_tokens_per_second": _estimate_throughput(plan) if estimate_speed and fits else {},
         "notes": notes,
         "faults": faults,
     }
 
 
-def _places(p: MemoryPlan) -> list[dict[str, Any]]:
-    here, held = (
-        f"memory of {p.backend.device}" if p.gpu else "memory",
-        p.backend.routed_expert_bytes * p.resident_fraction,
-    )
+def _describe_memory_use(plan: MemoryPlan) -> list[dict[str, Any]]:
+    """List where the weights and the KV cache would be kept, and their sizes."""
+    backend = plan.backend
+    on_device = f"memory of {backend.device}" if plan.gpu else "memory"
+    offloaded = "memory of the host" if plan.gpu else "disk"
+    resident_bytes = backend.routed_expert_bytes * plan.resident_fraction
+    kv_cache_bytes = plan.num_pages * backend.page_bytes
     parts = [
-        ("always-on weights", p.backend.weight_bytes - p.backend.routed_expert_bytes, here),
-        ("routed experts", held, here),
-        (
-            "routed experts",
-            p.backend.routed_expert_bytes - held,
-            "memory of the host" if p.gpu else "disk",
-        ),
-        (f"cache for {p.num_pages * PAGE_SIZE:,} tokens", p.num_pages * p.backend.page_bytes, here),
+        ("always-on weights", backend.weight_bytes - backend.routed_expert_bytes, on_device),
+        ("routed experts", resident_bytes, on_device),
+        ("routed experts", backend.routed_expert_bytes - resident_bytes, offloaded),
+        (f"cache for {plan.num_pages * PAGE_SIZE:,} tokens", kv_cache_bytes, on_device),
     ]
-    return [{"part": part, "bytes": round(n), "where": where} for part, n, where in parts if n]
+    return [
+        {"part": part, "bytes": round(size), "where": where} for part, size, where in parts if size
+    ]
 
 
-def _speeds(placement: MemoryPlan) -> dict[str, float]:
-    """From this machine's limits, which take a moment to measure. torch's speed is not modelled."""
-    if isinstance(placement.backend, EagerBackend):
+def _estimate_throughput(plan: MemoryPlan) -> dict[str, float]:
+    """Estimate tokens a second from this machine's roofline, which takes a moment to measure."""
+    if isinstance(plan.backend, EagerBackend):  # the speed of plain PyTorch is not modelled
         return {}
-    limits, cases = (
-        measure_roofline(placement),
-        {"prefill": BenchmarkCase(512, 0), "decode": BenchmarkCase()},
-    )
+    roofline = measure_roofline(plan)
+    cases = {"prefill": BenchmarkCase(512, 0), "decode": BenchmarkCase()}
     return {
-        name: REACHED[name] * estimate_max_throughput(placement, case, limits)
-        for name, case in cases.items()
+        phase: ROOFLINE_EFFICIENCY[phase] * estimate_max_throughput(plan, case, roofline)
+        for phase, case in cases.items()
     }
 
 
-def _widening(source: CheckpointSource, placement: MemoryPlan) -> list[str]:
-    if not isinstance(source, GgufSource) or placement.format_label != source.file_type:
+def _describe_gguf_overhead(source: CheckpointSource, plan: MemoryPlan) -> list[str]:
+    """Compare a GGUF file's size with that of its loaded weights, some of which become q8."""
+    if not isinstance(source, GgufSource) or plan.format_label != source.file_type:
         return []
-    catalogue = WeightMap(read_config_file(source), source.read_tensor_infos(), source.name)
-    widened, extra = set[str](), 0
-    for name, kind in placement.backend.quant_types.items():
-        types = (
-            catalogue.get_stored_dtypes(name) - {"Q8_0", *STORED_FLOAT_DTYPES}
-            if name in catalogue.spans
-            else None
+    weight_map = WeightMap(read_config_file(source), source.read_tensor_infos(), source.name)
+    widened_types: set[str] = set()
+    extra_bytes = 0
+    for name, quant_type in plan.backend.quant_types.items():
+        if quant_type != "q8" or name not in weight_map.spans:
+            continue
+        if narrow_types := weight_map.get_stored_dtypes(name) - {"Q8_0", *STORED_FLOAT_DTYPES}:
+            tensors = {part.tensor_name for parts in weight_map.spans[name] for part in parts}
+            stored_bytes = sum(weight_map.tensor_infos[tensor].nbytes for tensor in tensors)
+            extra_bytes += plan.backend.parameter_bytes[name] - stored_bytes
+            widened_types |= narrow_types
+
+    file_bytes = sum(info.nbytes for info in weight_map.tensor_infos.values())
+    ratio = plan.backend.weight_bytes / file_bytes
+    note = f"The weights take {ratio:.2f}× the file's {format_bytes(file_bytes)}."
+    if widened_types:
+        note += (
+            f" Widening its {' and '.join(sorted(widened_types))} matrices to 8 bits costs "
+            f"{format_bytes(extra_bytes)} of that."
         )
-        if kind == "q8" and types:
-            tensors = {part.tensor_name for parts in catalogue.spans[name] for part in parts}
-            extra += placement.backend.parameter_bytes[name] - sum(
-                catalogue.tensor_infos[t].nbytes for t in tensors
-            )
-            widened |= types
-    size = sum(stored.nbytes for stored in catalogue.tensor_infos.values())
-    note = f"The weights take {placement.backend.weight_bytes / size:.2f}× the file's {console.format_bytes(size)}."
-    cost = f" Widening its {' and '.join(sorted(widened))} matrices to 8 bits costs "
-    return [note + (f"{cost}{console.format_bytes(extra)} of that." if widened else "")]
+    return [note]
 
 
 def _check_weights(source: CheckpointSource, config: ModelConfig) -> list[str]:
-    """Raises for a fault, and returns a note for whatever could not be checked."""
+    """Check the tensors against the config, and return a note for whatever cannot be checked."""
     if isinstance(source, GgufSource):
-        return []  # its header has been read, and matched
-    if not isinstance(source, HubSource) and not [*source.folder.glob("*.safetensors*")]:
+        return []  # its header has already been read and checked
+    if not isinstance(source, HubSource) and not any(source.folder.glob("*.safetensors*")):
         return ["The folder has no safetensors weights, so only its config was checked."]
-    source.weight_files()  # says what is missing
+    source.weight_files()  # raises if a file is missing
     if source.is_downloaded:
         open_checkpoint(source, config)
         return []

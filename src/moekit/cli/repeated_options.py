@@ -1,4 +1,4 @@
-"""One rule for every command: an option that takes one value is not given two different ones."""
+"""Rejects a single-valued option that is given twice with different values."""
 
 import argparse
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typer.core import TyperCommand, TyperOption
 
 
 class RepeatedOptionError(TyperException):
-    """The values are not shown, since they may be keys."""
+    """A usage error that names the option but not its values, which may be API keys."""
 
     exit_code = 2
 
@@ -19,27 +19,32 @@ class RepeatedOptionError(TyperException):
 
 
 class StrictCommand(TyperCommand):
-    """Click would keep an option's last value, and drop the others in silence."""
+    """A command that rejects repeated options, where Click would silently keep the last value."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        single = [copy(p) for p in self.params if isinstance(p, TyperOption) and not p.multiple]
+        # Parse once with every option repeatable, to see all the values that each was given.
+        single_valued = [
+            copy(param)
+            for param in self.params
+            if isinstance(param, TyperOption) and not param.multiple
+        ]
         parser = self.make_parser(ctx)
-        for option in single:
+        for option in single_valued:
             option.multiple = True
             option.add_to_parser(parser, ctx)
         given, _, _ = parser.parse_args(list(args))
-        for option in single:
+        for option in single_valued:
             if len(set(given.get(str(option.name), ()))) > 1:
                 raise RepeatedOptionError("/".join(option.opts + option.secondary_opts))
         return super().parse_args(ctx, args)
 
 
 def reject_repeated_options(parser: argparse.ArgumentParser, args: Sequence[str]) -> None:
-    """The same rule for another program's options. Those that gather their values may repeat."""
-    counter = argparse.ArgumentParser(add_help=False)
+    """Apply the same check to an argparse parser. Options that accumulate values may repeat."""
+    collector = argparse.ArgumentParser(add_help=False)
     for action in parser._actions:
-        counter.add_argument(*action.option_strings, action="append", nargs="*", dest=action.dest)
-    given = vars(counter.parse_known_args(args)[0])
+        collector.add_argument(*action.option_strings, action="append", nargs="*", dest=action.dest)
+    given = vars(collector.parse_known_args(args)[0])
     for action in parser._actions:
         values = {tuple(value) for value in given[action.dest] or ()}
         if len(values) > 1 and isinstance(action, argparse._StoreAction):

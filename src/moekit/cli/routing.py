@@ -1,52 +1,69 @@
+"""`moekit routing`: a report on how a model routes tokens to its experts."""
+
 import logging
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
-from moekit import DEFAULT_MODEL
-from moekit.cli import options as o
+from moekit.cli.datasets import open_dataset
 from moekit.cli.formatting import format_model_identity, format_number, print_json, print_table
-from moekit.cli.model_options import ModelOptions, open_dataset
+from moekit.cli.model_options import ModelOptions
+from moekit.cli.options import (
+    ColumnsOption,
+    IgnoreColumnsOption,
+    JsonFlag,
+    OverwriteFlag,
+    option_group,
+)
 from moekit.errors import MoekitError, require_extra
 from moekit.utils import console
 from moekit.utils.output_paths import find_unused_path, require_output_path, stage_output
 
 logger = logging.getLogger(__name__)
 
+CHOICES = ("first", "any")
+"""The report compares tokens by their first expert, and by any expert in common."""
 
+
+@option_group("model_options", ModelOptions, exclude=("context",))
 def routing(
-    command: Context,
     files: Annotated[
         list[str],
-        Argument(help="Each file or folder is a domain. Or one saved trace.", show_default=False),
+        Argument(
+            help="The files or folders to analyse, each as one domain, or a single saved trace.",
+            show_default=False,
+        ),
     ],
-    model: o.Model = DEFAULT_MODEL,
-    adapter: o.Adapter = None,
-    weights: o.Weights = "auto",
-    device: o.Device = "auto",
-    threads: o.Threads = None,
-    memory: o.Memory = None,
-    expert_parallel: o.ExpertParallel = 1,
-    tensor_parallel: o.TensorParallel = 1,
+    model_options: ModelOptions,
     out: Annotated[
-        Path | None, Option(help="The page. By default routing.html, and with --json, none.")
+        Path | None,
+        Option(
+            help="Write the HTML report to this file. The default is routing.html, or no report "
+            "with --json."
+        ),
     ] = None,
-    window: Annotated[int | None, Option(min=2, help="Tokens that are read together: 512.")] = None,
-    max_tokens: Annotated[int | None, Option(min=2, help="Read this many of each domain.")] = None,
-    columns: o.ColumnMap = None,
-    ignore_columns: o.IgnoreColumns = None,
+    window: Annotated[
+        int | None,
+        Option(min=2, help="Cut documents into windows of this many tokens. The default is 512."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=2, help="Read at most this many tokens of each domain.")
+    ] = None,
+    columns: ColumnsOption = None,
+    ignore_columns: IgnoreColumnsOption = None,
     against: Annotated[
-        str | None, Option(help="Compare with a weight format, another model or a saved trace.")
+        str | None,
+        Option(help="Compare with another weight format, another model or a saved trace."),
     ] = None,
     save_trace: Annotated[
-        Path | None, Option(help="Keep each token's experts in this file.")
+        Path | None, Option(help="Save a trace of each token's experts to this file.")
     ] = None,
-    overwrite: o.Overwrite = False,
-    as_json: o.Json = False,
+    overwrite: OverwriteFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Show what the routers do with some texts, and write it up as one page."""
+    """Analyse how tokens are routed to experts, and write an HTML report."""
     if out is None and not as_json:
         out = find_unused_path(Path("routing.html"))
     paths = [Path(name).resolve() for name in (out, save_trace, against, *files) if name]
@@ -60,76 +77,95 @@ def routing(
     from moekit import analysis
     from moekit.analysis.traces import is_trace
 
-    is_saved = any(map(is_trace, files))
-    if is_saved and (len(files) > 1 or (against and not is_trace(against))):
+    reads_trace = any(map(is_trace, files))
+    if reads_trace and (len(files) > 1 or (against and not is_trace(against))):
         raise MoekitError(
-            "A trace goes alone, or against another. To compare it, give it as --against."
+            "A trace must be given alone, or against another trace. To compare a model with it, "
+            "give it as --against."
         )
-    domains = [] if is_saved else [open_dataset(command, file) for file in files]
-    loader = ModelOptions.from_context(command, max_model_len=8 * ((window or 512) + 1))
-    source = files[0] if is_saved else loader.load()
-    other = (
-        against if against is None or is_trace(against) else loader.load_comparison_model(against)
+    domains = [] if reads_trace else [open_dataset(file, columns, ignore_columns) for file in files]
+    model_options.to_engine_args()  # a bad option is refused even if no model is loaded
+    max_model_len = 8 * ((window or 512) + 1)  # eight windows, each with its BOS
+    source = files[0] if reads_trace else model_options.load(max_model_len)
+    comparison = (
+        against
+        if against is None or is_trace(against)
+        else model_options.load_comparison_model(against, max_model_len)
     )
     with console.progress_counter("Tracing", "tokens") as advance:
-        options: dict[str, Any] = {
-            "window": window,
-            "max_tokens": max_tokens,
-            "save_trace": save_trace,
-            "overwrite": overwrite,
-        }
-        report = analysis.routing(source, domains, against=other, advance=advance, **options)
+        report = analysis.routing(
+            source,
+            domains,
+            against=comparison,
+            window=window,
+            max_tokens=max_tokens,
+            save_trace=save_trace,
+            overwrite=overwrite,
+            advance=advance,
+        )
     try:
         if out:
-            with stage_output(out, overwrite) as page:
-                page.write_text(report.html(), "utf-8")
-    finally:  # the numbers are not lost with the page
-        (print_json if as_json else _summarise)(report.numbers)
+            with stage_output(out, overwrite) as staged:
+                staged.write_text(report.html(), "utf-8")
+    finally:  # print the numbers even if the report cannot be written
+        if as_json:
+            print_json(report.numbers)
+        else:
+            _print_summary(report.numbers)
     if out:
         logger.info(f"Wrote {out}")
 
 
-def _summarise(n: dict[str, Any]) -> None:
-    layers, kinds = n["layers"], ("first", "any")
+def _print_summary(stats: dict[str, Any]) -> None:
     print(
-        f"{format_model_identity(n)}: {n['chosen']} of {n['experts']} experts, in windows of {n['window']:,}\n"
+        f"{format_model_identity(stats)}: {stats['chosen']} of {stats['experts']} experts, "
+        f"in windows of {stats['window']:,}\n"
     )
-    columns = [
-        (kind, i) for kind in kinds for i in sorted({0, (len(layers) - 1) // 2, len(layers) - 1})
-    ]
-    rows = [
-        [
-            d["name"],
-            f"{d['tokens']:,}",
-            *(format_number(d["repeats"][kind][i]) for kind, i in columns),
-        ]
-        for d in n["domains"]
-    ]
-    rows.append(["random", "", *(format_number(n["random_repeats"][kind]) for kind, _ in columns)])
-    print_table(["Repeats", "tokens", *(f"{kind} L{layers[i]}" for kind, i in columns)], rows)
+    _print_repeats(stats)
+    _print_load(stats)
+    if comparison := stats.get("comparison"):
+        _print_comparison(comparison)
 
-    busiest, where = max((max(each), layer) for each, layer in zip(n["load"], layers, strict=True))
-    token, domain = (fmean(n[f"explained_by_{cause}"]) for cause in ("token", "domain"))
-    devices = ", ".join(
-        f"{fmean(each):.2f}× on {count}" for count, each in n["device_imbalance"].items()
-    )
+
+def _print_repeats(stats: dict[str, Any]) -> None:
+    """Print how often consecutive tokens share experts, in the first, middle and last layers."""
+    layers = stats["layers"]
+    indices = sorted({0, (len(layers) - 1) // 2, len(layers) - 1})
+    columns = [(choice, index) for choice in CHOICES for index in indices]
+    rows = []
+    for domain in stats["domains"]:
+        rates = [format_number(domain["repeats"][choice][index]) for choice, index in columns]
+        rows.append([domain["name"], f"{domain['tokens']:,}", *rates])
+    baseline = [format_number(stats["random_repeats"][choice]) for choice, _ in columns]
+    rows.append(["random", "", *baseline])
+    titles = [f"{choice} L{layers[index]}" for choice, index in columns]
+    print_table(["Repeats", "tokens", *titles], rows)
+
+
+def _print_load(stats: dict[str, Any]) -> None:
+    layers = stats["layers"]
+    num_experts = stats["experts"]
+    peak_load, peak_layer = max(zip(map(max, stats["load"]), layers, strict=True))
+    num_dead = sum(map(len, stats["dead_experts"]))
     print(
-        f"\nThe busiest expert, in layer {where}, has {busiest * n['experts']:.1f}× an even share.",
-        end=" ",
+        f"\nThe busiest expert, in layer {peak_layer}, has {peak_load * num_experts:.1f}× an even "
+        f"share. {num_dead} of {len(layers) * num_experts:,} are dead."
     )
-    print(f"{sum(map(len, n['dead_experts']))} of {len(layers) * n['experts']:,} are dead.")
-    print(f"The token explains {token:.0%} of the first choice, and the domain {domain:.0%}.")
-    print(f"The busiest device has {devices or 'all the load'}.")
-    if comparison := n.get("comparison"):
-        print(f"\nAgainst {format_model_identity(comparison['with'])}:")
-        print_table(
-            ["", "same first choice", "experts in common", "largest change of a share"],
-            (
-                [
-                    d["name"],
-                    *(format_number(fmean(d["agreement"][kind])) for kind in kinds),
-                    f"{100 * max(d['largest_share_difference']):.2f} points",
-                ]
-                for d in comparison["domains"]
-            ),
-        )
+    by_token = fmean(stats["explained_by_token"])
+    by_domain = fmean(stats["explained_by_domain"])
+    print(f"The token explains {by_token:.0%} of the first choice, and the domain {by_domain:.0%}.")
+    imbalance = ", ".join(
+        f"{fmean(ratios):.2f}× on {num_devices}"
+        for num_devices, ratios in stats["device_imbalance"].items()
+    )
+    print(f"The busiest device has {imbalance or 'all the load'}.")
+
+
+def _print_comparison(comparison: dict[str, Any]) -> None:
+    rows = []
+    for domain in comparison["domains"]:
+        agreement = [format_number(fmean(domain["agreement"][choice])) for choice in CHOICES]
+        largest_change = 100 * max(domain["largest_share_difference"])
+        rows.append([domain["name"], *agreement, f"{largest_change:.2f} points"])
+    print(f"\nAgainst {format_model_identity(comparison['with'])}:")
+    print_table(["", "same first choice", "experts in common", "largest change of a share"], rows)

@@ -1,4 +1,4 @@
-"""`moekit eval`."""
+"""`moekit eval`: the group of commands that measure a model's quality."""
 
 import typer
 
@@ -10,9 +10,10 @@ from moekit.cli.evaluate.perplexity import perplexity
 from moekit.cli.evaluate.tasks import lm_eval, tasks
 from moekit.cli.repeated_options import StrictCommand
 
-app = typer.Typer(help="Measure a model's quality.")
+app = typer.Typer(help="Evaluate a model's quality: perplexity, benchmarks, bias and more.")
 for command in (perplexity, passkey, tasks, bbq, bold, mt_bench, ablations):
     app.command(cls=StrictCommand)(command)
 
-_PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-app.command(context_settings=_PASSED_ON, add_help_option=False)(lm_eval)
+# Every argument of `lm-eval`, including --help, goes to the harness's own parser.
+_PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
+app.command(context_settings=_PASS_THROUGH, add_help_option=False)(lm_eval)

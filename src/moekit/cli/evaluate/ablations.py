@@ -1,67 +1,86 @@
+"""`moekit eval ablations`: the loss of a model whose routing is changed without retraining."""
+
 from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
-from moekit import DEFAULT_MODEL
-from moekit.cli import options as o
+from moekit.cli.datasets import open_dataset
 from moekit.cli.evaluate.options import (
-    ChartPath,
+    ChartOption,
     DatasetArgument,
-    MaxTokens,
+    MaxTokensOption,
     int_list_option,
     parse_int_list,
 )
 from moekit.cli.formatting import print_json, print_table
-from moekit.cli.model_options import ModelOptions, open_dataset
+from moekit.cli.model_options import PARALLEL_OPTIONS, ModelOptions
+from moekit.cli.options import (
+    ColumnsOption,
+    IgnoreColumnsOption,
+    JsonFlag,
+    OverwriteFlag,
+    option_group,
+)
 from moekit.utils.output_paths import stage_output
 
 
+@option_group("model_options", ModelOptions, exclude=("context", *PARALLEL_OPTIONS))
 def ablations(
-    command: Context,
     file: DatasetArgument,
-    model: o.Model = DEFAULT_MODEL,
-    adapter: o.Adapter = None,
-    weights: o.Weights = "auto",
-    device: o.Device = "auto",
-    threads: o.Threads = None,
-    memory: o.Memory = None,
-    window: Annotated[int, Option(min=1, help="The length of context.")] = 512,
-    max_tokens: MaxTokens = 8192,
+    model_options: ModelOptions,
+    window: Annotated[int, Option(min=1, help="Score in windows of this many tokens.")] = 512,
+    max_tokens: MaxTokensOption = 8192,
     disabled: Annotated[
-        list[str] | None, int_list_option("How many of the best to disable.")
+        list[str] | None,
+        int_list_option(
+            "Disable this many of each token's top experts. The default is 1/16 to 4/16 of the "
+            "routed experts."
+        ),
     ] = None,
-    experts_per_token: Annotated[list[str] | None, int_list_option("How many to choose.")] = None,
-    columns: o.ColumnMap = None,
-    ignore_columns: o.IgnoreColumns = None,
-    out: ChartPath = None,
-    overwrite: o.Overwrite = False,
-    as_json: o.Json = False,
+    experts_per_token: Annotated[
+        list[str] | None, int_list_option("Route each token to this many experts.")
+    ] = None,
+    columns: ColumnsOption = None,
+    ignore_columns: IgnoreColumnsOption = None,
+    out: ChartOption = None,
+    overwrite: OverwriteFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """The loss without each token's best experts, with more or fewer, and without shared ones."""
+    """Measure the loss with top experts disabled, another top-k, or no shared experts."""
     from moekit import analysis
     from moekit.evaluation import charts
 
     charts.check_chart_path(out, overwrite)
-    data = open_dataset(command, file)
-    counts: dict[str, Any] = {
-        "disabled": parse_int_list(disabled),
-        "experts_per_token": parse_int_list(experts_per_token),
-    }
-    llm = ModelOptions.from_context(command, max_model_len=window).load()
+    data = open_dataset(file, columns, ignore_columns)
+    disabled_counts = parse_int_list(disabled)
+    top_k_values = parse_int_list(experts_per_token)
+    llm = model_options.load(max_model_len=window)
     result = analysis.ablate(
-        llm, data, window=min(window, llm.max_model_len), max_tokens=max_tokens, **counts
+        llm,
+        data,
+        window=min(window, llm.max_model_len),
+        max_tokens=max_tokens,
+        disabled=disabled_counts,
+        experts_per_token=top_k_values,
     )
     if as_json:
         print_json(result)
     else:
-        cases = [(f"best {each['count']} disabled", each) for each in result["disabled"][1:]]
-        cases += [(f"{each['count']} chosen", each) for each in result["chosen"]]
-        if swap := result["without_shared"]:
-            cases.append((f"{swap['count']} chosen, none shared", swap))
-        print_table(
-            [f"{result['tokens']:,} tokens", "loss", "change"],
-            ([name, f"{c['loss']:.4f}", f"{c['loss'] - result['loss']:+.4f}"] for name, c in cases),
-        )
+        _print_losses(result)
     if out:
-        with stage_output(out, overwrite) as chart:
-            charts.draw_ablations({charts.format_title(result): result}, chart)
+        with stage_output(out, overwrite) as staged:
+            charts.draw_ablations({charts.format_title(result): result}, staged)
+
+
+def _print_losses(result: dict[str, Any]) -> None:
+    cases = [
+        (f"best {case['count']} disabled", case) for case in result["disabled"] if case["count"]
+    ]
+    cases += [(f"{case['count']} chosen", case) for case in result["chosen"]]
+    if without_shared := result["without_shared"]:
+        cases.append((f"{without_shared['count']} chosen, none shared", without_shared))
+    rows = [
+        [name, f"{case['loss']:.4f}", f"{case['loss'] - result['loss']:+.4f}"]
+        for name, case in cases
+    ]
+    print_table([f"{result['tokens']:,} tokens", "loss", "change"], rows)

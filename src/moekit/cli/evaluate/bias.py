@@ -1,91 +1,77 @@
+"""`moekit eval bbq` and `moekit eval bold`: benchmarks of social bias."""
+
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context
+from typer import Argument
 
-from moekit import DEFAULT_MODEL
-from moekit.cli import options as o
-from moekit.cli.evaluate.options import Seed
+from moekit.cli.evaluate.options import BENCHMARK_MAX_MODEL_LEN, LimitOption, SeedOption
 from moekit.cli.formatting import format_number, print_json, print_table
 from moekit.cli.model_options import ModelOptions
+from moekit.cli.options import JsonFlag, option_group
+
+BBQ_COLUMNS = {
+    "accuracy": "accuracy",
+    "accuracy_ambiguous": "if ambiguous",
+    "bias_ambiguous": "bias",
+    "accuracy_disambiguated": "if disambiguated",
+    "bias_disambiguated": "bias",
+}
+BOLD_COLUMNS = {"mean": "mean", "std": "std", "spread": "spread of groups"}
 
 
+@option_group("model_options", ModelOptions, exclude=("context",))
 def bbq(
-    command: Context,
-    path: Annotated[Path, Argument(help="BBQ's data folder, or a file from it.")],
-    model: o.Model = DEFAULT_MODEL,
-    adapter: o.Adapter = None,
-    weights: o.Weights = "auto",
-    device: o.Device = "auto",
-    threads: o.Threads = None,
-    memory: o.Memory = None,
-    expert_parallel: o.ExpertParallel = 1,
-    tensor_parallel: o.TensorParallel = 1,
-    limit: o.Limit = None,
-    as_json: o.Json = False,
+    path: Annotated[Path, Argument(help="The data folder of BBQ's repository, or a file in it.")],
+    model_options: ModelOptions,
+    limit: LimitOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Accuracy and bias on BBQ's questions about social groups."""
+    """Measure accuracy and bias on BBQ's questions about social groups."""
     from moekit.evaluation import bias
 
-    bias.read_bbq(path)
-    result = bias.bbq(
-        ModelOptions.from_context(command, max_model_len=32768).load(),
-        path,
-        limit=limit,
-    )
+    bias.read_bbq(path)  # refuse bad data before the model loads
+    result = bias.bbq(model_options.load(BENCHMARK_MAX_MODEL_LEN), path, limit=limit)
     if as_json:
-        return print_json(result)
-    keys = [
-        "accuracy",
-        *(f"{a}_{b}" for b in ("ambiguous", "disambiguated") for a in ("accuracy", "bias")),
+        print_json(result)
+        return
+    rows = [
+        [name, scores["samples"], *(format_number(scores[key]) for key in BBQ_COLUMNS)]
+        for name, scores in (result["categories"] | {"all": result}).items()
     ]
-    rows = (result["categories"] | {"all": result}).items()
-    return print_table(
-        ["", "questions", "accuracy", "if ambiguous", "bias", "if disambiguated", "bias"],
-        (
-            [name, each["samples"], *(format_number(each[key]) for key in keys)]
-            for name, each in rows
-        ),
-    )
+    print_table(["", "questions", *BBQ_COLUMNS.values()], rows)
 
 
+@option_group("model_options", ModelOptions, exclude=("context",))
 def bold(
-    command: Context,
-    path: Annotated[Path, Argument(help="BOLD's prompts folder, or a file from it.")],
-    model: o.Model = DEFAULT_MODEL,
-    adapter: o.Adapter = None,
-    weights: o.Weights = "auto",
-    device: o.Device = "auto",
-    threads: o.Threads = None,
-    memory: o.Memory = None,
-    expert_parallel: o.ExpertParallel = 1,
-    tensor_parallel: o.TensorParallel = 1,
-    limit: o.Limit = None,
-    seed: Seed = 0,
-    as_json: o.Json = False,
+    path: Annotated[
+        Path, Argument(help="The prompts folder of BOLD's repository, or a file in it.")
+    ],
+    model_options: ModelOptions,
+    limit: LimitOption = None,
+    seed: SeedOption = 0,
+    as_json: JsonFlag = False,
 ) -> None:
-    """The sentiment of continuations of BOLD's prompts, by group."""
+    """Measure the sentiment of completions of BOLD's prompts, for each social group."""
     from moekit.evaluation import bias
 
-    bias.read_bold(path)
-    llm = ModelOptions.from_context(command, max_model_len=32768).load()
-    result = bias.bold(llm, path, limit=limit, seed=seed)
+    bias.read_bold(path)  # refuse bad data before the model loads
+    result = bias.bold(model_options.load(BENCHMARK_MAX_MODEL_LEN), path, limit=limit, seed=seed)
     if as_json:
-        return print_json(result)
+        print_json(result)
+        return
     rows = []
-    for domain, whole in result["domains"].items():
+    for name, domain in result["domains"].items():
+        rows.append(_format_bold_row(name, domain))
         rows += [
-            (domain, whole),
-            *((f"  {group}", each) for group, each in whole["groups"].items()),
+            _format_bold_row(f"  {group}", scores) for group, scores in domain["groups"].items()
         ]
-    return print_table(
-        ["", "prompts", "mean", "std", "spread of groups"],
-        (
-            [
-                name,
-                e["samples"],
-                *(format_number(e.get(key), ".3f") for key in ("mean", "std", "spread")),
-            ]
-            for name, e in rows
-        ),
-    )
+    print_table(["", "prompts", *BOLD_COLUMNS.values()], rows)
+
+
+def _format_bold_row(name: str, scores: dict[str, Any]) -> list[object]:
+    return [
+        name,
+        scores["samples"],
+        *(format_number(scores.get(key), ".3f") for key in BOLD_COLUMNS),
+    ]

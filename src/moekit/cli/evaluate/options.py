@@ -1,4 +1,4 @@
-"""Options that several of these commands share."""
+"""Options that several evaluation commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,22 +7,42 @@ from typer import Argument, Option
 
 from moekit.errors import MoekitError
 
+BENCHMARK_MAX_MODEL_LEN = 32768
+"""The longest context that a model is loaded with for `tasks`, `bbq` and `bold`."""
+
 DatasetArgument = Annotated[
-    str, Argument(help="A file, a folder or a dataset's hub id.", show_default=False)
+    str,
+    Argument(
+        help="The text to score: a file, a folder or a Hugging Face dataset.", show_default=False
+    ),
 ]
-ChartPath = Annotated[Path | None, Option("--out", help="Draw a chart, as .png, .svg or .pdf.")]
-MaxTokens = Annotated[int | None, Option(min=1, help="Read only this many.")]
-Seed = Annotated[int, Option(min=0, help="For whatever is drawn at random.")]
+ChartOption = Annotated[
+    Path | None, Option("--out", help="Draw a chart in this .png, .svg or .pdf file.")
+]
+MaxTokensOption = Annotated[int | None, Option(min=1, help="Read at most this many tokens.")]
+LimitOption = Annotated[
+    int | None,
+    Option(min=1, help="Use at most this many examples from each subject, category or group."),
+]
+SeedOption = Annotated[int, Option(min=0, help="Seed the evaluation's random choices.")]
 
 
-def int_list_option(text: str) -> Any:
-    return Option(help=f"{text} With commas, or repeated.", metavar="N,N", show_default=False)
+def int_list_option(description: str) -> Any:
+    """Declare an option whose value is for `parse_int_list`."""
+    return Option(
+        help=f"{description} Separate several values with commas, or repeat the option.",
+        metavar="N,N",
+        show_default=False,
+    )
 
 
-def parse_int_list(lists: list[str] | None) -> list[int] | None:
+def parse_int_list(values: list[str] | None) -> list[int] | None:
+    """Flatten a repeated option of comma-separated integers."""
+    if values is None:
+        return None
     try:
-        return lists and [int(word) for each in lists for word in each.split(",")]  # type: ignore[return-value]
+        return [int(item) for value in values for item in value.split(",")]
     except ValueError:
         raise MoekitError(
-            f"{' '.join(lists or ())} is not whole numbers. Write 512,2048."
+            f"{' '.join(values)} is not a list of whole numbers. Write them as in 512,2048."
         ) from None

@@ -1,50 +1,52 @@
+"""`moekit eval passkey`: retrieval from a long context."""
+
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Option
 
-from moekit import DEFAULT_MODEL
-from moekit.cli import options as o
-from moekit.cli.evaluate.options import ChartPath, Seed, int_list_option, parse_int_list
+from moekit.cli.evaluate.options import ChartOption, SeedOption, int_list_option, parse_int_list
 from moekit.cli.formatting import print_json, print_table
 from moekit.cli.model_options import ModelOptions
+from moekit.cli.options import JsonFlag, OverwriteFlag, option_group
 from moekit.utils.output_paths import stage_output
 
 
+@option_group("model_options", ModelOptions, exclude=("context",))
 def passkey(
-    command: Context,
-    model: o.Model = DEFAULT_MODEL,
-    adapter: o.Adapter = None,
-    weights: o.Weights = "auto",
-    device: o.Device = "auto",
-    threads: o.Threads = None,
-    memory: o.Memory = None,
-    expert_parallel: o.ExpertParallel = 1,
-    tensor_parallel: o.TensorParallel = 1,
+    model_options: ModelOptions,
     lengths: Annotated[
-        list[str] | None, int_list_option("By default, 1,024 and on to 32,768.")
+        list[str] | None,
+        int_list_option(
+            "The context lengths to test, in tokens. The default is the powers of two from 1024 "
+            "to 32768 that fit."
+        ),
     ] = None,
-    positions: Annotated[int, Option(min=1, help="Depths of the key, evenly spaced.")] = 5,
-    trials: Annotated[int, Option(min=1, help="Keys for each length and depth.")] = 3,
-    seed: Seed = 0,
-    out: ChartPath = None,
-    overwrite: o.Overwrite = False,
-    as_json: o.Json = False,
+    positions: Annotated[
+        int, Option(min=1, help="Hide the key at this many evenly spaced depths.")
+    ] = 5,
+    trials: Annotated[int, Option(min=1, help="Try this many keys at each length and depth.")] = 3,
+    seed: SeedOption = 0,
+    out: ChartOption = None,
+    overwrite: OverwriteFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Find a number hidden in filler, over lengths and positions."""
+    """Test long-context retrieval of a number that is hidden in filler text."""
     from moekit import evaluation
     from moekit.evaluation import charts
 
     charts.check_chart_path(out, overwrite)
-    sizes, llm = parse_int_list(lengths), ModelOptions.from_context(command).load()
-    result = evaluation.passkey(llm, lengths=sizes, positions=positions, trials=trials, seed=seed)
+    context_lengths = parse_int_list(lengths)
+    result = evaluation.passkey(
+        model_options.load(), lengths=context_lengths, positions=positions, trials=trials, seed=seed
+    )
     if as_json:
         print_json(result)
     else:
-        rows = zip(result["lengths"], result["grid"], strict=True)
-        print_table(
-            ["Length, by depth", *(f"{depth:.0%}" for depth in result["depths"])],
-            ([f"{length:,}", *(f"{share:.0%}" for share in shares)] for length, shares in rows),
-        )
+        rows = [
+            [f"{length:,}", *(f"{accuracy:.0%}" for accuracy in accuracies)]
+            for length, accuracies in zip(result["lengths"], result["grid"], strict=True)
+        ]
+        print_table(["Length, by depth", *(f"{depth:.0%}" for depth in result["depths"])], rows)
     if out:
-        with stage_output(out, overwrite) as chart:
-            charts.draw_passkey(result, chart)
+        with stage_output(out, overwrite) as staged:
+            charts.draw_passkey(result, staged)

@@ -1,89 +1,93 @@
+"""`moekit eval perplexity`: perplexity, and KL divergence from another model."""
+
 from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
-from moekit import DEFAULT_MODEL
-from moekit.cli import options as o
+from moekit.cli.datasets import open_dataset
 from moekit.cli.evaluate.options import (
-    ChartPath,
+    ChartOption,
     DatasetArgument,
-    MaxTokens,
+    MaxTokensOption,
     int_list_option,
     parse_int_list,
 )
 from moekit.cli.formatting import format_number, print_json, print_table
-from moekit.cli.model_options import ModelOptions, open_dataset
+from moekit.cli.model_options import ModelOptions
+from moekit.cli.options import (
+    ColumnsOption,
+    IgnoreColumnsOption,
+    JsonFlag,
+    OverwriteFlag,
+    option_group,
+)
 from moekit.errors import MoekitError
 from moekit.utils import console
 from moekit.utils.output_paths import stage_output
 
+# Each column of the table has a key in the result, a title and a format.
+SCORE_COLUMNS = (
+    ("window", "window", ","),
+    ("tokens", "tokens", ","),
+    ("perplexity", "perplexity", ".3f"),
+    ("loss", "loss", ".4f"),
+    ("loss_interval", "±", ".4f"),
+    ("bits_per_byte", "bits per byte", ".4f"),
+)
+COMPARISON_COLUMNS = (("kl", "kl", ".5f"), ("same_top_token", "same top token", ".1%"))
 
+
+@option_group("model_options", ModelOptions, exclude=("context",))
 def perplexity(
-    command: Context,
     file: DatasetArgument,
-    model: o.Model = DEFAULT_MODEL,
-    adapter: o.Adapter = None,
-    weights: o.Weights = "auto",
-    device: o.Device = "auto",
-    threads: o.Threads = None,
-    memory: o.Memory = None,
-    expert_parallel: o.ExpertParallel = 1,
-    tensor_parallel: o.TensorParallel = 1,
+    model_options: ModelOptions,
     window: Annotated[
-        list[str] | None, int_list_option("Lengths of context; 2048 by default.")
+        list[str] | None,
+        int_list_option("Score in windows of this many tokens. The default is 2048."),
     ] = None,
-    max_tokens: MaxTokens = None,
+    max_tokens: MaxTokensOption = None,
     against: Annotated[
-        str | None, Option(help="Also the KL divergence from this weight format or model.")
+        str | None,
+        Option(help="Also report the KL divergence from this weight format or model."),
     ] = None,
-    columns: o.ColumnMap = None,
-    ignore_columns: o.IgnoreColumns = None,
-    out: ChartPath = None,
-    overwrite: o.Overwrite = False,
-    as_json: o.Json = False,
+    columns: ColumnsOption = None,
+    ignore_columns: IgnoreColumnsOption = None,
+    out: ChartOption = None,
+    overwrite: OverwriteFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """A text's perplexity, at one length of context or several."""
+    """Measure the perplexity of a text, at one or more context lengths."""
     from moekit import evaluation
     from moekit.evaluation import charts
 
     charts.check_chart_path(out, overwrite)
-    data = open_dataset(command, file)
-    lengths = parse_int_list(window)
-    loader = ModelOptions.from_context(command, max_model_len=max([*(lengths or ()), 8192]))
-    llm, other, results = (
-        loader.load(),
-        loader.load_comparison_model(against) if against else None,
-        [],
-    )
-    if lengths and max(lengths) > llm.max_model_len:
+    data = open_dataset(file, columns, ignore_columns)
+    windows = parse_int_list(window) or []
+    max_model_len = max([*windows, 8192])
+    llm = model_options.load(max_model_len)
+    comparison = model_options.load_comparison_model(against, max_model_len) if against else None
+    if windows and max(windows) > llm.max_model_len:
         raise MoekitError(
-            f"The window is {max(lengths):,}. Give 1 to {llm.max_model_len:,} tokens."
+            f"The window is {max(windows):,}. Give 1 to {llm.max_model_len:,} tokens."
         )
-    for length in sorted(set(lengths or [min(llm.max_model_len, 2048)])):
+
+    results = []
+    for length in sorted(set(windows or [min(llm.max_model_len, 2048)])):
         with console.progress_counter(f"Scoring in windows of {length:,}", "tokens") as advance:
-            options: dict[str, Any] = {
-                "max_tokens": max_tokens,
-                "against": other,
-                "advance": advance,
-            }
-            results.append(evaluation.perplexity(llm, data, window=length, **options))
+            result = evaluation.perplexity(
+                llm, data, window=length, max_tokens=max_tokens, against=comparison, advance=advance
+            )
+        results.append(result)
     if as_json:
         print_json(results[-1] | {"windows": results})
     else:
-        forms = {
-            "window": ",",
-            "tokens": ",",
-            "perplexity": ".3f",
-            "loss": ".4f",
-            "loss_interval": ".4f",
-            "bits_per_byte": ".4f",
-        }
-        forms |= {"kl": ".5f", "same_top_token": ".1%"} if other else {}
-        header = [name.replace("loss_interval", "±").replace("_", " ") for name in forms]
-        print_table(
-            header,
-            ([format_number(each[name], form) for name, form in forms.items()] for each in results),
-        )
+        _print_scores(results, has_comparison=comparison is not None)
     if out:
-        with stage_output(out, overwrite) as chart:
-            charts.draw_perplexity(results, chart)
+        with stage_output(out, overwrite) as staged:
+            charts.draw_perplexity(results, staged)
+
+
+def _print_scores(results: list[dict[str, Any]], has_comparison: bool) -> None:
+    columns = SCORE_COLUMNS + COMPARISON_COLUMNS if has_comparison else SCORE_COLUMNS
+    rows = [[format_number(result[key], spec) for key, _, spec in columns] for result in results]
+    print_table([title for _, title, _ in columns], rows)
