@@ -1,4 +1,4 @@
-"""Every column is used, named as unused, or refused."""
+"""Column mapping: every column is used, is reported as unused, or causes an error."""
 
 import json
 import re
@@ -16,13 +16,21 @@ from moekit.cli import app
 from moekit.data.reader import DatasetReader
 
 PAIR = {"prompt": "Q", "completion": "A"}
-USER, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+USER = {"role": "user", "content": "Q"}
+ANSWER = {"role": "assistant", "content": "A"}
 SENTENCE = "The kettle leaks badly"
 
 
-def messages_of(record, **options):
-    ((_, dialogue),) = DatasetReader.from_data([record], **options).iter_examples(lambda *_: False)
-    return [message["content"] for message in dialogue.messages]
+def never_rendered(*_):
+    """Stand in for a chat template that renders no extra key of a message."""
+    return False
+
+
+def read_message_texts(record, **options):
+    ((_, conversation),) = DatasetReader.from_data([record], **options).iter_examples(
+        never_rendered
+    )
+    return [message["content"] for message in conversation.messages]
 
 
 @pytest.mark.parametrize(
@@ -55,13 +63,10 @@ def messages_of(record, **options):
         ({"messages": [USER, ANSWER | {"train": False}]}, "messages.train"),
     ],
 )
-def test_what_could_be_the_input_or_the_answer_is_refused(record, unused):
+def test_an_unused_column_that_could_be_content_is_refused(record, unused):
     def read(**options):
-        return [
-            *DatasetReader.from_data([PAIR] * 300 + [record], **options).iter_examples(
-                lambda *_: False
-            )
-        ]
+        reader = DatasetReader.from_data([PAIR] * 300 + [record], **options)
+        return list(reader.iter_examples(never_rendered))
 
     with pytest.raises(moekit.MoekitError, match=rf"row 301: .* --ignore-columns {unused}\.$"):
         read()
@@ -79,17 +84,15 @@ def test_what_could_be_the_input_or_the_answer_is_refused(record, unused):
         {"text": "<s>[user] Q [/user] A </s>", "dataset": "alpaca_eval"},
     ],
 )
-def test_metadata_gets_one_note(capsys, extra):
-    assert (
-        len([*DatasetReader([PAIR, PAIR | extra, PAIR | extra]).iter_examples(lambda *_: False)])
-        == 3
-    )
+def test_unused_metadata_is_reported_once(capsys, extra):
+    reader = DatasetReader([PAIR, PAIR | extra, PAIR | extra])
+    assert len(list(reader.iter_examples(never_rendered))) == 3
     assert capsys.readouterr().err == f"the dataset: unused columns: {', '.join(extra).lower()}.\n"
 
 
 def test_a_document_loses_no_text(capsys):
     record = {"title": "Of kettles and pots", "text": SENTENCE, "label": 1, "category": "defect"}
-    assert [d.text for _, d in DatasetReader([record]).iter_documents()] == [SENTENCE]
+    assert [document.text for _, document in DatasetReader([record]).iter_documents()] == [SENTENCE]
     assert "unused columns: title, label, category" in capsys.readouterr().err
     record["reply"] = "We are sorry"
     with pytest.raises(moekit.MoekitError, match="reply would go unused"):
@@ -102,13 +105,13 @@ NAMES = "instruction prompt question input context output answer chosen rejected
 
 
 @given(st.sets(st.sampled_from([*NAMES.split(), "system", "label", "id"]), min_size=1))
-def test_no_value_vanishes(names):
+def test_no_value_is_dropped_silently(names):
     reader = DatasetReader([{name: f"<{name}>" for name in sorted(names)}])
     notes = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("moekit.utils.console.note", notes.append)
+        patch.setattr("moekit.data.sources.logger.warning", notes.append)
         try:
-            ((_, example),) = reader.iter_examples(lambda *_: False)
+            ((_, example),) = reader.iter_examples(never_rendered)
         except moekit.MoekitError as error:
             assert "--columns" in str(error)
             return
@@ -127,41 +130,43 @@ def test_no_value_vanishes(names):
 )
 def test_columns_are_mapped(columns):
     record = {"question": "Which?", "choices": ["red", "blue"], "Label": 1}
-    assert messages_of(record, columns=columns) == ["Which?\n\nred\nblue", "1"]
-    assert messages_of(PAIR, columns=columns) == ["Q", "A"]
+    assert read_message_texts(record, columns=columns) == ["Which?\n\nred\nblue", "1"]
+    assert read_message_texts(PAIR, columns=columns) == ["Q", "A"]
     with pytest.raises(moekit.MoekitError, match="output would go unused"):
-        messages_of(record | {"output": "other"}, columns=columns)
+        read_message_texts(record | {"output": "other"}, columns=columns)
 
 
-def test_a_frames_empty_cells_are_empty():
+def test_missing_cells_of_a_dataframe_are_empty():
     frame = pd.DataFrame([PAIR | {"input": "x"}, PAIR])
     for data in (frame, frame.convert_dtypes(), frame.to_dict("records")):
-        examples = DatasetReader(data).iter_examples(lambda *_: False)
-        assert [dialogue.first_user_text for _, dialogue in examples] == ["Q\n\nx", "Q"]
+        examples = DatasetReader(data).iter_examples(never_rendered)
+        assert [conversation.first_user_text for _, conversation in examples] == ["Q\n\nx", "Q"]
 
 
-def test_rows_that_pandas_gives():
+def test_pandas_values_and_indexes_are_read():
     frame = pd.DataFrame({"messages": [np.array([USER, ANSWER])]})
-    assert messages_of(frame.to_dict("records")[0]) == ["Q", "A"]
-    assert messages_of({"prompt": "Q", "input": pd.NA, "answer": np.int64(4)}) == ["Q", "4"]
-    ((_, dialogue),) = DatasetReader(pd.DataFrame([PAIR]).set_index("prompt")).iter_examples(print)
-    assert dialogue.messages == [USER, ANSWER]
+    assert read_message_texts(frame.to_dict("records")[0]) == ["Q", "A"]
+    assert read_message_texts({"prompt": "Q", "input": pd.NA, "answer": np.int64(4)}) == ["Q", "4"]
+    ((_, conversation),) = DatasetReader(pd.DataFrame([PAIR]).set_index("prompt")).iter_examples(
+        print
+    )
+    assert conversation.messages == [USER, ANSWER]
 
 
 @pytest.mark.parametrize("column", ["split", "data_split", "Set", "partition", "subset"])
 def test_any_column_that_assigns_splits_is_obeyed(column):
     rows = [{"prompt": name, "completion": "A", column: name} for name in ("train", "test", "dev")]
-    examples = DatasetReader(rows, for_training=True).iter_examples(lambda *_: False)
-    assert [dialogue.first_user_text for _, dialogue in examples] == ["train"]
+    examples = DatasetReader(rows, for_training=True).iter_examples(never_rendered)
+    assert [conversation.first_user_text for _, conversation in examples] == ["train"]
 
 
-def test_text_that_is_taken_for_the_answer_gets_a_note(capsys):
-    assert messages_of({"question": "Q", "text": "A"}) == ["Q", "A"]
+def test_text_that_is_taken_for_the_answer_is_reported(capsys):
+    assert read_message_texts({"question": "Q", "text": "A"}) == ["Q", "A"]
     assert "its text is learned as the answer" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("names", "reading", "expected"),
+    ("names", "method", "expected"),
     [
         ("label text", "iter_examples", "prompt=text,completion=label"),
         ("summary document id", "iter_examples", "prompt=document,completion=summary"),
@@ -177,10 +182,10 @@ def test_text_that_is_taken_for_the_answer_gets_a_note(capsys):
         ("q first second", "iter_preference_pairs", None),
     ],
 )
-def test_a_suggested_mapping_is_the_right_way_round(names, reading, expected):
+def test_a_suggested_mapping_is_the_right_way_round(names, method, expected):
     def read(**options):
         reader = DatasetReader.from_data([{name: name for name in names.split()}], **options)
-        return [*getattr(reader, reading)(lambda *_: False)]
+        return [*getattr(reader, method)(never_rendered)]
 
     with pytest.raises(moekit.MoekitError, match=f"--columns {expected or 'prompt=NAME'},"):
         read()
@@ -197,7 +202,7 @@ def test_a_suggested_mapping_is_the_right_way_round(names, reading, expected):
         ({"ignore_columns": 5}, "Give their names"),
     ],
 )
-def test_wrong_options(talker, options, message):
+def test_invalid_column_options_are_refused(talker, options, message):
     with pytest.raises(moekit.MoekitError, match=message):
         moekit.sft([PAIR], model=talker.folder, dry_run=True, **options)
 
@@ -215,7 +220,9 @@ def test_a_messages_field_is_used_if_the_template_writes_it(talker, tmp_path, ca
     assert "unused columns: messages.name" in capsys.readouterr().err
 
 
-def test_the_refusals_example_works_as_flags_and_in_a_recipe(talker, tmp_path, capsys, monkeypatch):
+def test_the_suggested_mapping_works_as_flags_and_in_a_recipe(
+    talker, tmp_path, capsys, monkeypatch
+):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     (tmp_path / "a.csv").write_text("id,Ticket text,queue\n1,It leaks,DEFECT\n")
     command = ["sft", "--data", str(tmp_path / "a.csv"), "-m", str(talker.folder), "--dry-run"]
@@ -241,7 +248,7 @@ def test_the_refusals_example_works_as_flags_and_in_a_recipe(talker, tmp_path, c
         "convert --max-tokens 20 --out q4 --calibrate {}",
     ],
 )
-def test_every_command_takes_the_options(talker, tmp_path, monkeypatch, command):
+def test_every_command_takes_the_column_options(talker, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     write_lines(tmp_path / "a.jsonl", [{"body": LICENSE.read_text()[:900], "reply": SENTENCE}])

@@ -1,4 +1,4 @@
-"""Rows from Parquet and Arrow files, the `datasets` package and pandas, as JSON would give them."""
+"""Reads rows from Parquet and Arrow files, `datasets` and pandas, as plain JSON-like values."""
 
 import json
 import re
@@ -17,7 +17,7 @@ BATCH_ROWS = 256
 
 
 def is_saved_dataset(path: Path) -> bool:
-    """Whether this is a folder that `Dataset.save_to_disk` wrote."""
+    """Return whether this is a folder that `Dataset.save_to_disk` wrote."""
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
@@ -27,15 +27,15 @@ def read_arrow(path: Path) -> Iterator[Any]:
         import pyarrow.parquet
 
     try:
-        for batch in _batches(path):
+        for batch in _iter_batches(path):
             row_type = pyarrow.struct(batch.schema)
-            yield from (_row(row, row_type, parses_json=True) for row in batch.to_pylist())
+            yield from (_convert_row(row, row_type, parse_json=True) for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError, json.JSONDecodeError) as error:
         raise MoekitError(f"{path} is damaged ({error}). Copy it again.") from error
 
 
 def read_hub_dataset(hub_id: re.Match[str], split: str) -> Iterator[Any]:
-    """Stream a split of a dataset on the hub."""
+    """Stream a split of a Hugging Face dataset, whose id has matched `HUB_ID`."""
     with require_extra("train"):
         import datasets
 
@@ -43,9 +43,9 @@ def read_hub_dataset(hub_id: re.Match[str], split: str) -> Iterator[Any]:
     options = {"revision": hub_id["revision"]} if hub_id["revision"] else {}
     try:
         # Percentages and sums of splits need the whole dataset, so they cannot be streamed.
-        streams = re.fullmatch(r"[\w.-]+", name) is not None
+        can_stream = re.fullmatch(r"[\w.-]+", name) is not None
         dataset = datasets.load_dataset(
-            hub_id["repo"], hub_id["subset"], split=name, streaming=streams, **options
+            hub_id["repo"], hub_id["subset"], split=name, streaming=can_stream, **options
         )
         yield from islice(read_rows(dataset), rows.start, rows.stop)
     except Exception as error:  # the datasets package has no common base for its errors
@@ -57,11 +57,11 @@ def read_hub_dataset(hub_id: re.Match[str], split: str) -> Iterator[Any]:
 
 
 def parse_split_slice(split: str) -> tuple[str, slice]:
-    """Take `train[:10]` apart into the split's name and its rows."""
-    if not (found := ROW_SLICE.fullmatch(split)):
+    """Parse a split such as `train[:10]` into its name and its slice of rows."""
+    if not (match := ROW_SLICE.fullmatch(split)):
         return split, slice(None)
-    start, stop = (int(bound) if bound else None for bound in found.group("start", "stop"))
-    return found["split"], slice(start, stop)
+    start, stop = (int(bound) if bound else None for bound in match.group("start", "stop"))
+    return match["split"], slice(start, stop)
 
 
 def read_rows(data: Any) -> Iterable[Any]:
@@ -71,30 +71,30 @@ def read_rows(data: Any) -> Iterable[Any]:
         if not data.columns.is_unique:
             raise MoekitError("The DataFrame has two columns of one name. Rename one.")
         cells = data.astype(object).where(data.notna(), None).itertuples(index=False, name=None)
-        return (dict(zip(data.columns, map(_frame_cell, row), strict=True)) for row in cells)
+        return (dict(zip(data.columns, map(_convert_cell, row), strict=True)) for row in cells)
     if hasattr(data, "features"):
-        shown = getattr(data, "format", {})
-        if shown.get("type") not in (None, "custom"):  # rows as tensors or as tables
-            data = data.with_format(None, shown["columns"])
+        output_format = getattr(data, "format", {})
+        if output_format.get("type") not in (None, "custom"):  # it would yield tensors or tables
+            data = data.with_format(None, output_format["columns"])
         row_type = data.features.type if data.features else None
-        return (_row(row, row_type, parses_json=False) for row in data)
+        return (_convert_row(row, row_type, parse_json=False) for row in data)
     if not isinstance(data, Iterable) or isinstance(data, Mapping):
         raise MoekitError(f"The data is {data!r:.40}. Give a file, a folder, a hub id or records.")
     return (
-        {name: _frame_cell(cell) for name, cell in row.items()} if isinstance(row, dict) else row
+        {name: _convert_cell(cell) for name, cell in row.items()} if isinstance(row, dict) else row
         for row in data
     )
 
 
 def _with_index_as_columns(frame: Any) -> Any:
-    """An index holds data if it is named, as after `set_index`, or is more than row numbers."""
+    """Turn an index into columns if it is named, as after `set_index`, or is not row numbers."""
     names = frame.index.names
-    is_numbering = names == [None] and frame.index.dtype.kind in "iu"
+    is_row_number = names == [None] and frame.index.dtype.kind in "iu"
     is_among_columns = all(name in frame.columns for name in names)
-    return frame if is_numbering or is_among_columns else frame.reset_index(allow_duplicates=True)
+    return frame if is_row_number or is_among_columns else frame.reset_index(allow_duplicates=True)
 
 
-def _batches(path: Path) -> Iterator[Any]:
+def _iter_batches(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     if path.is_dir():
@@ -104,7 +104,7 @@ def _batches(path: Path) -> Iterator[Any]:
         yield from datasets.load_from_disk(str(path)).with_format("arrow").iter(BATCH_ROWS)
     elif path.suffix.lower() == ".arrow":
         with path.open("rb") as file:
-            is_feather = file.read(6) == b"ARROW1"  # pandas writes this, and datasets a stream
+            is_feather = file.read(6) == b"ARROW1"  # pandas writes Feather, datasets a stream
         if is_feather:
             reader = pyarrow.ipc.open_file(path)
             yield from map(reader.get_batch, range(reader.num_record_batches))
@@ -114,31 +114,31 @@ def _batches(path: Path) -> Iterator[Any]:
         yield from pyarrow.parquet.ParquetFile(path).iter_batches(BATCH_ROWS)
 
 
-def _frame_cell(cell: Any) -> Any:
-    """pandas holds Arrow's lists as arrays, so those are the cells that may have been padded."""
+def _convert_cell(cell: Any) -> Any:
+    """Convert a NumPy value to Python. An array may be an Arrow list whose structs are padded."""
     if isinstance(cell, np.ndarray):
-        return _unpadded(cell, None, parses_json=False)
+        return _drop_padding(cell, None, parse_json=False)
     return cell.item() if isinstance(cell, np.generic) else cell
 
 
-def _row(row: dict[str, Any], row_type: Any, parses_json: bool) -> dict[str, Any]:
-    """A row keeps its own nulls, which are empty cells."""
-    return dict.fromkeys(row) | _unpadded(row, row_type, parses_json)
+def _convert_row(row: dict[str, Any], row_type: Any, parse_json: bool) -> dict[str, Any]:
+    """Drop the padding inside a row's cells, but keep its top-level nulls, which are empty."""
+    return dict.fromkeys(row) | _drop_padding(row, row_type, parse_json)
 
 
-def _unpadded(value: Any, arrow_type: Any, parses_json: bool) -> Any:
-    """Drop the null keys with which Arrow gives all structs of a column the same fields."""
-    if getattr(arrow_type, "extension_name", None) == "arrow.json":  # whose nulls are real
-        return json.loads(value) if parses_json and value is not None else value
+def _drop_padding(value: Any, arrow_type: Any, parse_json: bool) -> Any:
+    """Drop the null keys that Arrow adds to give all structs in a column the same fields."""
+    if getattr(arrow_type, "extension_name", None) == "arrow.json":  # its nulls are not padding
+        return json.loads(value) if parse_json and value is not None else value
     if isinstance(value, dict):
         types = {field.name: field.type for field in getattr(arrow_type, "fields", ())}
         return {
-            key: _unpadded(item, types.get(key), parses_json)
+            key: _drop_padding(item, types.get(key), parse_json)
             for key, item in value.items()
             if item is not None
         }
     if isinstance(value, list | np.ndarray):
         item_type = getattr(arrow_type, "value_type", None)
         items = value.tolist() if isinstance(value, np.ndarray) else value
-        return [_unpadded(item, item_type, parses_json) for item in items]
+        return [_drop_padding(item, item_type, parse_json) for item in items]
     return value

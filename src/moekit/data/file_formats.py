@@ -1,4 +1,4 @@
-"""The file formats of datasets, each read as a stream of records."""
+"""Reads a dataset's files as streams of records: JSON, CSV, Parquet, Arrow and plain text."""
 
 import gzip
 import json
@@ -14,17 +14,22 @@ from moekit.data import arrow
 from moekit.data.csv_reader import HeaderScorer, read_delimited
 from moekit.errors import MoekitError
 
-JSON, DELIMITED, ARROW = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
-TABLE_SUFFIXES = (*JSON, *DELIMITED, *ARROW)
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+CSV_SUFFIXES = (".csv", ".tsv")
+ARROW_SUFFIXES = (".parquet", ".arrow")
+TABLE_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, *ARROW_SUFFIXES)
 """The suffixes of files that hold records. Any other file is one document."""
 
 TEXT_CHUNK_CHARS = 2**16
+JSON_SEPARATOR = re.compile(r"[\s,]*")
 
 
 class Record(NamedTuple):
-    location: str
+    """A row of a table, or a chunk of a text file."""
+
+    location: str  # such as "a.csv, line 3", for error messages
     columns: dict[str, Any]
-    is_first: bool = True  # a text file comes in pieces
+    is_first: bool = True  # whether this is the first chunk of its document
     is_last: bool = True
 
 
@@ -40,19 +45,19 @@ def is_table_file(path: Path) -> bool:
 def read_records(path: Path, score: HeaderScorer = lambda names: 0) -> Iterator[Record]:
     """Read a file, or the folder of a saved `Dataset`, in the format that its name gives."""
     suffix = get_format_suffix(path)
-    if suffix in ARROW or path.is_dir():
+    if suffix in ARROW_SUFFIXES or path.is_dir():
         yield from rows_to_records(str(path), arrow.read_arrow(path))
-    elif suffix in JSON:
+    elif suffix in JSON_SUFFIXES:
         with open_text(path) as file:
             records = _read_json(path, file)
-            opening = [*islice(records, 2)]
-            if len(opening) == 1 and _is_whole_table(opening[0].columns, score):
+            first_records = [*islice(records, 2)]
+            if len(first_records) == 1 and _is_whole_table(first_records[0].columns, score):
                 raise MoekitError(
                     f"{path} holds a whole table in one object. Save a list of its records, or one "
                     'on each line, as to_json(orient="records") does, with a file for each split.'
                 )
-            yield from chain(opening, records)
-    elif suffix in DELIMITED:
+            yield from chain(first_records, records)
+    elif suffix in CSV_SUFFIXES:
         with open_text(path) as file:
             for line, row in read_delimited(path, file, score, is_tsv=suffix == ".tsv"):
                 yield Record(f"{path}, line {line}", row)
@@ -61,24 +66,29 @@ def read_records(path: Path, score: HeaderScorer = lambda names: 0) -> Iterator[
 
 
 def read_text_chunks(path: Path) -> Iterator[Record]:
-    """Read a file as one document, in pieces that end at line breaks."""
+    """Read a file as one document, in chunks that end at line breaks."""
     with open_text(path) as file:
-        pieces = iter(lambda: file.read(TEXT_CHUNK_CHARS) + file.readline(TEXT_CHUNK_CHARS), "")
-        line, text, opens = 1, next(pieces, ""), True
+        chunks = iter(lambda: file.read(TEXT_CHUNK_CHARS) + file.readline(TEXT_CHUNK_CHARS), "")
+        line = 1
+        is_first = True
+        text = next(chunks, "")
         while text:
             if "\0" in text:
-                raise UnicodeError
-            following = next(pieces, "")
-            yield Record(f"{path}, line {line}", {"text": text}, opens, not following)
-            line, text, opens = line + text.count("\n"), following, False
+                raise UnicodeError  # a binary file, which `open_text` reports
+            following = next(chunks, "")
+            yield Record(f"{path}, line {line}", {"text": text}, is_first, not following)
+            line += text.count("\n")
+            is_first = False
+            text = following
 
 
 def rows_to_records(name: str, rows: Iterable[Any]) -> Iterator[Record]:
-    return (_record(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+    return (_build_record(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a UTF-8 file, which may be gzipped, and report any failure to decode it."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
@@ -91,49 +101,56 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise MoekitError(f"{path} is damaged ({error}). Copy it again.") from error
 
 
-def _record(place: str, value: Any) -> Record:
+def _build_record(location: str, value: Any) -> Record:
     if isinstance(value, str):
-        return Record(place, {"text": value})
+        return Record(location, {"text": value})
     if not isinstance(value, Mapping):
-        raise MoekitError(f"{place} is {value!r:.40}, not a record. Make it an object with fields.")
-    return Record(place, dict(value))
+        raise MoekitError(
+            f"{location} is {value!r:.40}, not a record. Make it an object with fields."
+        )
+    return Record(location, dict(value))
 
 
 def _read_json(path: Path, file: TextIO) -> Iterator[Record]:
-    """JSON Lines are streamed. Anything else, such as one long list, is read whole."""
+    """Stream JSON Lines, and read any other JSON, such as one long list, whole."""
     lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
     for number, line in islice(lines, 1):
         if line.lstrip()[0] == "[" or line.rstrip()[-1] not in '}"':
-            yield from _json_values(path, "\n" * (number - 1) + line + file.read(), 1)
+            yield from _parse_json_records(path, "\n" * (number - 1) + line + file.read(), 1)
         else:
-            for first, text in chain([(number, line)], lines):
-                yield from _json_values(path, text.rstrip(), first)
+            for line_number, text in chain([(number, line)], lines):
+                yield from _parse_json_records(path, text.rstrip(), line_number)
 
 
 def _is_whole_table(value: dict[str, Any], score: HeaderScorer) -> bool:
-    """pandas keys cells by row number unless told otherwise, and people write `{"data": [...]}`."""
+    """Return whether a JSON object holds a whole table, and not one record.
+
+    By default pandas keys the cells by row number, and people also write `{"data": [...]}`.
+    """
     objects = [value, *value.values()]
-    if any(isinstance(each, dict) and each and all(map(str.isdigit, each)) for each in objects):
-        return all(isinstance(each, dict) for each in objects)
-    lists = [each for each in value.values() if isinstance(each, list) and each]
+    if any(isinstance(item, dict) and item and all(map(str.isdigit, item)) for item in objects):
+        return all(isinstance(item, dict) for item in objects)
+    lists = [item for item in value.values() if isinstance(item, list) and item]
     return not score({*map(str.lower, value)}) and any(
         isinstance(first, dict) and score({*map(str.lower, first)}) and "role" not in first
         for first, *_ in lists
     )
 
 
-def _json_values(path: Path, text: str, line: int) -> Iterator[Record]:
+def _parse_json_records(path: Path, text: str, line: int) -> Iterator[Record]:
     """Yield consecutive values, or the items of a list, each with its line."""
-    gap, counted = re.compile(r"[\s,]*"), 0
+    counted = 0  # `line` is the line number at this offset
     in_list = text.lstrip().startswith("[")
-    at = text.index("[") + 1 if in_list else 0
-    while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        if in_list and text[at] == "]":
-            in_list, at = False, at + 1
+    offset = text.index("[") + 1 if in_list else 0
+    while (offset := JSON_SEPARATOR.match(text, offset).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", counted, offset)
+        counted = offset
+        if in_list and text[offset] == "]":
+            in_list = False
+            offset += 1
             continue
         try:
-            value, at = _DECODER.raw_decode(text, at)
+            value, offset = _DECODER.raw_decode(text, offset)
         except json.JSONDecodeError as error:
             line += text.count("\n", counted, error.pos)
             raise MoekitError(
@@ -141,13 +158,13 @@ def _json_values(path: Path, text: str, line: int) -> Iterator[Record]:
             ) from None
         except (ValueError, RecursionError) as error:
             raise MoekitError(f"{path}, line {line} cannot be read: {error}. Correct it.") from None
-        yield _record(f"{path}, line {line}", value)
+        yield _build_record(f"{path}, line {line}", value)
     if in_list:
         raise MoekitError(f"{path} ends in the middle of its list. Copy it again, or add the ].")
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Left to itself, `json` keeps only the last value of a repeated key."""
+def _build_json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuse a key with two different values, of which `json` would silently keep the last."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         for key, value in pairs:
@@ -156,4 +173,4 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_json_object)
+_DECODER = json.JSONDecoder(object_pairs_hook=_build_json_object)

@@ -1,4 +1,8 @@
-"""Reading a dataset so that every column is used, named as unused, or refused."""
+"""The dataset reader, which turns records into documents, conversations or preference pairs.
+
+No column is dropped silently. Each is used, is reported as unused, or causes an error if it could
+be part of the input or the answer.
+"""
 
 import os
 import shlex
@@ -30,14 +34,16 @@ DatasetLike = Union[str, os.PathLike[str], Iterable[Mapping[str, Any] | str], "D
 """A file, a folder, a dataset's hub id, or the records themselves."""
 
 IsRendered = Callable[[Conversation, int, str], bool]
-"""Says whether the chat template writes this key of the message at this index."""
+"""Returns whether the chat template renders a key of the message at an index."""
 
 NO_MAPPING = ColumnOptions()
 
 
 class Document(NamedTuple):
+    """A text, or one chunk of it, since a long text file is read in chunks."""
+
     text: str
-    is_first: bool = True  # a text file comes in pieces
+    is_first: bool = True
     is_last: bool = True
 
 
@@ -46,26 +52,27 @@ def get_dataset_name(data: DatasetLike) -> str:
 
 
 @contextmanager
-def locate_errors(place: str) -> Iterator[None]:
-    """Any fault in here is that of the record at this place."""
+def locate_errors(location: str) -> Iterator[None]:
+    """Prefix any error in this block with the location of the record that caused it."""
     try:
         yield
     except MoekitError as error:
-        raise MoekitError(f"{place}: {error}") from None
+        raise MoekitError(f"{location}: {error}") from None
     except RecursionError:
-        raise MoekitError(f"{place} is nested too deeply. Flatten it.") from None
+        raise MoekitError(f"{location} is nested too deeply. Flatten it.") from None
 
 
 class DatasetReader:
-    """Yields documents, conversations or preference pairs, each after its place in the data."""
+    """Reads one dataset. Each iterator yields a record's location together with its content."""
 
     def __init__(
         self, data: DatasetLike, columns: ColumnOptions | None = None, for_training: bool = False
     ) -> None:
         self._columns = columns or NO_MAPPING
-        self.source = DataSource(data, self._score, for_training)
-        self.unseen = self._columns.mapped_names  # the mapped columns that no record has had
-        self._unused: set[str] = set()
+        self.source = DataSource(data, self._score_header, for_training)
+        self.unseen_columns = self._columns.mapped_names  # mapped, but in no record so far
+        self._reported_unused: set[str] = set()
+        # Whether the template renders a message's key, by (role, key, whether there are tools).
         self._rendered: dict[tuple[str, str, bool], bool] = {}
 
     @classmethod
@@ -76,76 +83,75 @@ class DatasetReader:
         ignore_columns: ColumnNames | None = None,
         for_training: bool = False,
     ) -> "DatasetReader":
-        """Take the options as users give them. A reader stays as it is."""
+        """Build a reader from a user's options. An existing reader is returned unchanged."""
         if isinstance(data, DatasetReader):
             return data
         return cls(data, ColumnOptions.from_options(columns, ignore_columns), for_training)
 
     def iter_documents(self) -> Iterator[tuple[str, Document]]:
-        """Read any record as running text."""
-        for record, fields in self._fields():
+        """Read each record as running text, including those that are conversations."""
+        for record, fields in self._iter_fields():
             with locate_errors(record.location):
-                if not dataset_formats.is_text_record(fields) and (
-                    dialogue := self._dialogue(fields, TEXT_FIELDS)
-                ):
-                    self._account(fields, "answer", [dialogue])
-                    self._account_messages(dialogue, lambda *_: False, "document")
-                    text = dataset_formats.conversation_to_text(dialogue)
+                is_text = dataset_formats.is_text_record(fields)
+                if not is_text and (conversation := self._parse_conversation(fields, TEXT_FIELDS)):
+                    self._check_unused_columns(fields, "answer", [conversation])
+                    self._check_message_keys(conversation, lambda *_: False, "document")
+                    text = dataset_formats.conversation_to_text(conversation)
                 else:
                     text = dataset_formats.extract_text(fields)
-                    self._account(fields, "document")
+                    self._check_unused_columns(fields, "document")
             yield record.location, Document(text, record.is_first, record.is_last)
 
     def iter_examples(
         self, is_rendered: IsRendered
     ) -> Iterator[tuple[str, Conversation | Document]]:
-        """Read each record as a conversation, or as text if it is none."""
-        for record, fields in self._fields():
+        """Read each record as a conversation, or as a document if it is plain text."""
+        for record, fields in self._iter_fields():
             example: Conversation | Document
             with locate_errors(record.location):
-                if dialogue := self._dialogue(fields, PROMPT_COMPLETION_FIELDS):
-                    example = dialogue
+                if conversation := self._parse_conversation(fields, PROMPT_COMPLETION_FIELDS):
+                    example = conversation
                     has_answer = fields.used.isdisjoint(FIELD_COLUMNS["text"])
-                    reading: ReadMode = "answer" if has_answer else "bare text"
-                    self._account(fields, reading, [dialogue])
+                    mode: ReadMode = "answer" if has_answer else "bare text"
+                    self._check_unused_columns(fields, mode, [conversation])
                     if not has_answer:
                         self.source.note(
                             "it has no column of answers, so its text is learned as the answer. "
                             "Map the columns with --columns if it is not"
                         )
-                    self._account_messages(dialogue, is_rendered, "answer")
+                    self._check_message_keys(conversation, is_rendered, "answer")
                 else:
-                    example = Document(
-                        dataset_formats.extract_text(fields), record.is_first, record.is_last
-                    )
-                    self._account(fields, "bare text")
+                    text = dataset_formats.extract_text(fields)
+                    example = Document(text, record.is_first, record.is_last)
+                    self._check_unused_columns(fields, "bare text")
             yield record.location, example
 
     def iter_preference_pairs(
         self, is_rendered: IsRendered
     ) -> Iterator[tuple[str, Sequence[Conversation]]]:
         """Read each record as its chosen and its rejected conversation."""
-        for record, fields in self._fields():
+        for record, fields in self._iter_fields():
             with locate_errors(record.location):
                 if not (pair := dataset_formats.parse_preference_pair(fields)):
                     raise column_errors.build_unknown_format_error(fields, PREFERENCE_FIELDS)
-                sides = [self._without_ignored(side) for side in pair]
-                self._account(fields, "answer", sides)
+                sides = [self._drop_ignored_keys(side) for side in pair]
+                self._check_unused_columns(fields, "answer", sides)
                 for side in sides:
-                    self._account_messages(side, is_rendered, "answer")
+                    self._check_message_keys(side, is_rendered, "answer")
             yield record.location, sides
 
-    def _score(self, names: set[str]) -> int:
+    def _score_header(self, names: set[str]) -> int:
         return dataset_formats.count_known_columns(names) + len(names & self._columns.mapped_names)
 
-    def _fields(self) -> Iterator[tuple[Record, RecordFields]]:
+    def _iter_fields(self) -> Iterator[tuple[Record, RecordFields]]:
+        """Map each record's columns. When training, skip rows that a column marks as held out."""
         has_columns = False
         held_out_rows: Counter[str] = Counter()
         for record in self.source.iter_records():
             is_plain_text = record.columns.keys() == {"text"}  # which has nothing to map
             with locate_errors(record.location):
                 fields = (NO_MAPPING if is_plain_text else self._columns).map_record(record.columns)
-            self.unseen.difference_update(fields.original_names)
+            self.unseen_columns.difference_update(fields.original_names)
             has_columns = has_columns or not is_plain_text
             column, split = find_split_column(fields)
             if self.source.for_training and split in splits.HELD_OUT_SPLITS:
@@ -157,79 +163,87 @@ class DatasetReader:
                 f"{rows:,} left out, whose {column} column says test or validation. "
                 f"--ignore-columns {shlex.quote(column)} keeps them"
             )
-        if has_columns and self.unseen:
+        if has_columns and self.unseen_columns:
             self.source.note(
-                f"it has no column {', '.join(sorted(self.unseen))}, which --columns names"
+                f"it has no column {', '.join(sorted(self.unseen_columns))}, which --columns names"
             )
 
-    def _dialogue(self, fields: RecordFields, wanted: Sequence[str]) -> Conversation | None:
-        """Return None for a record of text, and refuse a record that is neither."""
-        if dialogue := dataset_formats.parse_conversation(fields):
-            return self._without_ignored(dialogue)
+    def _parse_conversation(
+        self, fields: RecordFields, required: Sequence[str]
+    ) -> Conversation | None:
+        """Parse a conversation. Return None for plain text, and refuse any other record."""
+        if conversation := dataset_formats.parse_conversation(fields):
+            return self._drop_ignored_keys(conversation)
         if "role" in fields:
             raise MoekitError(
                 "It is a single message. Put each conversation's in a messages field."
             )
         if fields.keys().isdisjoint(FIELD_COLUMNS["text"]):
-            raise column_errors.build_unknown_format_error(fields, wanted)
+            raise column_errors.build_unknown_format_error(fields, required)
         return None
 
-    def _without_ignored(self, dialogue: Conversation) -> Conversation:
+    def _drop_ignored_keys(self, conversation: Conversation) -> Conversation:
+        """Drop the keys of messages that `--ignore-columns messages.NAME` names."""
         if not (ignored := self._columns.ignored):
-            return dialogue
+            return conversation
         messages = [
             {
                 key: value
                 for key, value in message.items()
                 if key in ("role", "content") or f"messages.{key}" not in ignored
             }
-            for message in dialogue.messages
+            for message in conversation.messages
         ]
-        return dialogue._replace(messages=messages)
+        return conversation._replace(messages=messages)
 
-    def _account(
-        self, fields: RecordFields, reading: ReadMode, dialogues: Sequence[Conversation] = ()
+    def _check_unused_columns(
+        self, fields: RecordFields, mode: ReadMode, conversations: Sequence[Conversation] = ()
     ) -> None:
-        """Refuse the unused columns that could matter, and name the others."""
+        """Refuse unused columns that could hold content, and report the others."""
         unused = fields.unused()
-        # Tuning on one answer leaves a preference's other answers out by design.
+        # Fine-tuning on one answer of a preference pair leaves the other out by design.
         is_preference = isinstance(fields.get("chosen"), str | list | dict)
-        spare = ("chosen", "rejected") if is_preference and reading == "answer" else ()
-        metadata = {n for n in unused if is_metadata(fields.original_names[n], unused[n], reading)}
-        others = [name for name in unused if name not in metadata and name not in spare]
-        texts = dataset_formats.collect_used_texts(fields, dialogues) if others else []
-        if suspects := [name for name in others if adds_content(unused[name], reading, texts)]:
-            raise column_errors.build_unused_columns_error(fields, suspects, reading)
-        self._name_unused(unused)
+        exempt = ("chosen", "rejected") if is_preference and mode == "answer" else ()
+        metadata = {
+            name
+            for name, value in unused.items()
+            if is_metadata(fields.original_names[name], value, mode)
+        }
+        others = [name for name in unused if name not in metadata and name not in exempt]
+        texts = dataset_formats.collect_used_texts(fields, conversations) if others else []
+        if suspects := [name for name in others if adds_content(unused[name], mode, texts)]:
+            raise column_errors.build_unused_columns_error(fields, suspects, mode)
+        self._report_unused(unused)
 
-    def _account_messages(
-        self, dialogue: Conversation, is_rendered: IsRendered, reading: ReadMode
+    def _check_message_keys(
+        self, conversation: Conversation, is_rendered: IsRendered, mode: ReadMode
     ) -> None:
-        """Any further key of a message is used only if the chat template writes it."""
-        for index, message in enumerate(dialogue.messages):
+        """Check the extra keys of messages, which are used only if the template renders them."""
+        for index, message in enumerate(conversation.messages):
             for key in sorted(message.keys() - dataset_formats.MESSAGE_KEYS):
-                kind, value = (message["role"], key, bool(dialogue.tools)), message[key]
-                if kind not in self._rendered and not is_blank(value):
-                    self._rendered[kind] = is_rendered(dialogue, index, key)
-                if self._rendered.get(kind, True):
+                value = message[key]
+                cache_key = (message["role"], key, bool(conversation.tools))
+                if cache_key not in self._rendered and not is_blank(value):
+                    self._rendered[cache_key] = is_rendered(conversation, index, key)
+                if self._rendered.get(cache_key, True):
                     continue
                 name = f"messages.{key}"
-                is_content = adds_content(value, reading, [message["content"]])
-                if is_content and not is_metadata(key, value, reading):
+                is_content = adds_content(value, mode, [message["content"]])
+                if is_content and not is_metadata(key, value, mode):
                     raise MoekitError(
                         f"A message has the field {key}, which would go unused, but could be the "
                         "input or the answer. Move it into the message's content, or add "
                         f"--ignore-columns {shlex.quote(name)}."
                     )
-                self._name_unused([name])
+                self._report_unused([name])
 
-    def _name_unused(self, names: Iterable[str]) -> None:
-        if new := [name for name in names if name not in self._unused]:
-            self._unused.update(new)
+    def _report_unused(self, names: Iterable[str]) -> None:
+        if new := [name for name in names if name not in self._reported_unused]:
+            self._reported_unused.update(new)
             self.source.note(f"unused columns: {', '.join(new)}")
 
 
 def require_mapped_columns(readers: Sequence[DatasetReader]) -> None:
-    """Refuse a mapped column that none of these sources turned out to have."""
-    if missing := set.intersection(*(reader.unseen for reader in readers)):
+    """Refuse a `--columns` name that no record had, once all the readers have been read."""
+    if missing := set.intersection(*(reader.unseen_columns for reader in readers)):
         raise MoekitError(f"--columns names {min(missing)}, which no record has. Check the name.")

@@ -1,4 +1,4 @@
-"""Where records come from: a file, a folder, the hub, or Python objects."""
+"""Resolves a dataset to its records, from a file, a folder, the hub or Python objects."""
 
 import logging
 import os
@@ -22,33 +22,37 @@ from moekit.errors import MoekitError
 
 logger = logging.getLogger(__name__)
 
-WITH_SPLIT = re.compile(r"(?P<source>.+?)(:(?P<split>\w[\w.+%:\[\]-]*)|(?P<rows>\[[\d%:-]+\]))")
+SOURCE_WITH_SPLIT = re.compile(
+    r"(?P<source>.+?)(:(?P<split>\w[\w.+%:\[\]-]*)|(?P<rows>\[[\d%:-]+\]))"
+)
 
 
 class DataSource:
-    """One source of records, of which only the splits that suit its use are read."""
+    """One source of records. It reads only the splits that suit training, or evaluation."""
 
     def __init__(self, data: Any, score: HeaderScorer, for_training: bool) -> None:
-        self._data, self._score, self.for_training = data, score, for_training
+        self._data = data
+        self._score = score
+        self.for_training = for_training
         self.name = os.fspath(data) if isinstance(data, str | os.PathLike) else "the dataset"
-        self._kept_out: list[Path] = []
+        self._excluded: list[Path] = []
         self._notes: set[str] = set()
 
     def exclude(self, others: Iterable[Any]) -> None:
-        """Do not read these sources, if they lie inside this one's folder."""
+        """Skip these other sources where they lie inside this one's folder."""
         names = (other for other in others if isinstance(other, str | os.PathLike))
-        self._kept_out += [Path(name).expanduser().resolve() for name in names]
+        self._excluded += [Path(name).expanduser().resolve() for name in names]
 
     def note(self, text: str) -> None:
-        """Tell the user once, however often the source is read."""
+        """Warn the user about this source, only once however often it is read."""
         if text not in self._notes:
             self._notes.add(text)
-            logger.info(f"{self.name}: {text}.")
+            logger.warning(f"{self.name}: {text}.")
 
     def iter_records(self) -> Iterator[Record]:
-        """Read the records as they are stored."""
+        """Yield the records as they are stored, before any column is mapped."""
         if isinstance(self._data, Mapping):
-            for split in self._splits_of(self._data):
+            for split in self._select_splits(self._data):
                 yield from self._read(self._data[split], f"the dataset's {split}")
         else:
             yield from self._read(self._data, self.name)
@@ -58,22 +62,28 @@ class DataSource:
             return self._read_named(os.fspath(data))
         return rows_to_records(name, arrow.read_rows(data))
 
-    def _splits_of(self, data: Mapping[Any, Any]) -> list[str]:
-        found = {name: splits.infer_split(str(name)) for name in data}
-        named = {name: split for name, split in found.items() if split}
-        if not (chosen := splits.select_usable(named, self.for_training)):
+    def _select_splits(self, data: Mapping[Any, Any]) -> list[str]:
+        inferred = {name: splits.infer_split(str(name)) for name in data}
+        named = {name: split for name, split in inferred.items() if split}
+        if not (selected := splits.select_usable(named, self.for_training)):
             raise MoekitError("The data is a mapping with no train split. Give its records.")
-        if others := [str(name) for name in data if name not in chosen]:
+        if others := [str(name) for name in data if name not in selected]:
             self.note(f"left out as another split: {', '.join(others)}")
-        return chosen
+        return selected
 
     def _read_named(self, name: str) -> Iterator[Record]:
-        source, split, rows = name, None, ""
-        # Unlike Path's, this does not raise for a name that is too long.
+        """Read a path or a hub id, which may end in `:split` or a slice such as `[:100]`."""
+        source = name
+        split = None
+        rows = ""
+        # Unlike `Path.exists`, this does not raise for a name that is too long.
         exists = os.path.exists
-        if not exists(Path(name).expanduser()) and (found := WITH_SPLIT.fullmatch(name)):
-            source, split, rows = found["source"], found["split"], found["rows"] or ""
-        path, hub_id = Path(source).expanduser(), arrow.HUB_ID.fullmatch(source)
+        if not exists(Path(name).expanduser()) and (match := SOURCE_WITH_SPLIT.fullmatch(name)):
+            source = match["source"]
+            split = match["split"]
+            rows = match["rows"] or ""
+        path = Path(source).expanduser()
+        hub_id = arrow.HUB_ID.fullmatch(source)
         if exists(path):
             yield from self._read_path(path, split, rows)
         elif hub_id and get_format_suffix(path) not in (*TABLE_SUFFIXES, ".txt", ".md"):
@@ -86,26 +96,25 @@ class DataSource:
             )
 
     def _read_path(self, path: Path, split: str | None, rows: str) -> Iterator[Record]:
-        name, wanted = arrow.parse_split_slice(split or f"train{rows}")
+        name, row_slice = arrow.parse_split_slice(split or f"train{rows}")
         if "[" in name:
             raise MoekitError(f"Cannot take {name} of {path}. Slice by rows, as in train[:100].")
         if self.for_training and not split and _is_named_held_out(path):
             self.note("it is named like a test or validation split, but is read as asked")
         if path.is_dir() and not arrow.is_saved_dataset(path):
             folder = DatasetFolder(path, self._score, self.for_training, name if split else None)
-            folder.exclude(self._kept_out)
+            folder.exclude(self._excluded)
             for note in folder.notes:
                 self.note(note)
             records = folder.iter_records()
-        elif name == "train":  # as the datasets package calls a lone file
+        elif name == "train":  # the datasets package's name for a single file's only split
             records = read_records(path, self._score)
         else:
             raise MoekitError(f"{path} has no splits. Leave out :{name}.")
-        return islice(records, wanted.start, wanted.stop)
+        return islice(records, row_slice.start, row_slice.stop)
 
 
 def _is_named_held_out(path: Path) -> bool:
-    name = splits.SplitName.from_string(path.name)
-    return (name.is_split_only or path.is_file()) and splits.infer_split(
-        path.name
-    ) in splits.HELD_OUT_SPLITS
+    is_split_only = splits.SplitName.from_string(path.name).is_split_only
+    is_held_out = splits.infer_split(path.name) in splits.HELD_OUT_SPLITS
+    return is_held_out and (is_split_only or path.is_file())

@@ -1,7 +1,8 @@
-"""A corpus as token ids, a piece at a time."""
+"""Tokenizes a dataset lazily, and cuts each document into chunks of a fixed length."""
 
 from collections.abc import Iterator
 from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import NamedTuple
 
 from moekit.data.reader import DatasetLike, DatasetReader, get_dataset_name, locate_errors
@@ -10,27 +11,33 @@ from moekit.text.tokenizer import Tokenizer
 
 
 class TokenChunk(NamedTuple):
-    document_index: int
+    """Consecutive token ids from one document."""
+
+    document_index: int  # counted from 1
     ids: list[int]
 
 
 def iter_token_chunks(
-    data: DatasetLike, tokenizer: Tokenizer, length: int, most_tokens: int | None = None
+    data: DatasetLike, tokenizer: Tokenizer, length: int, max_tokens: int | None = None
 ) -> Iterator[TokenChunk]:
-    """Each document cut into runs of `length` tokens, of which the last may be shorter."""
-
-    def tokens() -> Iterator[tuple[int, int]]:
-        document = 0
-        for place, (text, opens, _) in DatasetReader.from_data(data).iter_documents():
-            if text.strip() or not opens:
-                document += opens
-                with locate_errors(place):
-                    ids = (tokenizer.encode if opens else tokenizer.encode_continuation)(text)
-                yield from ((document, token) for token in ids)
-
-    stream = islice(tokens(), most_tokens)
-    if (first := next(stream, None)) is None:
+    """Yield chunks of `length` tokens, up to `max_tokens`. A document's last may be shorter."""
+    tokens = islice(_iter_tokens(data, tokenizer), max_tokens)
+    if (first := next(tokens, None)) is None:
         raise MoekitError(f"{get_dataset_name(data)} has no text. Give a file with some.")
-    for document, own in groupby(chain([first], stream), lambda pair: pair[0]):
-        while ids := [token for _, token in islice(own, length)]:
-            yield TokenChunk(document, ids)
+    for document_index, document in groupby(chain([first], tokens), itemgetter(0)):
+        while ids := [token for _, token in islice(document, length)]:
+            yield TokenChunk(document_index, ids)
+
+
+def _iter_tokens(data: DatasetLike, tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
+    """Yield a (document index, token id) pair for every token, skipping blank documents."""
+    document_index = 0
+    for location, document in DatasetReader.from_data(data).iter_documents():
+        if document.is_first:
+            if not document.text.strip():
+                continue
+            document_index += 1
+        encode = tokenizer.encode if document.is_first else tokenizer.encode_continuation
+        with locate_errors(location):
+            ids = encode(document.text)
+        yield from ((document_index, token) for token in ids)
