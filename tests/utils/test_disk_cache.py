@@ -1,7 +1,8 @@
-"""Damage to the disk cache is noticed, and weights are packed again only when they must be."""
+"""The disk cache detects damage, and repacks weights only when it must."""
 
 import hashlib
 import os
+from pathlib import Path
 
 import gguf_files
 import numpy as np
@@ -9,9 +10,9 @@ import pytest
 import torch
 from checkpoints import Small, edit_tensors
 
-from moekit.backends.cpu import jit
-from moekit.backends.cpu import packed_file as packing
-from moekit.checkpoint.families import read_config
+from moekit import errors
+from moekit.backends.cpu import jit, packed_file
+from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.reader import Checkpoint
 from moekit.checkpoint.resolve import resolve_source
 from moekit.utils import disk_cache
@@ -21,17 +22,17 @@ PACKED_BYTES = {1: "bab9274e058c2344"}
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def isolated_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MOEKIT_CACHE", str(tmp_path / "cache"))
 
 
 def pack(model, weights="q8"):
     config = read_config(source := resolve_source(model))
-    return packing.get_packed_file(Checkpoint(source, config), config, weights).path
+    return packed_file.get_packed_file(Checkpoint(source, config), config, weights).path
 
 
-def overwrite(path, offset, data):
-    """As damage that leaves the size and the time of modification alone."""
+def corrupt(path, offset, data):
+    """Corrupt a file without changing its size or its modification time."""
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(offset)
@@ -40,40 +41,44 @@ def overwrite(path, offset, data):
 
 
 def test_damage_anywhere_is_repaired(small):
-    path, random = pack(small().folder), np.random.default_rng(0)
-    whole = path.read_bytes()
+    path = pack(small().folder)
+    random = np.random.default_rng(0)
+    original = path.read_bytes()
     for size in (300_000, 300_000, 1, 1):
-        offset = random.integers(len(whole) - size)
-        overwrite(path, offset, bytes(size) if size > 1 else bytes([whole[offset] ^ 1]))
-        assert path.read_bytes() != whole
-        assert pack(small().folder).read_bytes() == whole
-    for size in (0, len(whole) - 1, len(whole) + 1):
+        offset = random.integers(len(original) - size)
+        corrupt(path, offset, bytes(size) if size > 1 else bytes([original[offset] ^ 1]))
+        assert path.read_bytes() != original
+        assert pack(small().folder).read_bytes() == original
+    for size in (0, len(original) - 1, len(original) + 1):
         os.truncate(path, size)
-        assert pack(small().folder).read_bytes() == whole
+        assert pack(small().folder).read_bytes() == original
 
 
 def test_an_entry_is_read_only_if_touched_or_after_a_reboot(small, monkeypatch, capsys):
-    path, read, checksum = pack(small().folder), [], disk_cache._checksum
+    path = pack(small().folder)
+    read = []
+    checksum = disk_cache._checksum
     monkeypatch.setattr(disk_cache, "_checksum", lambda path: read.append(path) or checksum(path))
-    monkeypatch.setattr(packing, "_write", lambda *_: pytest.fail("It was packed again."))
+    monkeypatch.setattr(packed_file, "_write", lambda *_: pytest.fail("It was packed again."))
 
-    def reads():
+    def count_reads():
         read.clear()
         pack(small().folder)
         return len(read)
 
-    assert reads() == 0
+    assert count_reads() == 0
     path.touch()
-    assert (reads(), reads()) == (1, 0)
+    assert (count_reads(), count_reads()) == (1, 0)
     monkeypatch.setattr("psutil.boot_time", lambda: 1.0)
-    assert (reads(), reads()) == (1, 0)
+    assert (count_reads(), count_reads()) == (1, 0)
     assert capsys.readouterr().err.count("for damage") == 2  # a large model takes a while
 
 
-def test_a_damaged_gguf_summary_is_made_again(small, tmp_path):
+def test_a_damaged_cached_gguf_header_is_rebuilt(small, tmp_path):
     gguf_files.write(small(), model := tmp_path / "model.gguf")
-    expected, (entry,) = resolve_source(model).read_tensor_infos(), disk_cache.list_entries()
-    overwrite(entry, 100, bytes(100))
+    expected = resolve_source(model).read_tensor_infos()
+    (entry,) = disk_cache.list_entries()
+    corrupt(entry, 100, bytes(100))
     assert resolve_source(model).read_tensor_infos() == expected
 
 
@@ -81,8 +86,15 @@ def test_damaged_kernels_are_compiled_again(monkeypatch):
     monkeypatch.setattr(jit, "JitLibrary", bytes)
     assert jit._load_or_compile("kernels", lambda: b"first") == b"first"
     assert jit._load_or_compile("kernels", lambda: b"again") == b"first"
-    overwrite(*disk_cache.list_entries(), 2, b"\0")
+    corrupt(*disk_cache.list_entries(), 2, b"\0")
     assert jit._load_or_compile("kernels", lambda: b"again") == b"again"
+
+
+def test_a_source_glob_that_matches_nothing_is_an_error():
+    """Otherwise, moving a file would drop it from a cache key, and stale kernels would be used."""
+    assert disk_cache.read_package_sources("errors.py") == [Path(errors.__file__).read_bytes()]
+    with pytest.raises(FileNotFoundError, match=r"matches absent/\*\.py"):
+        disk_cache.read_package_sources("errors.py", "absent/*.py")
 
 
 def test_only_a_new_packed_version_packs_again(small, monkeypatch):
@@ -90,13 +102,13 @@ def test_only_a_new_packed_version_packs_again(small, monkeypatch):
     monkeypatch.setattr(disk_cache, "read_package_sources", lambda *_: [b"a later release"])
     monkeypatch.setattr("moekit.__version__", "99")
     assert pack(small().folder) == path
-    monkeypatch.setattr(packing, "PACKED_VERSION", packing.PACKED_VERSION + 1)
+    monkeypatch.setattr(packed_file, "PACKED_VERSION", packed_file.PACKED_VERSION + 1)
     assert [pack(small().folder)] == disk_cache.list_entries() != [path]
 
 
 def test_the_packed_bytes_change_only_with_their_version(tmp_path):
-    def fixed(name, like):
-        """The same on every machine, whatever the releases of torch and NumPy."""
+    def deterministic_weights(name, like):
+        """Make weights that are the same on every machine and in any release of torch or NumPy."""
         noise = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * like.numel()), "<i2")
         return torch.from_numpy(noise / np.float32(2**18)).view(like.shape)
 
@@ -107,11 +119,15 @@ def test_the_packed_bytes_change_only_with_their_version(tmp_path):
         ("mixtral", {"hidden_size": 256, "intermediate_size": 64, "num_local_experts": 4}),
     ):
         model = Small(tmp_path / family, family, **config)
-        edit_tensors(model.folder, lambda old: {name: fixed(name, old[name]) for name in old})
+        edit_tensors(
+            model.folder, lambda old: {name: deterministic_weights(name, old[name]) for name in old}
+        )
         if family == "mixtral":
             types = {"0.ffn_down": "Q4_0", "ffn_down": "Q4_1", "ffn_": "Q4_K", "attn_q": "Q8_0"}
             types |= {"attn_k": "Q6_K", "attn_v": "BF16", "": "F16"}
             gguf_files.write(model, file := tmp_path / "model.gguf", types)
         for weights in ("q8", "q4"):
             digest.update(pack(file if family == "mixtral" else model.folder, weights).read_bytes())
-    assert digest.hexdigest()[:16] == PACKED_BYTES[packing.PACKED_VERSION], "Raise PACKED_VERSION."
+    assert digest.hexdigest()[:16] == PACKED_BYTES[packed_file.PACKED_VERSION], (
+        "Raise PACKED_VERSION."
+    )

@@ -1,4 +1,4 @@
-"""Free memory under control groups, from files as Linux writes them."""
+"""Available memory under cgroup limits, read from files in the form that Linux writes."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,7 @@ import pytest
 
 from moekit.utils import hardware
 
-V2 = {
+CGROUP_V2 = {
     "self": "0::/jobs/mine",
     "jobs/memory.max": "max",
     "jobs/memory.current": "2000",
@@ -16,7 +16,7 @@ V2 = {
     "jobs/mine/memory.current": "900",
     "jobs/mine/memory.stat": "anon 500\nfile 400\nshmem 100\nactive_file 100\ninactive_file 200",
 }
-V1 = {
+CGROUP_V1 = {
     "self": "4:memory:/mine\n0::/",
     "memory/mine/memory.limit_in_bytes": "1000",
     "memory/mine/memory.usage_in_bytes": "900",
@@ -27,15 +27,19 @@ V1 = {
 @pytest.mark.parametrize(
     ("files", "free"),
     [
-        pytest.param(V2, 400, id="other processes and shared memory count, and the cache does not"),
-        pytest.param(V2 | {"jobs/mine/memory.high": "700"}, 100, id="memory.high"),
-        pytest.param(V2 | {"jobs/mine/memory.high": "500"}, 0, id="beyond memory.high"),
-        pytest.param(V2 | {"jobs/memory.max": "2050"}, 250, id="a parent, with its other children"),
-        pytest.param(V2 | {"jobs/mine/memory.max": "max"}, 5000, id="no limit"),
-        pytest.param(V1, 350, id="version 1"),
+        pytest.param(
+            CGROUP_V2, 400, id="other processes and shared memory count, and the cache does not"
+        ),
+        pytest.param(CGROUP_V2 | {"jobs/mine/memory.high": "700"}, 100, id="memory.high"),
+        pytest.param(CGROUP_V2 | {"jobs/mine/memory.high": "500"}, 0, id="beyond memory.high"),
+        pytest.param(
+            CGROUP_V2 | {"jobs/memory.max": "2050"}, 250, id="a parent, with its other children"
+        ),
+        pytest.param(CGROUP_V2 | {"jobs/mine/memory.max": "max"}, 5000, id="no limit"),
+        pytest.param(CGROUP_V1, 350, id="version 1"),
     ],
 )
-def test_free_memory(files, free, tmp_path, monkeypatch):
+def test_available_memory(files, free, tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")

@@ -18,10 +18,10 @@ from moekit import MoekitError
 from moekit.checkpoint.weight_encoder import WeightEncoder
 from moekit.utils.output_paths import require_output_path, reserve_output, stage_output
 
-CHECKPOINT = {"config.json", "generation_config.json", "model.safetensors"}
+CHECKPOINT_FILES = {"config.json", "generation_config.json", "model.safetensors"}
 
 
-def names(folder):
+def list_names(folder):
     return {path.name for path in folder.iterdir()}
 
 
@@ -31,43 +31,44 @@ def assert_is_model(path, model):
     )
 
 
-def kept(caught):
+def kept_path(caught):
     return Path(re.search(r"kept as (.+)", str(caught.value))[1])
 
 
 @pytest.fixture
 def meanwhile(monkeypatch):
-    """`meanwhile(action)` runs it as the next conversion begins to write its weights."""
+    """Return a function that schedules an action for when the next conversion starts to write."""
 
-    def arrange(action):
-        def working(encoder):
+    def schedule(action):
+        def open_session(encoder):
             monkeypatch.setattr(WeightEncoder, "open_session", original)
             action()
             return original(encoder)
 
         original = WeightEncoder.open_session
-        monkeypatch.setattr(WeightEncoder, "open_session", working)
+        monkeypatch.setattr(WeightEncoder, "open_session", open_session)
 
-    return arrange
+    return schedule
 
 
 @pytest.mark.parametrize("out", [".", "../disk", "../link"])
 def test_an_empty_folder_is_filled_from_within(small, tmp_path, monkeypatch, meanwhile, out):
-    """As a mount point needs: it cannot be replaced, and its parent is on another disk."""
+    """A mount point needs this: it cannot be replaced, and its parent is on another disk."""
     (disk := tmp_path / "disk").mkdir()
     (disk / "lost+found").mkdir()
     (tmp_path / "link").symlink_to(disk)
     monkeypatch.chdir(disk)
-    inode, beside = disk.stat().st_ino, set()
-    meanwhile(lambda: beside.update(names(tmp_path)))
+    inode = disk.stat().st_ino
+    parent_names = set()
+    meanwhile(lambda: parent_names.update(list_names(tmp_path)))
     moekit.convert(small().folder, out)
-    assert (disk.stat().st_ino, beside) == (inode, {"disk", "link"})
-    assert names(disk) == CHECKPOINT | {"lost+found"}
+    assert (disk.stat().st_ino, parent_names) == (inode, {"disk", "link"})
+    assert list_names(disk) == CHECKPOINT_FILES | {"lost+found"}
     assert_is_model(disk, small())
 
 
 @pytest.mark.parametrize("out", ["model", "model.gguf"])
-def test_a_link_to_nothing_is_written_through(small, tmp_path, out):
+def test_a_dangling_symlink_is_written_through(small, tmp_path, out):
     (tmp_path / out).symlink_to(tmp_path / "far" / out)
     moekit.convert(small().folder, tmp_path / out)
     assert (tmp_path / out).is_symlink()
@@ -81,7 +82,7 @@ def test_a_bad_destination_is_refused_before_the_model_is_looked_for(tmp_path, o
     (tmp_path / "empty.gguf").mkdir()
     with pytest.raises(MoekitError, match=r"exists|Cannot write"):
         moekit.convert(tmp_path / "absent", tmp_path / out)
-    assert names(tmp_path) == {"file", "loop", "empty.gguf"}
+    assert list_names(tmp_path) == {"file", "loop", "empty.gguf"}
 
 
 def test_a_small_disk_is_refused_before_pruning(talker, tmp_path, monkeypatch):
@@ -89,26 +90,26 @@ def test_a_small_disk_is_refused_before_pruning(talker, tmp_path, monkeypatch):
     monkeypatch.setattr("moekit.conversion.convert.load", lambda *_, **__: pytest.fail("It ran."))
     with pytest.raises(MoekitError, match="its disk has 1 kB free"):
         moekit.convert(talker.folder, tmp_path / "new" / "out", prune=4, data=["a text"])
-    assert not names(tmp_path)
+    assert not list_names(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("out", "theirs"),
+    ("out", "other_file"),
     [("m.gguf", "m.gguf"), ("m", "m"), ("m", "m/config.json"), (".", "config.json")],
 )
-def test_what_appears_meanwhile_is_kept_and_so_is_the_result(
-    small, tmp_path, meanwhile, out, theirs
+def test_a_file_that_appears_during_the_work_is_kept_and_so_is_the_result(
+    small, tmp_path, meanwhile, out, other_file
 ):
-    def intrude():
-        (tmp_path / theirs).parent.mkdir(exist_ok=True)
-        (tmp_path / theirs).write_text("mine")
+    def create_other_file():
+        (tmp_path / other_file).parent.mkdir(exist_ok=True)
+        (tmp_path / other_file).write_text("mine")
 
-    meanwhile(intrude)
+    meanwhile(create_other_file)
     with pytest.raises(MoekitError, match="meanwhile") as caught:
         moekit.convert(small().folder, tmp_path / out)
-    assert (tmp_path / theirs).read_text() == "mine"
-    assert names(tmp_path) == {Path(theirs).parts[0], kept(caught).name}
-    assert_is_model(kept(caught), small())
+    assert (tmp_path / other_file).read_text() == "mine"
+    assert list_names(tmp_path) == {Path(other_file).parts[0], kept_path(caught).name}
+    assert_is_model(kept_path(caught), small())
 
 
 @pytest.mark.parametrize("out", ["m.gguf", "m", "."])
@@ -132,7 +133,7 @@ with moekit.utils.output_paths.reserve_output(pathlib.Path({out!r}), is_folder=T
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == -9
     assert len([*tmp_path.rglob("half")]) == 1
     moekit.convert(small().folder, tmp_path / out)
-    assert {path.name for path in tmp_path.rglob("*")} - {out} == CHECKPOINT
+    assert {path.name for path in tmp_path.rglob("*")} - {out} == CHECKPOINT_FILES
 
 
 def test_a_kept_folder_is_numbered_after_its_whole_name(tmp_path):
@@ -158,7 +159,7 @@ def test_a_result_that_cannot_be_moved_at_all_outlives_the_next_run(tmp_path, mo
         reserve_output(tmp_path, is_folder=True),
     ):
         pass
-    assert names(kept(caught)) == {"weights", "config.json"}
+    assert list_names(kept_path(caught)) == {"weights", "config.json"}
 
 
 def test_a_failed_measurement_says_that_the_model_is_written(small, tmp_path, monkeypatch):
@@ -168,7 +169,7 @@ def test_a_failed_measurement_says_that_the_model_is_written(small, tmp_path, mo
     monkeypatch.setattr("moekit.conversion.convert.measure_kl_divergence", fail)
     with pytest.raises(MoekitError, match="is written, but"):
         moekit.convert(small().folder, tmp_path, weights="q8")
-    assert names(tmp_path) == CHECKPOINT
+    assert list_names(tmp_path) == CHECKPOINT_FILES
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -179,12 +180,10 @@ def test_a_report_replaces_a_file_only_if_asked(tmp_path, overwrite):
     expectation = nullcontext() if overwrite else pytest.raises(MoekitError, match="page-2")
     with expectation, stage_output(path, overwrite) as staged:
         staged.write_text("report")
-    expected = (
-        {"page.html": "report"} if overwrite else {"page.html": "mine", "page-2.html": "report"}
-    )
-    assert {p.name: p.read_text() for p in tmp_path.iterdir()} == expected | {
-        "page.html.partial": "also mine"
-    }
+    expected = {"page.html": "report", "page.html.partial": "also mine"}
+    if not overwrite:
+        expected |= {"page.html": "mine", "page-2.html": "report"}
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == expected
 
 
 def test_an_unwritable_folder_is_refused_before_the_work(tmp_path, monkeypatch):
@@ -201,7 +200,8 @@ def test_an_unwritable_folder_is_refused_before_the_work(tmp_path, monkeypatch):
 
 
 def test_a_trace_is_not_saved_over_a_file(talker, tmp_path):
-    llm, path = moekit.load(talker.folder, "f32"), tmp_path / "trace"
+    llm = moekit.load(talker.folder, "f32")
+    path = tmp_path / "trace"
     path.write_text("mine")
     with pytest.raises(MoekitError, match="exists"):
         moekit.analysis.routing(llm, {"a": ["Some text to trace."]}, save_trace=path)

@@ -1,4 +1,8 @@
-"""Log messages and progress bars, both of which go to stderr."""
+"""Log messages and progress bars, both of which go to stderr.
+
+Each module logs to a child of the standard `moekit` logger. Progress bars are shown only while
+that logger is enabled for INFO.
+"""
 
 import logging
 import sys
@@ -30,21 +34,26 @@ def silence() -> None:
 
 
 def is_silenced() -> bool:
+    """Return whether INFO messages, and with them progress bars, are turned off."""
     return not logger.isEnabledFor(logging.INFO)
 
 
-def format_bytes(count: float) -> str:
-    """Bytes, in decimal units."""
+def format_bytes(num_bytes: float) -> str:
+    """Format a size in decimal units: kB, MB or GB."""
     for unit, scale, digits in (("GB", 1e9, 2), ("MB", 1e6, 0)):
-        if count >= scale:
-            return f"{count / scale:,.{digits}f} {unit}"
-    return f"{count / 1e3:.0f} kB"
+        if num_bytes >= scale:
+            return f"{num_bytes / scale:,.{digits}f} {unit}"
+    return f"{num_bytes / 1e3:.0f} kB"
 
 
 @contextmanager
 def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and one line in a log. Yields the function that advances it."""
+    """Show a progress bar, and yield the function that advances it.
+
+    If stderr is not a terminal, the description is logged once instead.
+    """
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import Progress
 
     console = Console(stderr=True)
@@ -53,13 +62,13 @@ def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]
         yield lambda _: None
         return
     with Progress(console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(description, total=total)
+        task = bar.add_task(escape(description), total=total)
         yield lambda amount: bar.advance(task, amount)
 
 
 @contextmanager
 def progress_counter(description: str, unit: str) -> Iterator[Callable[[int], None]]:
-    """For work whose size is not known in advance."""
+    """Show a running count for work of unknown size, and yield the function that advances it."""
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn
 

@@ -1,8 +1,8 @@
-"""Files that are slow to make and can always be made again: packed weights, compiled kernels.
+"""The disk cache, for files that are slow to build, such as packed weights and compiled kernels.
 
-A file's name holds a hash of everything that it was made from, so none is ever stale. It appears
-by renaming, so none is ever partial. A lock lets one process do the work while others wait.
-Its checksum is kept beside it, so one that is damaged later is made again.
+An entry's file name holds a hash of all its inputs, so it is never stale. It is renamed into place,
+so it is never partial. A lock lets one process build it while others wait. Its checksum is kept in
+a sidecar file, so an entry that is damaged later is rebuilt.
 """
 
 import errno
@@ -22,84 +22,97 @@ import psutil
 from filelock import FileLock, Timeout
 
 from moekit.errors import MoekitError
-from moekit.utils import console
+from moekit.utils.console import format_bytes
 from moekit.utils.files import atomic_replace
 
 logger = logging.getLogger(__name__)
 
-PACKAGE = Path(__file__).parents[1]
-OURS = re.compile(r"(?P<name>.+)\.[0-9a-f]{20}\.moekit(\.partial)?")
+PACKAGE_DIR = Path(__file__).parents[1]
+ENTRY_PATTERN = re.compile(r"(?P<name>.+)\.[0-9a-f]{20}\.moekit(\.partial)?")
 CHUNK_BYTES = 2**20
-DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
+UNWRITABLE_ERRNOS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EROFS,
+    errno.EACCES,
+    errno.ENOTDIR,
+    errno.EEXIST,
+)
 
 
 class CacheWriteError(MoekitError):
-    """The cache's disk is full or read-only."""
+    """The cache cannot be written, for example because its disk is full or read-only."""
 
 
 def get_cache_dir() -> Path:
     return Path(os.environ.get("MOEKIT_CACHE") or platformdirs.user_cache_dir("moekit"))
 
 
-def hash_key(*ingredients: object) -> str:
-    return hashlib.sha256(repr(ingredients).encode()).hexdigest()[:20]
+def hash_key(*inputs: object) -> str:
+    """Hash the `repr` of everything that an entry depends on."""
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
 
 
 def read_package_sources(*patterns: str) -> list[bytes]:
     """Read the package's files that match these globs, for use in a cache key."""
-    paths = {pattern: sorted(PACKAGE.glob(pattern)) for pattern in patterns}
+    paths = {pattern: sorted(PACKAGE_DIR.glob(pattern)) for pattern in patterns}
     # A glob that matched nothing would leave its files out of the key, and serve stale entries.
     if unmatched := [pattern for pattern in patterns if not paths[pattern]]:
-        raise FileNotFoundError(f"No source file in {PACKAGE} matches {unmatched[0]}")
+        raise FileNotFoundError(f"No source file in {PACKAGE_DIR} matches {unmatched[0]}")
     return [path.read_bytes() for pattern in patterns for path in paths[pattern]]
 
 
-def build_entry_name(model: str, what: str, home: Path) -> str:
-    """An entry's name, for something made of the model in that folder."""
-    return f"{re.sub(r'[^A-Za-z0-9_.-]+', '_', model)[:80]}-{what}-{hash_key(home)[:6]}"
+def build_entry_name(model_name: str, content: str, model_dir: Path) -> str:
+    """Name an entry that is derived from a model. The folder tells models of one name apart."""
+    safe_name = re.sub(r"[^A-Za-z0-9_.-]+", "_", model_name)[:80]
+    return f"{safe_name}-{content}-{hash_key(model_dir)[:6]}"
 
 
 def fingerprint_files(paths: Iterable[Path]) -> list[tuple[object, ...]]:
-    """Large files as an ingredient, without reading them."""
+    """Identify large files by their metadata, for use in a cache key without reading them."""
     stats = [(path.name, path.stat()) for path in paths]
-    return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
+    return [
+        (name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+        for name, stat in stats
+    ]
 
 
 def preallocate(path: Path, size: int) -> None:
-    """A file to be filled in any order. A disk that is too full shows now, not minutes later."""
+    """Create a file that can be filled in any order, and fail at once if the disk is too full."""
     if size > (free := shutil.disk_usage(path.parent).free):
-        needs = f"{console.format_bytes(size)} is needed, and {console.format_bytes(free)} is free"
-        raise OSError(errno.ENOSPC, needs)
+        message = f"{format_bytes(size)} is needed, and {format_bytes(free)} is free"
+        raise OSError(errno.ENOSPC, message)
     with path.open("wb") as file:
         file.truncate(size)
-        if hasattr(os, "posix_fallocate"):  # in one piece, it is quicker to read
+        if hasattr(os, "posix_fallocate"):  # a contiguous file is quicker to read
             os.posix_fallocate(file.fileno(), 0, size)
 
 
 def has_checksum(path: Path) -> bool:
-    """Whether an entry has the bytes that it was made with. This reads all of it."""
+    """Return whether an entry matches its stored checksum. This reads the whole entry."""
     try:
-        return _note(path, "checksum").read_bytes() == _checksum(path)
+        return _sidecar_path(path, "checksum").read_bytes() == _checksum(path)
     except OSError:
         return False
 
 
 def is_verified(path: Path) -> bool:
-    """The same for a large entry, which is read only if it has been touched, or after a reboot.
+    """Like `has_checksum`, but read the entry only if it has been touched, or after a reboot.
 
-    Any write changes a file's times. Damage by the disk itself shows when the page cache is lost.
+    Any write changes a file's timestamps. Damage by the disk itself shows only once the page cache
+    is lost.
     """
-    note = _note(path, "verified")
+    stamp_file = _sidecar_path(path, "verified")
     try:
-        state = _state(path)
-        if note.exists() and note.read_bytes() == state:
+        stamp = _verification_stamp(path)
+        if stamp_file.exists() and stamp_file.read_bytes() == stamp:
             return True
     except OSError:
         return False
     logger.info(f"Checking {parse_entry_name(path)} for damage…")
     if is_intact := has_checksum(path):
         with suppress(OSError):  # a read-only cache is checked each time
-            note.write_bytes(state)
+            stamp_file.write_bytes(stamp)
     return is_intact
 
 
@@ -109,7 +122,10 @@ def get_or_create(
     make: Callable[[Path], object],
     is_valid: Callable[[Path], bool] = has_checksum,
 ) -> Path:
-    """The file for this key, made if need be. It replaces any of the same name and another key."""
+    """Return the entry's path, and first call `make` to write it if it is missing or damaged.
+
+    A new entry replaces any that has the same name and another key.
+    """
     path = get_cache_dir() / f"{name}.{key}.moekit"
     if path.exists() and is_valid(path):
         return path
@@ -118,18 +134,18 @@ def get_or_create(
             if path.exists() and is_valid(path):
                 return path
             if path.exists():
-                logger.info(f"{path} is damaged, and is being made again.")
+                logger.warning(f"{path} is damaged, and is being rebuilt.")
             for outdated in list_entries(name):
                 _remove(outdated)
             with atomic_replace(path) as partial:
                 make(partial)
-                _note(path, "checksum").parent.mkdir(exist_ok=True)
-                _note(path, "checksum").write_bytes(_checksum(partial))
-                # Backdated, so that a write within the same tick of the clock changes its time.
+                _sidecar_path(path, "checksum").parent.mkdir(exist_ok=True)
+                _sidecar_path(path, "checksum").write_bytes(_checksum(partial))
+                # Backdate it, so that even a write in the same clock tick changes its timestamp.
                 os.utime(partial, (time.time(), time.time() - 2))
-            _note(path, "verified").write_bytes(_state(path))
+            _sidecar_path(path, "verified").write_bytes(_verification_stamp(path))
     except OSError as error:
-        if error.errno not in DISK_FAULTS:
+        if error.errno not in UNWRITABLE_ERRNOS:
             raise
         raise CacheWriteError(
             f"Cannot write to the cache in {get_cache_dir()}: {error.strerror}. "
@@ -139,7 +155,7 @@ def get_or_create(
 
 
 def list_entries(name: str | None = None) -> list[Path]:
-    """The cache's files. Anything else in its folder is not ours."""
+    """List all entries, or those of one name. Other files in the folder are ignored."""
     paths = sorted(get_cache_dir().glob("*.moekit*"))
     return [
         path for path in paths if parse_entry_name(path) and name in (None, parse_entry_name(path))
@@ -147,23 +163,25 @@ def list_entries(name: str | None = None) -> list[Path]:
 
 
 def parse_entry_name(path: Path) -> str:
-    match = OURS.fullmatch(path.name)
+    """Return an entry's name without its key, or "" if the file is not an entry."""
+    match = ENTRY_PATTERN.fullmatch(path.name)
     return match["name"] if match else ""
 
 
 def clear() -> None:
+    """Delete every entry, waiting for any process that is still building one."""
     for path in list_entries():
         with _lock(parse_entry_name(path)):
             _remove(path)
 
 
 def _remove(path: Path) -> None:
-    for file in (path, _note(path, "checksum"), _note(path, "verified")):
+    for file in (path, _sidecar_path(path, "checksum"), _sidecar_path(path, "verified")):
         file.unlink(missing_ok=True)
 
 
-def _note(path: Path, kind: str) -> Path:
-    return path.parent / "checksums" / f"{parse_entry_name(path)}.{kind}"
+def _sidecar_path(path: Path, suffix: str) -> Path:
+    return path.parent / "checksums" / f"{parse_entry_name(path)}.{suffix}"
 
 
 def _checksum(path: Path) -> bytes:
@@ -174,11 +192,13 @@ def _checksum(path: Path) -> bytes:
         return f"{file.tell()} bytes, CRC-32 {crc:08x}".encode()
 
 
-def _state(path: Path) -> bytes:
+def _verification_stamp(path: Path) -> bytes:
+    """Return a value that changes when the file is touched or the machine reboots."""
     return hash_key(fingerprint_files([path]), psutil.boot_time()).encode()
 
 
 def _lock(name: str) -> FileLock:
+    """Return an entry's lock, and tell the user if another process holds it."""
     lock = FileLock(get_cache_dir() / "locks" / name)
     try:
         with lock.acquire(timeout=0):

@@ -1,4 +1,4 @@
-"""Reading the small files that describe a model, and writing files whole or not at all."""
+"""Reads JSON and safetensors files with clear errors, and writes them atomically."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from moekit.errors import MoekitError
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, which is empty if the file does not exist."""
+    """Read a JSON object. A file that does not exist gives an empty one."""
     if not path.exists():
         return {}
     try:
@@ -23,16 +23,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
-def require_version(found: object, known: int, file: object) -> None:
-    if str(found) not in map(str, range(1, known + 1)):
+def require_version(found: object, latest: int, file: object) -> None:
+    """Refuse a file unless its format version is from 1 to `latest`."""
+    if str(found) not in map(str, range(1, latest + 1)):
         raise MoekitError(
-            f"{file} is in format {found}, and this moekit reads {known}. Upgrade it."
+            f"{file} is in format {found}, and this moekit reads {latest}. Upgrade it."
         )
 
 
 @contextmanager
 def atomic_replace(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which takes the place of `path` once it is safely on disk."""
+    """Yield a temporary path to write, which replaces `path` once it is flushed to disk."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         yield partial
@@ -50,6 +51,7 @@ def write_json(path: Path, fields: Mapping[str, Any]) -> None:
 
 @contextmanager
 def open_safetensors(path: Path, remedy: str = "Download or copy it again.") -> Iterator[Any]:
+    """Open a safetensors file, and report a failure to read it with this remedy."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -62,21 +64,25 @@ def open_safetensors(path: Path, remedy: str = "Download or copy it again.") -> 
 
 
 def read_moekit_metadata(file: Any) -> dict[str, Any]:
-    """What `write_tensors` kept in a safetensors file that is open."""
+    """Return the metadata that `write_safetensors` stored in an open file."""
     return dict(json.loads((file.metadata() or {}).get("moekit", "{}")))
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Any], **own: Any) -> None:
-    """`own` is one entry of the metadata, since several would come in any order."""
+def write_safetensors(path: Path, tensors: Mapping[str, Any], **metadata: Any) -> None:
+    """Write tensors atomically, with any metadata as JSON under the one key `moekit`.
+
+    safetensors would write several keys in an arbitrary order.
+    """
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    cpu_tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    header = {"moekit": json.dumps(metadata)} if metadata else {"format": "pt"}
     with atomic_replace(path) as partial:
         partial.touch()
-        mode = partial.stat().st_mode  # as the umask has it. safetensors' own is private.
+        mode = partial.stat().st_mode  # follows the umask, where safetensors' file is private
         try:
-            save_file(plain, partial, {"moekit": json.dumps(own)} if own else {"format": "pt"})
+            save_file(cpu_tensors, partial, header)
             partial.chmod(mode)
         except SafetensorError as error:
             raise MoekitError(f"Cannot write {path} ({error}). Check the disk.") from error

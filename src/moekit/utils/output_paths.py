@@ -1,8 +1,8 @@
-"""Where the results of long work go: checked before the work, and never lost after it.
+"""Output paths for long jobs, which are checked before the work and written atomically after it.
 
 A result is written in a staging folder on its destination's disk, and then renamed into place.
-The staging folder is locked, so a second writer is refused, and what a killed one left is known
-to be abandoned. Only the folder `unfinished` in it is ever deleted.
+The staging folder is locked, so a second writer is refused, and whatever a killed writer left is
+known to be abandoned. Only its subfolder `unfinished` is ever deleted, never a finished result.
 """
 
 import errno
@@ -15,18 +15,18 @@ from itertools import count
 from pathlib import Path
 
 from moekit.errors import MoekitError
-from moekit.utils import console
+from moekit.utils.console import format_bytes
 
 STAGING_SUFFIX = ".moekit.partial"
 SYSTEM_FILES = {"lost+found", ".DS_Store", ".fseventsd", ".Spotlight-V100", ".Trashes"}
-"""A folder that holds only these is empty, as the root of a newly formatted disk is."""
+"""A folder that holds only these counts as empty, like the root of a newly formatted disk."""
 
 
 def require_output_path(path: Path | None, overwrite: bool) -> None:
-    """Check that a file can be written there, before the work whose result it is to hold."""
+    """Check that a file can be written at `path`, before the work that produces it starts."""
     if path is None:
         return
-    target = _resolved(path)
+    target = _resolve(path)
     with explain_write_errors(path):
         if not target.parent.is_dir():
             raise MoekitError(f"There is no folder {target.parent}. Make it, or write elsewhere.")
@@ -38,27 +38,31 @@ def require_output_path(path: Path | None, overwrite: bool) -> None:
 
 
 def require_disk_space(path: Path, staged: Path, size: int) -> None:
+    """Check that the disk on which `path` is staged has `size` bytes free."""
     if size > (free := shutil.disk_usage(staged.parent).free):
         raise MoekitError(
-            f"{path} needs {console.format_bytes(size)}, and its disk has {console.format_bytes(free)} free. "
+            f"{path} needs {format_bytes(size)}, and its disk has {format_bytes(free)} free. "
             "Make room, or use another --out."
         )
 
 
 @contextmanager
 def explain_write_errors(path: Path) -> Iterator[None]:
-    """Report the system's errors as a failure to write this path."""
+    """Report an `OSError` in this block as a failure to write `path`."""
     try:
         yield
     except OSError as error:
-        cause = error.strerror or "the disk is full"  # NumPy gives only the bytes written
+        cause = error.strerror or "the disk is full"  # NumPy's error has no `strerror`
         raise MoekitError(f"Cannot write {path}: {cause}. Write somewhere else.") from error
 
 
 @contextmanager
 def reserve_output(path: Path, is_folder: bool) -> Iterator[Path]:
-    """As `publishing`, around the work itself. The destination must be vacant from the start."""
-    target = _resolved(path)
+    """Like `stage_output`, for use around the whole job, so that no other job takes the path.
+
+    The destination must be vacant from the start. Missing parent folders are created.
+    """
+    target = _resolve(path)
     with ExitStack() as stack:
         with explain_write_errors(path):
             if not _is_vacant(target, is_folder=is_folder):
@@ -72,18 +76,19 @@ def reserve_output(path: Path, is_folder: bool) -> Iterator[Path]:
 
 @contextmanager
 def stage_output(path: Path, overwrite: bool = False, is_folder: bool = False) -> Iterator[Path]:
-    """Yield a file or a folder to write, which then appears at `path`, whole.
+    """Yield a file or a folder to write, which is moved to `path` once it is complete.
 
-    If something else has taken that place by then, both are kept, and the error says where.
+    If something else has appeared at `path` by then, both are kept, and the error says where.
     """
-    target = _resolved(path)
+    target = _resolve(path)
     # An empty folder is filled, not replaced: it may be a mount point or a working directory.
-    home = target if is_folder and target.is_dir() else target.parent
-    staging = home / f"{target.name}{STAGING_SUFFIX}"
-    staged, finished = staging / "unfinished" / target.name, staging / "finished"
+    parent_dir = target if is_folder and target.is_dir() else target.parent
+    staging = parent_dir / f"{target.name}{STAGING_SUFFIX}"
+    staged = staging / "unfinished" / target.name
+    finished = staging / "finished"
     with ExitStack() as stack:
         with explain_write_errors(path):
-            stack.enter_context(_locked(staging, path))
+            stack.enter_context(_lock_staging(staging, path))
             if finished.exists():
                 raise MoekitError(f"{finished} is an earlier run's result. Move or delete it.")
             shutil.rmtree(staged.parent, ignore_errors=True)
@@ -96,24 +101,24 @@ def stage_output(path: Path, overwrite: bool = False, is_folder: bool = False) -
                     os.fsync(written.fileno())
             staged.rename(finished)
         try:
-            _move(finished, target, overwrite)
+            _move_into_place(finished, target, overwrite)
         except OSError as error:
             with suppress(OSError):
-                finished = finished.rename(find_unused_path(home / target.name, is_folder))
+                finished = finished.rename(find_unused_path(parent_dir / target.name, is_folder))
             raise MoekitError(
                 f"Cannot write {path}: {error.strerror}. The result is kept as {finished}"
             ) from error
 
 
 def find_unused_path(path: Path, is_folder: bool = False) -> Path:
-    """The first of `name.ext`, `name-2.ext` and so on that does not exist."""
+    """Return the first of `name.ext`, `name-2.ext` and so on that does not exist."""
     stem, suffix = (path.name, "") if is_folder else (path.stem, path.suffix)
     names = (path.with_name(f"{stem}-{n}{suffix}") if n > 1 else path for n in count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _resolved(path: Path) -> Path:
-    """A symbolic link is written through, even if what it points to does not exist yet."""
+def _resolve(path: Path) -> Path:
+    """Follow symbolic links, even to a target that does not exist yet."""
     return Path(os.path.realpath(path.expanduser()))
 
 
@@ -125,16 +130,16 @@ def _is_vacant(target: Path, overwrite: bool = False, is_folder: bool = False) -
 
 
 @contextmanager
-def _locked(staging: Path, path: Path) -> Iterator[None]:
-    from filelock import FileLock, Timeout  # which `--help` need not wait for
+def _lock_staging(staging: Path, path: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # imported late, to keep `--help` fast
 
     staging.mkdir(exist_ok=True)
     try:
-        held = FileLock(staging / "lock").acquire(timeout=0)
+        lock = FileLock(staging / "lock").acquire(timeout=0)
     except Timeout:
         raise MoekitError(f"Another process is writing {path}. Use another name.") from None
     try:
-        with held:
+        with lock:
             yield
     finally:
         with suppress(OSError):
@@ -142,16 +147,17 @@ def _locked(staging: Path, path: Path) -> Iterator[None]:
         _remove_if_empty(staging)
 
 
-def _move(finished: Path, target: Path, overwrite: bool) -> None:
+def _move_into_place(finished: Path, target: Path, overwrite: bool) -> None:
     if not _is_vacant(target, overwrite, finished.is_dir()):
         raise FileExistsError(errno.EEXIST, "something else was put there meanwhile")
     if not target.is_dir():
         finished.replace(target)
         return
     with ExitStack() as undo:
-        # A folder that has a config is taken to be whole, so that goes last.
+        # A folder with a config looks like a complete checkpoint, so move the config last.
         for file in sorted(finished.iterdir(), key=lambda file: file.name == "config.json"):
-            undo.callback(file.rename(target / file.name).rename, file)
+            moved = file.rename(target / file.name)
+            undo.callback(moved.rename, file)
         undo.pop_all()
     _remove_if_empty(finished)
 
