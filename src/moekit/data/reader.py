@@ -115,7 +115,7 @@ class DatasetReader:
                     mode: ReadMode = "answer" if has_answer else "bare text"
                     self._check_unused_columns(fields, mode, [conversation])
                     if not has_answer:
-                        self.source.note(
+                        self.source.warn_once(
                             "it has no column of answers, so its text is learned as the answer. "
                             "Map the columns with --columns if it is not"
                         )
@@ -159,12 +159,12 @@ class DatasetReader:
             else:
                 yield record, fields
         for column, rows in held_out_rows.items():
-            self.source.note(
+            self.source.warn_once(
                 f"{rows:,} left out, whose {column} column says test or validation. "
                 f"--ignore-columns {shlex.quote(column)} keeps them"
             )
         if has_columns and self.unseen_columns:
-            self.source.note(
+            self.source.warn_once(
                 f"it has no column {', '.join(sorted(self.unseen_columns))}, which --columns names"
             )
 
@@ -240,7 +240,7 @@ class DatasetReader:
     def _report_unused(self, names: Iterable[str]) -> None:
         if new := [name for name in names if name not in self._reported_unused]:
             self._reported_unused.update(new)
-            self.source.note(f"unused columns: {', '.join(new)}")
+            self.source.warn_once(f"unused columns: {', '.join(new)}")
 
 
 def require_mapped_columns(readers: Sequence[DatasetReader]) -> None:

@@ -43,7 +43,7 @@ class DataSource:
         names = (other for other in others if isinstance(other, str | os.PathLike))
         self._excluded += [Path(name).expanduser().resolve() for name in names]
 
-    def note(self, text: str) -> None:
+    def warn_once(self, text: str) -> None:
         """Warn the user about this source, only once however often it is read."""
         if text not in self._notes:
             self._notes.add(text)
@@ -68,7 +68,7 @@ class DataSource:
         if not (selected := splits.select_usable(named, self.for_training)):
             raise MoekitError("The data is a mapping with no train split. Give its records.")
         if others := [str(name) for name in data if name not in selected]:
-            self.note(f"left out as another split: {', '.join(others)}")
+            self.warn_once(f"left out as another split: {', '.join(others)}")
         return selected
 
     def _read_named(self, name: str) -> Iterator[Record]:
@@ -100,12 +100,12 @@ class DataSource:
         if "[" in name:
             raise MoekitError(f"Cannot take {name} of {path}. Slice by rows, as in train[:100].")
         if self.for_training and not split and _is_named_held_out(path):
-            self.note("it is named like a test or validation split, but is read as asked")
+            self.warn_once("it is named like a test or validation split, but is read as asked")
         if path.is_dir() and not arrow.is_saved_dataset(path):
             folder = DatasetFolder(path, self._score, self.for_training, name if split else None)
             folder.exclude(self._excluded)
             for note in folder.notes:
-                self.note(note)
+                self.warn_once(note)
             records = folder.iter_records()
         elif name == "train":  # the datasets package's name for a single file's only split
             records = read_records(path, self._score)
