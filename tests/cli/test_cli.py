@@ -98,6 +98,28 @@ def test_bench_needs_only_a_config(small, tmp_path):
     assert all(result["tokens_per_second"] > 0 < result["limit"] for result in results)
 
 
+@pytest.mark.parametrize(
+    ("command", "title", "row_name"),
+    [
+        ("eval perplexity text.txt --window 16 --against f32", "same top token", "16"),
+        ("eval ablations text.txt --disabled 1 --experts-per-token 1", "change", "best 1 disabled"),
+        ("eval passkey --lengths 100 --positions 2 --trials 1", "100%", "100"),
+        ("routing text.txt --against f32", "tokens", "random"),
+        ("bench --random --context 100 --repeats 1", "reached", "decode"),
+    ],
+)
+def test_results_are_printed_as_tables(
+    talker, tmp_path, monkeypatch, capsys, command, title, row_name
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("The kettle leaks badly. " * 6)
+    assert not app([*command.split(), "-m", str(talker.folder)], standalone_mode=False)
+    lines = capsys.readouterr().out.splitlines()
+    header = next(line for line in lines if f"  {title}" in line)
+    row = next(line for line in lines if line.startswith(f"{row_name}  "))
+    assert len(row) == len(header)
+
+
 def test_cache(tmp_path):
     (tmp_path / f"model-q8.{'0' * 20}.moekit").write_bytes(bytes(5000))
     assert "5 kB  model-q8" in succeed("cache", MOEKIT_CACHE=str(tmp_path)).stdout
