@@ -232,13 +232,13 @@ def test_repeating_an_option_with_the_same_value_is_accepted():
     ],
 )
 def test_repeats_within_an_option_and_in_the_harness(arguments):
-    with pytest.raises(typer.TyperException, match=r"(--data MMLU|--limit) is params more"):
+    with pytest.raises(typer.TyperException, match=r"(--data MMLU|--limit) is given more"):
         app(arguments.split(), standalone_mode=False)
 
 
 def test_a_repeated_option_gets_one_line():
     line = refuse("generate", "a", "--adapter", "a", "--adapter", "b")
-    assert line.startswith("error: --adapter is params more than once")
+    assert line.startswith("error: --adapter is given more than once")
 
 
 def test_help_and_a_warm_start_import_nothing_heavy(talker, llm):

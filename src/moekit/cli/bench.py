@@ -81,7 +81,7 @@ def bench(
             {
                 "model": model_options.model,
                 "weights": plan.format_label,
-                "device": plan.backend.device,
+                "device": str(plan.backend.device),
                 "threads": plan.backend.num_threads,
                 **roofline._asdict(),
                 "results": results,
