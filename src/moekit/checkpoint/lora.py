@@ -1,11 +1,10 @@
-"""LoRA adapters: where their factors belong in a model, and how they join it."""
+"""LoRA adapters: the matrices that they can target, and attaching or merging their weights."""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from moekit.checkpoint.reader import RowSlice, WeightReader
 from moekit.checkpoint.tensor_layouts import get_transformers_name
 from moekit.config import ModelConfig
+from moekit.model.layers import LoraProvider
 from moekit.model.lora import LoraLayer
 from moekit.model.specs import ParamSpec
 from moekit.model.transformer import Transformer, parameter_specs
@@ -34,93 +34,105 @@ class LoraTarget(NamedTuple):
 
 
 def iter_lora_targets(config: ModelConfig) -> Iterator[LoraTarget]:
+    """Yield every matrix or stack in the layers that can have LoRA weights, in model order."""
     for spec in parameter_specs(config).values():
         if spec.lora_path is None:
             continue
         pattern = get_transformers_name(config.family, spec, stacked=True)
         pattern = pattern.removeprefix("model.").removesuffix(".weight")
         if "{part}" in pattern:
-            yield from (LoraTarget(pattern.format(part=p.name), spec, p.rows) for p in spec.parts)
+            for part in spec.parts:
+                yield LoraTarget(pattern.format(part=part.name), spec, part.rows)
         else:
             yield LoraTarget(pattern, spec, range(spec.shape[-2]))
 
 
 @dataclass(frozen=True)
 class LoraAdapter:
-    lora_weights: dict[LoraTarget, LoraWeights]  # float32 parameters
+    """A set of LoRA weights, as float32 parameters. Each adds `scale * B @ A` to its target."""
+
+    lora_weights: dict[LoraTarget, LoraWeights]
     scale: float
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the scale and of all the LoRA weights."""
         digest = hashlib.sha256(repr(self.scale).encode())
-        for factor in chain(*self.lora_weights.values()):
-            digest.update(factor.detach().cpu().numpy().tobytes())
+        for lora in self.lora_weights.values():
+            for matrix in lora:
+                digest.update(matrix.detach().cpu().numpy().tobytes())
         return digest.hexdigest()[:20]
 
     def with_all_targets(
         self, config: ModelConfig, rank: int, generator: torch.Generator
     ) -> "LoraAdapter":
-        """With factors that change nothing yet for each matrix that has none, routers apart."""
-        factors = {}
+        """Add new LoRA weights of this rank for each target that has none, except the routers.
+
+        Their `B` is zero, so they change nothing until they are trained.
+        """
+        lora_weights = {}
         for target in iter_lora_targets(config):
-            *count, rows, width = target.shape
             if target in self.lora_weights:
-                factors[target] = self.lora_weights[target]
+                lora_weights[target] = self.lora_weights[target]
             elif not target.spec.is_router:
-                a = torch.empty(*count, rank, width).uniform_(-1, 1, generator=generator)
-                factors[target] = make_trainable_lora(
-                    a / width**0.5, torch.zeros(*count, rows, rank)
-                )
-        return LoraAdapter(factors, self.scale)
+                *stack, out_features, in_features = target.shape
+                a = torch.empty(*stack, rank, in_features).uniform_(-1, 1, generator=generator)
+                b = torch.zeros(*stack, out_features, rank)
+                lora_weights[target] = make_trainable_lora(a / in_features**0.5, b)
+        return LoraAdapter(lora_weights, self.scale)
 
     def attach(self, model: Transformer, device: torch.device | None = None) -> None:
-        """As modules, which can be trained. They share their parameters with this adapter."""
-        for spec, module in self._modules.items():
-            _install(model, spec, module.to(device))
+        """Attach trainable `LoraLayer` modules, which share their parameters with this adapter."""
+        for spec, layer in self._lora_layers.items():
+            _install(model, spec, layer.to(device))
 
     def attach_frozen(
         self,
         model: Transformer,
-        pack: Callable[[ParamSpec, LoraWeights], LoraWeights] = lambda _, factors: factors,
+        pack: Callable[[ParamSpec, LoraWeights], LoraWeights] = lambda spec, lora: lora,
     ) -> None:
-        """As constants, in whatever form `pack` gives each site's."""
-        for spec, factors in self._constants.items():
-            _install(model, spec, partial(LoraWeights, *pack(spec, factors)))
+        """Attach the weights as constants for inference. `pack` may shard or lay out each pair."""
+        for spec, lora in self._fused_weights.items():
+            _install(model, spec, partial(LoraWeights, *pack(spec, lora)))
 
     def build_merged_reader(self, read: WeightReader) -> WeightReader:
-        """Reads the same weights with the adapter added, before any rounding."""
-        by_name = {spec.name: lora for spec, lora in self._constants.items()}
+        """Return a reader that merges the adapter into the weights, before any quantisation."""
+        by_name = {spec.name: lora for spec, lora in self._fused_weights.items()}
 
-        def merged(band: RowSlice) -> Tensor:
-            if band.parameter not in by_name:
-                return read(band)
-            a, b = (
-                each[band.matrix] if each.ndim == 3 else each for each in by_name[band.parameter]
-            )
-            return torch.addmm(read(band), b[band.start : band.stop], a)
+        def read_merged(row_slice: RowSlice) -> Tensor:
+            if row_slice.parameter not in by_name:
+                return read(row_slice)
+            a, b = by_name[row_slice.parameter]
+            if a.ndim == 3:
+                a, b = a[row_slice.matrix], b[row_slice.matrix]
+            return torch.addmm(read(row_slice), b[row_slice.start : row_slice.stop], a)
 
-        return merged
-
-    @cached_property
-    def _modules(self) -> dict[ParamSpec, LoraLayer]:
-        parts: dict[ParamSpec, dict[int, LoraWeights]] = defaultdict(dict)
-        for target, factors in self.lora_weights.items():
-            parts[target.spec][target.rows.start] = factors
-        return {spec: LoraLayer(each, spec.shape[-2], self.scale) for spec, each in parts.items()}
+        return read_merged
 
     @cached_property
-    def _constants(self) -> dict[ParamSpec, LoraWeights]:
+    def _lora_layers(self) -> dict[ParamSpec, LoraLayer]:
+        by_first_row: dict[ParamSpec, dict[int, LoraWeights]] = defaultdict(dict)
+        for target, lora in self.lora_weights.items():
+            by_first_row[target.spec][target.rows.start] = lora
         return {
-            spec: LoraWeights(*(factor.detach() for factor in module()))
-            for spec, module in self._modules.items()
+            spec: LoraLayer(parts, spec.shape[-2], self.scale)
+            for spec, parts in by_first_row.items()
+        }
+
+    @cached_property
+    def _fused_weights(self) -> dict[ParamSpec, LoraWeights]:
+        """One detached pair for each parameter, which covers all its parts and has the scale."""
+        return {
+            spec: LoraWeights(*(matrix.detach() for matrix in layer()))
+            for spec, layer in self._lora_layers.items()
         }
 
 
 def make_trainable_lora(a: Tensor, b: Tensor) -> LoraWeights:
-    return LoraWeights(*(nn.Parameter(factor.float().contiguous()) for factor in (a, b)))
+    return LoraWeights(nn.Parameter(a.float().contiguous()), nn.Parameter(b.float().contiguous()))
 
 
-def _install(model: Transformer, spec: ParamSpec, adapter: Callable[[], LoraWeights]) -> None:
+def _install(model: Transformer, spec: ParamSpec, provider: LoraProvider) -> None:
     assert spec.lora_path is not None
     path, _, attribute = spec.lora_path.rpartition(".")
-    setattr(model.get_submodule(path), attribute, adapter)
+    setattr(model.get_submodule(path), attribute, provider)

@@ -1,10 +1,10 @@
-"""An adapter's two files, as PEFT writes them: its `LoraConfig`, and its tensors."""
+"""Opens a PEFT adapter's two files, its `LoraConfig` and its tensors, and interprets the config."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from packaging.version import InvalidVersion, Version
@@ -26,12 +26,17 @@ ADAPTER_FORMAT_VERSION = 1
 PEFT_KEY_PREFIX = "base_model.model."
 
 PEFT_LAYOUT_VERSION = "0.19.1"
-"""The first release of PEFT whose factors of stacked experts are laid out as ours are."""
+"""The first release of PEFT that lays out the LoRA weights of stacked experts as moekit does."""
 
-ADDED_IN = {"ensure_weight_tying": "0.18.0", "use_bdlora": "0.19.0", "velora_config": "0.20.0"}
+FIELD_ADDED_IN = {
+    "ensure_weight_tying": "0.18.0",
+    "use_bdlora": "0.19.0",
+    "velora_config": "0.20.0",
+}
 """Fields that date a config. PEFT writes all that it has, but never updates `peft_version`."""
 
-UNSLOTH_RECORD, UNSLOTH_LAYOUT = "unsloth_fused_expert_lora", "lora_B_layout"
+UNSLOTH_RECORD_KEY = "unsloth_fused_expert_lora"
+UNSLOTH_LAYOUT_KEY = "lora_B_layout"
 
 LORA_VARIANT_PATTERN = re.compile(
     r"use_\w+|\w+_config|lora_bias|layer_replication|alora_invocation_tokens"
@@ -50,180 +55,184 @@ PLAIN_LORA_FIELDS = (
 )
 """The fields among those that are implemented, or that matter only during training."""
 
-LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
-"""The initialisations that do not change the base model's weights, as PiSSA's does."""
+BASE_PRESERVING_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""The initialisations that leave the base model's weights unchanged, unlike PiSSA's."""
 
 
 class PeftFiles:
-    """Modules are named as in transformers, such as `model.layers.0.self_attn.q_proj`."""
+    """An adapter's checked config, and the places of its tensors.
+
+    Modules are named as in transformers, such as `model.layers.0.self_attn.q_proj`.
+    """
 
     def __init__(self, source: CheckpointSource) -> None:
-        self.name, self.short_name = source.name, source.short_name
+        self.name = source.name
+        self.short_name = source.short_name
         self.config_path = source.folder / ADAPTER_CONFIG_NAME
         self.raw_config = read_json(self.config_path)
-        self.config_reader = ConfigReader(self.raw_config, f"{source.name}/{ADAPTER_CONFIG_NAME}")
-        self._refuse_variants()
-        self.weights_path = _weights_of(source)
+        self.config = ConfigReader(self.raw_config, f"{source.name}/{ADAPTER_CONFIG_NAME}")
+        self._check_plain_lora()
+
+        self.weights_path = _get_safetensors_path(source)
         with open_safetensors(self.weights_path) as file:
-            self.metadata = read_moekit_metadata(
-                file
-            )  # which is empty unless moekit wrote the file
+            self.metadata = read_moekit_metadata(file)  # It is empty unless moekit wrote the file.
         require_version(self.metadata.get("format", 1), ADAPTER_FORMAT_VERSION, self.weights_path)
-        stored = read_safetensors_header(self.weights_path)
-        self.tensors = {
-            name.removeprefix(PEFT_KEY_PREFIX): tensor for name, tensor in stored.items()
-        }
+        infos = read_safetensors_header(self.weights_path)
+        self.tensors = {key.removeprefix(PEFT_KEY_PREFIX): info for key, info in infos.items()}
 
     @property
     def scale(self) -> float:
-        """The scale of the factors that no pattern singles out."""
-        return self._scale(
-            self.config_reader.get_required("lora_alpha", float),
-            self.config_reader.get_required("r"),
-        )
+        """The LoRA scale of the modules that no `rank_pattern` or `alpha_pattern` matches."""
+        alpha = self.config.get_required("lora_alpha", float)
+        return self._compute_scale(alpha, self.config.get_required("r"))
 
     def get_module_scale(self, module: str, rank: int) -> float:
-        """The scale of the factors of a module or a parameter, which must have this rank."""
-        if rank != (stated := self._setting("rank_pattern", "r", module)):
+        """Return the LoRA scale of a module or a parameter, which must have this rank."""
+        config_rank = self._get_module_value("rank_pattern", "r", module)
+        if rank != config_rank:
             raise MoekitError(
-                f"{self.name} has factors of rank {rank} for {module}, but its {ADAPTER_CONFIG_NAME} "
-                f"says {stated:g}. Restore the original file."
+                f"{self.name} has LoRA weights of rank {rank} for {module}, but its "
+                f"{ADAPTER_CONFIG_NAME} says {config_rank:g}. Restore the original file."
             )
-        return self._scale(self._setting("alpha_pattern", "lora_alpha", module), rank)
+        alpha = self._get_module_value("alpha_pattern", "lora_alpha", module)
+        return self._compute_scale(alpha, rank)
 
     def targets_parameter(self, parameter: str) -> bool:
-        return matches_module_suffix(
-            parameter, self.config_reader.get("target_parameters", list, [])
-        )
+        return matches_module_suffix(parameter, self.config.get("target_parameters", list, []))
 
     def targets_module(self, module: str) -> bool:
-        """Whether PEFT would put LoRA on this module."""
-        targeted, layers = (
-            self.raw_config.get("target_modules"),
-            self.raw_config.get("layers_to_transform"),
-        )
+        """Return whether PEFT would put LoRA on this module."""
         if self._matches(module, "exclude_modules"):
             return False
-        if targeted in (None, "all-linear"):  # PEFT chooses
+        targets = self.raw_config.get("target_modules")
+        if targets in (None, "all-linear"):  # PEFT chooses the modules itself.
             return True
         # Older releases took an expert's number for its layer's, so experts may be in any layer.
-        if isinstance(targeted, list) and module not in targeted and ".experts." not in module:
-            chosen = [] if layers is None else layers if isinstance(layers, list) else [layers]
-            if chosen and not any(f".layers.{layer}." in module for layer in chosen):
-                return False
+        is_by_suffix = isinstance(targets, list) and module not in targets
+        if is_by_suffix and ".experts." not in module and not self._is_in_target_layer(module):
+            return False
         return self._matches(module, "target_modules")
 
     def has_legacy_expert_layout(self) -> bool:
-        """Whether the release of PEFT that wrote the adapter swapped a stack's `in` and `out`."""
+        """Return whether the PEFT release that wrote the adapter swapped a stack's in and out."""
         if self.metadata:
             return False
-        stated = self.config_reader.get(
+        recorded = self.config.get(
             "peft_version", str, "0"
-        )  # which 0.18 was the first to record
-        releases = [release for field, release in ADDED_IN.items() if field in self.raw_config]
-        earliest = max(map(Version, ["0", *releases]))
+        )  # PEFT 0.18 was the first to record it.
+        releases = [each for field, each in FIELD_ADDED_IN.items() if field in self.raw_config]
+        earliest_possible = max(map(Version, ["0", *releases]))
         with suppress(InvalidVersion):
-            version = Version(stated.partition("@")[0])
+            version = Version(recorded.partition("@")[0])
             if version >= Version(PEFT_LAYOUT_VERSION):
                 return False
-            if earliest <= Version(version.base_version) < Version(PEFT_LAYOUT_VERSION):
+            if earliest_possible <= Version(version.base_version) < Version(PEFT_LAYOUT_VERSION):
                 return True
         raise MoekitError(
-            f"{self.config_reader.file} does not show whether PEFT {PEFT_LAYOUT_VERSION} or later wrote it, "
-            "which decides the layout of the experts' factors. Set its peft_version to the "
-            "release that saved it last."
+            f"{self.config.file} does not show whether PEFT {PEFT_LAYOUT_VERSION} or later wrote "
+            "it, which decides the layout of the experts' LoRA weights. Set its peft_version to "
+            "the release that saved it last."
         )
 
     def check_rank_major_layout(self) -> None:
-        """Unsloth once ordered the columns of a stack's `lora_B` by expert. PEFT's go by rank."""
-        notes = self.config_reader.get("auto_mapping", dict, {}) | self.raw_config
-        record = ConfigReader(notes, self.config_reader.file).get(UNSLOTH_RECORD, dict, {}) | notes
-        is_unsloths = notes.keys() & {"unsloth_fixed", UNSLOTH_RECORD, UNSLOTH_LAYOUT}
-        if is_unsloths and record.get(UNSLOTH_LAYOUT) != "rank_major":
+        """Refuse a stack's `lora_B` whose columns Unsloth ordered by expert, and not by rank."""
+        fields = self.config.get("auto_mapping", dict, {}) | self.raw_config
+        record = ConfigReader(fields, self.config.file).get(UNSLOTH_RECORD_KEY, dict, {}) | fields
+        is_from_unsloth = fields.keys() & {"unsloth_fixed", UNSLOTH_RECORD_KEY, UNSLOTH_LAYOUT_KEY}
+        if is_from_unsloth and record.get(UNSLOTH_LAYOUT_KEY) != "rank_major":
             raise MoekitError(
-                f"{self.name} is from Unsloth, and its {UNSLOTH_LAYOUT} is not rank_major, so its "
-                "experts' factors would be mixed up. Load and save it in Unsloth 2026.9.6 or later."
+                f"{self.name} is from Unsloth, and its {UNSLOTH_LAYOUT_KEY} is not rank_major, so "
+                "its experts' LoRA weights would be mixed up. Load and save it in Unsloth "
+                "2026.9.6 or later."
             )
 
-    def mismatch_error(self, tensors: list[str], base: str) -> MoekitError:
+    def mismatch_error(self, tensor_names: list[str], base_name: str) -> MoekitError:
         return MoekitError(
-            f"{self.name} has {len(tensors)} tensor(s) that do not fit {base} or its own "
-            f"{ADAPTER_CONFIG_NAME}, such as {min(tensors)}. Check the base model."
+            f"{self.name} has {len(tensor_names)} tensor(s) that do not fit {base_name} or its own "
+            f"{ADAPTER_CONFIG_NAME}, such as {min(tensor_names)}. Check the base model."
         )
 
-    def _scale(self, alpha: float, rank: int) -> float:
-        return float(alpha / rank ** (0.5 if self.config_reader.get("use_rslora", bool) else 1))
+    def _check_plain_lora(self) -> None:
+        """Refuse other PEFT methods, and the variants of LoRA that are not implemented."""
+        self.config.get_required("peft_type", str)
+        self.config.check_supported({"peft_type": ("LORA",)})
+        for name, value in self.raw_config.items():
+            if value and LORA_VARIANT_PATTERN.fullmatch(name) and name not in PLAIN_LORA_FIELDS:
+                self.config.raise_unsupported(name)
+        for name in ("r", "lora_alpha"):
+            if not self.config.get_required(name, float) > 0:
+                self.config.raise_unsupported(name)
+        if str(self.raw_config.get("init_lora_weights")).lower() not in BASE_PRESERVING_INITS:
+            self.config.raise_unsupported("init_lora_weights")
+
+    def _compute_scale(self, alpha: float, rank: int) -> float:
+        return float(alpha / rank ** (0.5 if self.config.get("use_rslora", bool) else 1))
+
+    def _is_in_target_layer(self, module: str) -> bool:
+        layers = self.raw_config.get("layers_to_transform")
+        if layers is None or layers == []:
+            return True
+        layers = layers if isinstance(layers, list) else [layers]
+        return any(f".layers.{layer}." in module for layer in layers)
 
     def _matches(self, module: str, field: str) -> bool:
+        """Match a module against a field that holds a regular expression or a list of suffixes."""
         if isinstance(pattern := self.raw_config.get(field), str):
             return self._fullmatch(pattern, module, field)
-        return matches_module_suffix(module, self.config_reader.get(field, list, []))
+        return matches_module_suffix(module, self.config.get(field, list, []))
 
-    def _setting(self, field: str, default: str, module: str) -> float:
-        """The value of the first pattern that matches, or else the value for all modules."""
-        patterns = self.config_reader.get(field, dict, {})
+    def _get_module_value(self, patterns_field: str, default_field: str, module: str) -> float:
+        """Return the value of the first pattern that matches, or else that for all modules."""
+        patterns = self.config.get(patterns_field, dict, {})
         for pattern in patterns:
-            if self._fullmatch(rf"(.*\.)?({pattern})", module, field):
-                return float(
-                    ConfigReader(patterns, self.config_reader.file).get_required(pattern, float)
-                )
-        return float(self.config_reader.get_required(default, float))
+            if self._fullmatch(rf"(.*\.)?({pattern})", module, patterns_field):
+                return float(ConfigReader(patterns, self.config.file).get_required(pattern, float))
+        return float(self.config.get_required(default_field, float))
 
     def _fullmatch(self, pattern: str, module: str, field: str) -> bool:
         try:
             return re.fullmatch(pattern, module) is not None
         except re.error as error:
             raise MoekitError(
-                f"{self.config_reader.file}: {field} is not a regular expression ({error}). Correct it."
+                f"{self.config.file}: {field} is not a regular expression ({error}). Correct it."
             ) from error
-
-    def _refuse_variants(self) -> None:
-        self.config_reader.get_required("peft_type", str)
-        self.config_reader.check_supported({"peft_type": ("LORA",)})
-        for name, value in self.raw_config.items():
-            if value and LORA_VARIANT_PATTERN.fullmatch(name) and name not in PLAIN_LORA_FIELDS:
-                self.config_reader.raise_unsupported(name)
-        for name in ("r", "lora_alpha"):
-            if not self.config_reader.get_required(name, float) > 0:
-                self.config_reader.raise_unsupported(name)
-        if str(self.raw_config.get("init_lora_weights")).lower() not in LEAVE_THE_BASE:
-            self.config_reader.raise_unsupported("init_lora_weights")
 
 
 @lru_cache(maxsize=1)
 def read_peft_files(source: CheckpointSource) -> PeftFiles:
-    """The files are parsed once for the config, the factors and the checkpoint of one load."""
+    """Parse an adapter's files once for the config, the LoRA weights and the checkpoint."""
     return PeftFiles(source)
 
 
-def matches_module_suffix(name: str, endings: Any) -> bool:
+def matches_module_suffix(name: str, suffixes: Iterable[str]) -> bool:
     """PEFT's lists give a module or a parameter by the last parts of its name."""
-    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+    return any(f".{name}".endswith(f".{suffix}") for suffix in suffixes)
 
 
-def _weights_of(source: CheckpointSource) -> Path:
-    """A safetensors file. A pickled adapter is converted once, into the disk cache."""
+def _get_safetensors_path(source: CheckpointSource) -> Path:
+    """Return the adapter's weights. A pickled file is converted once, into the disk cache."""
     file = next(filter(source.has_file, ADAPTER_WEIGHTS_NAMES), None)
     if file is None:
         raise MoekitError(
             f"{source.name} has no {ADAPTER_WEIGHTS_NAMES[0]}. Download or copy it again."
         )
     source.download([file])
-    if (path := source.folder / file).suffix == ".safetensors":
+    path = source.folder / file
+    if path.suffix == ".safetensors":
         return path
     return disk_cache.get_or_create(
         disk_cache.build_entry_name(source.short_name, "adapter", source.folder),
         disk_cache.hash_key(disk_cache.fingerprint_files([path])),
-        make=lambda converted: write_safetensors(converted, _unpickled(path)),
+        make=lambda converted: write_safetensors(converted, _load_pickled_tensors(path)),
         is_valid=disk_cache.is_verified,
     )
 
 
-def _unpickled(path: Path) -> dict[str, torch.Tensor]:
+def _load_pickled_tensors(path: Path) -> dict[str, torch.Tensor]:
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True)
-        return {name: tensor.clone() for name, tensor in tensors.items()}  # some may be tied
-    except Exception as error:  # a damaged pickle may raise anything
+        return {name: tensor.clone() for name, tensor in tensors.items()}  # Some may be tied.
+    except Exception as error:  # A damaged pickle may raise anything.
         raise MoekitError(
             f"{path} is damaged, or holds more than tensors. Use a copy saved as safetensors."
         ) from error

@@ -23,7 +23,7 @@ QuantTypeMap = Mapping[str, str]
 class QuantizationInfo(NamedTuple):
     """Describes a checkpoint that is already quantised."""
 
-    name: str
+    name: str  # This is `q8`, `q4`, or a GGUF file type such as `Q4_K_M`.
     quant_types: QuantTypeMap  # Only the parameters that it stores in four bits are listed.
 
 
@@ -52,6 +52,12 @@ def get_quant_types(
         return (stored or {}).get(spec.name, default)
 
     return {name: get_type(spec) for name, spec in parameter_specs(config).items()}
+
+
+def get_4bit_quant_types(config: ModelConfig, weight_format: str) -> dict[str, str]:
+    """Return the entries of `get_quant_types` for the parameters that are in `q4`."""
+    quant_types = get_quant_types(config, weight_format)
+    return {name: quant_type for name, quant_type in quant_types.items() if quant_type == "q4"}
 
 
 def get_stored_bytes(spec: ParamSpec, quant_type: str) -> int:

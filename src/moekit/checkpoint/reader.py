@@ -1,9 +1,9 @@
-"""Reading a checkpoint's parameters a band of rows at a time, so that none is in memory whole."""
+"""Reads a checkpoint's parameters in slices of rows, so that none has to be in memory whole."""
 
 import hashlib
 import math
 import zlib
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import product
@@ -15,86 +15,66 @@ import torch
 from moekit.checkpoint.source import CheckpointSource
 from moekit.checkpoint.tensor_info import TensorInfo
 from moekit.checkpoint.v1_names import get_v1_parameters
-from moekit.checkpoint.weight_map import NameMapper, TensorSpan
+from moekit.checkpoint.weight_map import TensorSpan, WeightMap
 from moekit.config import ModelConfig
-from moekit.model.specs import Role
-from moekit.model.transformer import parameter_specs
 from moekit.quant import BLOCK_SIZE, Shape
-from moekit.quant.formats import BLOCK_FORMATS, GGML_TO_QUANT_TYPE, QuantizedMatrix
+from moekit.quant.formats import BLOCK_FORMATS, QuantizedMatrix
 from moekit.utils import console, disk_cache, hardware
 
 MAX_SLICE_ELEMENTS = 2**20
 
 
 class RowSlice(NamedTuple):
-    """Rows of one matrix of a parameter. All but a matrix's last band are whole blocks of rows."""
+    """Consecutive rows of one matrix of a parameter. A vector's rows are its elements."""
 
     parameter: str
-    matrix: int
+    matrix: int  # The index in a stack of experts, and otherwise 0.
     start: int
     stop: int
 
 
 WeightReader = Callable[[RowSlice], torch.Tensor]
-
-
-class WeightMap:
-    """Where each parameter lies among some stored tensors, all of which must have a use."""
-
-    def __init__(self, config: ModelConfig, stored: Mapping[str, TensorInfo], model: str) -> None:
-        finder = NameMapper(config, {name: each.shape for name, each in stored.items()}, model)
-        self.tensor_infos = stored
-        self.specs = parameter_specs(config)
-        self.spans = {name: finder.find_spans(spec) for name, spec in self.specs.items()}
-        finder.check_all_used()
-
-    def get_stored_dtypes(self, parameter: str) -> set[str]:
-        return {
-            self.tensor_infos[p.tensor_name].dtype for parts in self.spans[parameter] for p in parts
-        }
-
-    @cached_property
-    def quant_types(self) -> dict[str, str]:
-        """Of those that can stay in four bits: they are multiplied, and of one kind throughout."""
-        quant_types = {}
-        for name, spec in self.specs.items():
-            stored = {GGML_TO_QUANT_TYPE.get(each, "q8") for each in self.get_stored_dtypes(name)}
-            quant_type, *others = stored
-            if (
-                spec.role is not Role.EMBEDDING
-                and BLOCK_FORMATS[quant_type].bits == 4
-                and not others
-            ):
-                quant_types[name] = quant_type
-        return quant_types
+"""Gives a slice of rows in float32. Merging, pruning and upcycling each wrap one in another."""
 
 
 def iter_row_slices(name: str, shape: Shape, num_parts: int = 1) -> Iterator[RowSlice]:
-    """Cut a parameter into slices, none of which crosses from one equal part to the next."""
+    """Cut a parameter into slices, none of which crosses from one equal part to the next.
+
+    In a matrix, every slice but a part's last has a multiple of `BLOCK_SIZE` rows.
+    """
     if len(shape) > 1:
         num_rows = shape[-2]
-        height = max(MAX_SLICE_ELEMENTS // shape[-1] // BLOCK_SIZE, 1) * BLOCK_SIZE
+        slice_rows = max(MAX_SLICE_ELEMENTS // shape[-1] // BLOCK_SIZE, 1) * BLOCK_SIZE
     else:
-        num_rows, height = shape[0], MAX_SLICE_ELEMENTS
+        num_rows = shape[0]
+        slice_rows = MAX_SLICE_ELEMENTS
     part_rows = num_rows // num_parts
     for matrix, part in product(range(math.prod(shape[:-2])), range(num_parts)):
         end = (part + 1) * part_rows
-        for start in range(end - part_rows, end, height):
-            yield RowSlice(name, matrix, start, min(start + height, end))
+        for start in range(end - part_rows, end, slice_rows):
+            yield RowSlice(name, matrix, start, min(start + slice_rows, end))
 
 
 class Checkpoint(WeightMap):
-    """Fetches the weights, and checks every file and tensor before any value is read."""
+    """Reads a model's weights from safetensors or GGUF files.
 
-    unadapted: "Checkpoint | None" = None  # if an adapter's saved weights take the place of some
-    changed_parameters: Container[str] = ()  # the parameters that differ from `unadapted`'s
+    Creating one downloads the files, and checks each file and tensor before any value is read.
+    """
+
+    unadapted: "Checkpoint | None" = None
+    """The base model's checkpoint, if an adapter's saved weights replace some of its own."""
+
+    changed_parameters: Container[str] = ()
+    """The parameters that differ from those of `unadapted`."""
 
     def __init__(self, source: CheckpointSource, config: ModelConfig) -> None:
         source.download(source.weight_files(), announce=True)
         super().__init__(config, source.read_tensor_infos(), source.name)
-        self.name, self.short_name, self.config = source.name, source.short_name, config
-        self.paths = sorted({stored.path for stored in self.tensor_infos.values()})
-        self.shard_columns: dict[str, range] = {}  # where a rank takes only some
+        self.name = source.name
+        self.short_name = source.short_name
+        self.config = config
+        self.paths = sorted({info.path for info in self.tensor_infos.values()})
+        self.shard_columns: dict[str, range] = {}  # This rank's columns of row-parallel weights.
         self.is_bf16 = self.get_stored_dtypes("embedding") == {"BF16"}
 
     @property
@@ -102,48 +82,48 @@ class Checkpoint(WeightMap):
         """The checkpoint without an adapter's saved weights."""
         return self.unadapted or self
 
+    def read(self, row_slice: RowSlice) -> np.ndarray:
+        """Return a slice's values in float32."""
+        pieces = [info.to_float32(rows) for info, rows in self._iter_raw_rows(row_slice)]
+        values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        columns = self.shard_columns.get(row_slice.parameter)
+        return values[:, columns.start : columns.stop] if columns else values
+
+    def read_tensor(self, row_slice: RowSlice) -> torch.Tensor:
+        return torch.from_numpy(self.read(row_slice))
+
+    def read_blocks(self, row_slice: RowSlice, quant_type: str) -> QuantizedMatrix:
+        """Return a slice in `quant_type`. Blocks that are stored in it are not quantised again."""
+        columns = self.shard_columns.get(row_slice.parameter)
+        cuts_blocks = columns and (columns.start % BLOCK_SIZE or columns.stop % BLOCK_SIZE)
+        if cuts_blocks and BLOCK_FORMATS[quant_type].levels:
+            from moekit.quant.rtn import quantize  # This imports Numba, which a warm start avoids.
+
+            return quantize(self.read(row_slice), quant_type)
+        blocks = QuantizedMatrix.concatenate(
+            [info.to_blocks(rows, quant_type) for info, rows in self._iter_raw_rows(row_slice)]
+        )
+        return blocks.slice_columns(columns, self.name) if columns else blocks
+
     def head_equals_embedding(self) -> bool:
-        """Whether every row of the head equals the embedding's."""
+        """Return whether every row of the stored LM head equals the embedding's."""
 
         def compare() -> str:
-            shape = self.tensor_infos[self.spans["head"][0][0].tensor_name].shape
-            pairs = zip(
-                iter_row_slices("head", shape), iter_row_slices("embedding", shape), strict=True
+            shape = self.specs["head"].shape
+            return str(
+                all(
+                    np.array_equal(self.read(rows), self.read(rows._replace(parameter="embedding")))
+                    for rows in iter_row_slices("head", shape)
+                )
             )
-            return str(all(np.array_equal(self.read(h), self.read(e)) for h, e in pairs))
 
-        return self._remembered("tying", compare) == "True"
-
-    def read(self, band: RowSlice) -> np.ndarray:
-        """The band's values, in float32."""
-        pieces = [stored.to_float32(rows) for stored, rows in self._iter_raw_rows(band)]
-        values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        kept = self.shard_columns.get(band.parameter)
-        return values[:, kept.start : kept.stop] if kept else values
-
-    def read_tensor(self, band: RowSlice) -> torch.Tensor:
-        return torch.from_numpy(self.read(band))
-
-    def read_blocks(self, band: RowSlice, kind: str) -> QuantizedMatrix:
-        kept = self.shard_columns.get(band.parameter)
-        if (
-            kept
-            and (kept.start % BLOCK_SIZE or kept.stop % BLOCK_SIZE)
-            and BLOCK_FORMATS[kind].levels
-        ):
-            from moekit.quant.rtn import quantize
-
-            return quantize(self.read(band), kind)
-        whole = QuantizedMatrix.concatenate(
-            [stored.to_blocks(rows, kind) for stored, rows in self._iter_raw_rows(band)]
-        )
-        return whole.slice_columns(kept, self.name) if kept else whole
+        return self._cached_on_disk("tying", compare) == "True"
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of each parameter's first row. Adapters and runs store it: never change it.
+        """A hash of each parameter's first row. Adapters and runs store it, so never change it.
 
-        It is only a sample, and is all that those from before `checksum` can be checked against.
+        It is only a sample, but older adapters and runs have no `checksum` to check against.
         """
         first_rows = (
             self.read(RowSlice(name, 0, rows.start, rows.start + 1)).astype("<f4").tobytes()
@@ -152,68 +132,72 @@ class Checkpoint(WeightMap):
         return hashlib.sha256(b"".join(sorted(first_rows))).hexdigest()[:20]
 
     @cached_property
+    def checksum(self) -> str:
+        """A hash of all the weights, which is the same in every layout.
+
+        Adapters and runs store it, so never change it.
+        """
+        return self._cached_on_disk("checksum", self._compute_checksum)
+
+    @cached_property
     def _hashed_rows(self) -> list[tuple[str, range]]:
+        """The ranges of rows that are hashed separately, each with its parameter's name."""
         return [
             (name, rows)
             for name, spec in self.specs.items()
             for rows in get_v1_parameters(spec).values()
         ]
 
-    @cached_property
-    def checksum(self) -> str:
-        """A hash of all the weights, in any layout. Adapters and runs store it: never change it."""
+    def _compute_checksum(self) -> str:
+        crcs = []
+        with (
+            console.progress_bar("Hashing the weights, once", len(self._hashed_rows)) as advance,
+            ThreadPoolExecutor(hardware.usable_cores()) as pool,
+        ):
+            for crc in pool.map(lambda each: self._compute_crc(*each), self._hashed_rows):
+                crcs.append(crc)
+                advance(1)
+        return hashlib.sha256(b"".join(sorted(crcs))).hexdigest()[:20]
 
-        def of_parameter(hashed: tuple[str, range]) -> bytes:
-            (name, rows), crc = hashed, 0  # CRC-32 is several times faster than SHA-256.
-            shape = self.specs[name].shape
-            for _, matrix, start, stop in iter_row_slices(
-                name, (*shape[:-2], len(rows), shape[-1])
-            ):
-                row_slice = RowSlice(name, matrix, rows.start + start, rows.start + stop)
-                for _, data in self._iter_raw_rows(row_slice):
-                    crc = zlib.crc32(np.ascontiguousarray(data).data, crc)
-            return crc.to_bytes(4)
+    def _compute_crc(self, name: str, rows: range) -> bytes:
+        """CRC-32 is several times faster than SHA-256, and is enough to notice a change."""
+        shape = self.specs[name].shape
+        crc = 0
+        for _, matrix, start, stop in iter_row_slices(name, (*shape[:-2], len(rows), shape[-1])):
+            row_slice = RowSlice(name, matrix, rows.start + start, rows.start + stop)
+            for _, data in self._iter_raw_rows(row_slice):
+                crc = zlib.crc32(np.ascontiguousarray(data).data, crc)
+        return crc.to_bytes(4)
 
-        def of_all() -> str:
-            digests = []
-            with (
-                console.progress_bar(
-                    "Hashing the weights, once", len(self._hashed_rows)
-                ) as advance,
-                ThreadPoolExecutor(hardware.usable_cores()) as pool,
-            ):
-                for digest in pool.map(of_parameter, self._hashed_rows):
-                    digests.append(digest)
-                    advance(1)
-            return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:20]
-
-        return self._remembered("checksum", of_all)
-
-    def _remembered(self, what: str, compute: Callable[[], str]) -> str:
-        """The disk cache keeps what takes a pass over the weights, so a warm start makes none."""
+    def _cached_on_disk(self, label: str, compute: Callable[[], str]) -> str:
+        """Cache a result that takes a pass over the weights, so that a warm start makes none."""
         try:
             return disk_cache.get_or_create(
-                disk_cache.build_entry_name(self.short_name, what, self.paths[0].parent),
+                disk_cache.build_entry_name(self.short_name, label, self.paths[0].parent),
                 disk_cache.hash_key(disk_cache.fingerprint_files(self.paths), [*self.spans]),
                 make=lambda path: path.write_text(compute()),
             ).read_text()
-        except disk_cache.CacheWriteError:  # a model in floats needs no cache otherwise
+        except disk_cache.CacheWriteError:  # A model in a float format otherwise needs no cache.
             return compute()
 
-    def _iter_raw_rows(self, band: RowSlice) -> Iterator[tuple[TensorInfo, np.ndarray]]:
-        first = 0
-        for part in self.spans[band.parameter][band.matrix]:
-            start, stop = max(band.start - first, 0), min(band.stop - first, part.num_rows)
+    def _iter_raw_rows(self, row_slice: RowSlice) -> Iterator[tuple[TensorInfo, np.ndarray]]:
+        """Yield each stored tensor that a slice overlaps, with the bytes of its rows there."""
+        offset = 0
+        for span in self.spans[row_slice.parameter][row_slice.matrix]:
+            start = max(row_slice.start - offset, 0)
+            stop = min(row_slice.stop - offset, span.num_rows)
             if start < stop:
-                yield self.tensor_infos[part.tensor_name], self._rows(part, start, stop)
-            first += part.num_rows
+                yield self.tensor_infos[span.tensor_name], self._read_span(span, start, stop)
+            offset += span.num_rows
 
-    def _rows(self, part: TensorSpan, start: int, stop: int) -> np.ndarray:
-        stored = self.tensor_infos[part.tensor_name]
-        if not (size := part.interleaved_head_dim):
-            return stored.read_rows(part.first_row + start, stop - start)
-        first, last = start // size * size, -(-stop // size) * size
-        pairs = stored.read_rows(part.first_row + first, last - first).reshape(
-            (last - first) // size, size // 2, 2, -1
-        )
-        return pairs.swapaxes(1, 2).reshape(last - first, -1)[start - first : stop - first]
+    def _read_span(self, span: TensorSpan, start: int, stop: int) -> np.ndarray:
+        info = self.tensor_infos[span.tensor_name]
+        head_dim = span.interleaved_head_dim
+        if not head_dim:
+            return info.read_rows(span.first_row + start, stop - start)
+        # RoPE here pairs the two halves of a head, so whole heads are read and de-interleaved.
+        first_row = start // head_dim * head_dim
+        num_heads = math.ceil((stop - first_row) / head_dim)
+        rows = info.read_rows(span.first_row + first_row, num_heads * head_dim)
+        halves = rows.reshape(num_heads, head_dim // 2, 2, -1).swapaxes(1, 2)
+        return halves.reshape(rows.shape)[start - first_row : stop - first_row]

@@ -1,4 +1,4 @@
-"""From a model's name to its files."""
+"""Resolves a model's name, which is a folder, a GGUF file or a hub id, to its files."""
 
 import os
 import re
@@ -12,32 +12,42 @@ from moekit.errors import MoekitError
 from moekit.utils.files import read_json
 
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<tag>[^@]+))?(@(?P<revision>.+))?")
+"""Matches `owner/model[:tag][@revision]`. The tag selects a GGUF file, such as `Q4_K_M`."""
 
 
 def resolve_source(model: NameOrPath, adapter: NameOrPath | None = None) -> CheckpointSource:
-    """A model's files. An adapter, given as either, comes back as its base model's `adapter`."""
-    source, extra = _find(model), None if adapter is None else _find(adapter)
-    if extra and not extra.has_file(ADAPTER_CONFIG_NAME):
-        raise MoekitError(f"{extra.name} has no {ADAPTER_CONFIG_NAME}. Give an adapter's folder.")
-    if source.has_file(ADAPTER_CONFIG_NAME) and source.has_weights and not extra:
+    """Return the source of a base model, with any adapter's source as its `adapter`.
+
+    `model` may itself be an adapter, whose config then names the base model.
+    """
+    source = _find_source(model)
+    adapter_source = None if adapter is None else _find_source(adapter)
+    if adapter_source and not adapter_source.has_file(ADAPTER_CONFIG_NAME):
+        raise MoekitError(
+            f"{adapter_source.name} has no {ADAPTER_CONFIG_NAME}. Give an adapter's folder."
+        )
+    has_adapter_config = source.has_file(ADAPTER_CONFIG_NAME)
+    if has_adapter_config and source.has_weights and not adapter_source:
         raise MoekitError(
             f"{source.name} has both whole weights and an adapter. If that is merged into them "
             f"already, move {ADAPTER_CONFIG_NAME} away. Otherwise add --adapter {source.name}."
         )
-    if source.has_file(ADAPTER_CONFIG_NAME) and not source.has_weights:
-        if extra:
+    if has_adapter_config and not source.has_weights:
+        if adapter_source:
             raise MoekitError(f"{source.name} is an adapter too. Merge it with `moekit convert`.")
-        source, extra = _base_of(source), source
+        adapter_source = source
+        source = _find_base_model(adapter_source)
         source.is_implied_by_adapter = True
-    source.adapter = extra
+    source.adapter = adapter_source
     return source
 
 
-def _base_of(adapter: CheckpointSource) -> CheckpointSource:
-    fields = read_json(adapter.folder / ADAPTER_CONFIG_NAME)
-    name, revision = str(fields.get("base_model_name_or_path") or ""), fields.get("revision")
+def _find_base_model(adapter: CheckpointSource) -> CheckpointSource:
+    adapter_config = read_json(adapter.folder / ADAPTER_CONFIG_NAME)
+    name = str(adapter_config.get("base_model_name_or_path") or "")
+    revision = adapter_config.get("revision")
     try:
-        base = _find(f"{name}@{revision}" if revision and HUB_ID.fullmatch(name) else name)
+        base = _find_source(f"{name}@{revision}" if revision and HUB_ID.fullmatch(name) else name)
         read_config_file(base)
     except MoekitError as error:
         raise MoekitError(
@@ -47,15 +57,19 @@ def _base_of(adapter: CheckpointSource) -> CheckpointSource:
     return base
 
 
-def _find(model: NameOrPath) -> CheckpointSource:
+def _find_source(model: NameOrPath) -> CheckpointSource:
     if not isinstance(model, str | os.PathLike):
         raise MoekitError(f"The model is {model!r}. Give a folder, a GGUF file or a hub id.")
-    name, path, tag = os.fspath(model), Path(os.path.expanduser(model)), None  # noqa: PTH111
+    name = os.fspath(model)
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises for an unknown user)
     if path.is_file():
         return GgufSource(name, CheckpointSource(name, path.parent.resolve()), path.name)
+
+    tag = None
+    hub_id = HUB_ID.fullmatch(name) if isinstance(model, str) else None
     if name and path.is_dir():
         source = CheckpointSource(name, path.resolve())
-    elif isinstance(model, str) and (hub_id := HUB_ID.fullmatch(name)) and not _is_file(hub_id):
+    elif hub_id and not _is_mistyped_gguf_path(hub_id["repo"]):
         tag = hub_id["tag"]
         source = HubSource(name, hub_id["repo"], hub_id["revision"], needs_listing=bool(tag))
     else:
@@ -67,6 +81,6 @@ def _find(model: NameOrPath) -> CheckpointSource:
     return source
 
 
-def _is_file(hub_id: re.Match[str]) -> bool:
-    """As in `models/mistyped.gguf`."""
-    return hub_id["repo"].endswith(".gguf") and Path(hub_id["repo"]).parent.is_dir()
+def _is_mistyped_gguf_path(repo: str) -> bool:
+    """A path such as `models/mistyped.gguf` has the form of a hub id too."""
+    return repo.endswith(".gguf") and Path(repo).parent.is_dir()

@@ -1,4 +1,4 @@
-"""A checkpoint's files."""
+"""Finds the files of a checkpoint in a folder: its safetensors shards and its tokenizer."""
 
 import os
 from pathlib import Path
@@ -15,33 +15,41 @@ from moekit.utils.files import read_json
 
 ADAPTER_CONFIG_NAME = "adapter_config.json"
 ADAPTER_WEIGHTS_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
-STEMS = ("model", "consolidated")
+
+WEIGHTS_STEMS = ("model", "consolidated")
+"""The stems of the safetensors files in transformers' layout and in Mistral's, by preference."""
+
 NameOrPath = str | os.PathLike[str]
 
 
 class CheckpointSource:
-    """A folder that holds every file already."""
+    """A local folder that holds a model or an adapter. Subclasses cover the hub and GGUF.
+
+    `name` is what the user typed, and appears in messages.
+    """
 
     adapter: "CheckpointSource | None" = None
-    is_implied_by_adapter = False  # the user named only the adapter
+    is_implied_by_adapter = False  # The user named only the adapter, which names this model.
 
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder
+        self.name = name
+        self.folder = folder
 
     @property
     def short_name(self) -> str:
-        """A short name that does not depend on how the user spelled the model's."""
+        """A short name that does not depend on how the user spelled the path or the hub id."""
         in_hub_cache = self.folder.parent.name == "snapshots"
-        return (self.folder.parents[1] if in_hub_cache else self.folder).name.split("--")[-1]
+        folder = self.folder.parents[1] if in_hub_cache else self.folder
+        return folder.name.split("--")[-1]
 
     @property
     def name_and_revision(self) -> tuple[str, str | None]:
-        """A name and a revision that find it from anywhere."""
+        """A name and a revision that find this checkpoint from any working directory."""
         return str(self.folder), None
 
     @property
     def is_mistral_format(self) -> bool:
-        """Mistral's own layout has no template, and means Mistral's format."""
+        """Whether this is Mistral's own layout, which implies Mistral's chat template."""
         return self.has_file("params.json") and not self.has_file("config.json")
 
     @property
@@ -51,7 +59,8 @@ class CheckpointSource:
     @property
     def has_weights(self) -> bool:
         return any(
-            self.has_file(f"{s}.safetensors{end}") for s in STEMS for end in ("", ".index.json")
+            self.has_file(f"{stem}.safetensors") or self.has_file(f"{stem}.safetensors.index.json")
+            for stem in WEIGHTS_STEMS
         )
 
     @property
@@ -59,52 +68,54 @@ class CheckpointSource:
         """Whether there are weights, and all of them are on the disk."""
         return self.has_weights
 
-    def load_tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.from_files(self.get_tokenizer_files())
-
-    def get_tokenizer_files(self) -> dict[str, Path]:
-        """The tokenizer's files by name. An adapter may bring all of them, or only some."""
-        self.download(TOKENIZER_FILES)
-        files = find_tokenizer_files(self.folder)
-        return (
-            overlay_tokenizer_files(files, self.adapter.get_tokenizer_files())
-            if self.adapter
-            else files
-        )
-
     def has_file(self, file: str) -> bool:
         return (self.folder / file).exists()
 
     def list_files(self) -> list[str]:
         return sorted(path.name for path in self.folder.iterdir())
 
+    def download(self, files: list[str], announce: bool = False) -> None:
+        """Make sure that the files matching these patterns are in `folder`.
+
+        With `announce`, a download shows its progress. A local folder has nothing to download.
+        """
+
+    def load_tokenizer(self) -> Tokenizer | None:
+        return Tokenizer.from_files(self.get_tokenizer_files())
+
+    def get_tokenizer_files(self) -> dict[str, Path]:
+        """Return the tokenizer's files by name. An adapter may replace all of them, or some."""
+        self.download(TOKENIZER_FILES)
+        files = find_tokenizer_files(self.folder)
+        if self.adapter:
+            return overlay_tokenizer_files(files, self.adapter.get_tokenizer_files())
+        return files
+
     def read_tensor_infos(self) -> dict[str, TensorInfo]:
-        tensors: dict[str, TensorInfo] = {}
+        """Locate every stored tensor, from the headers of the weight files."""
+        infos: dict[str, TensorInfo] = {}
         for file in self.weight_files():
             shard = read_safetensors_header(self.folder / file)
-            if repeated := shard.keys() & tensors.keys():
+            if repeated := shard.keys() & infos.keys():
                 raise MoekitError(
                     f"{self.name} has {min(repeated)} in two shards. Download or copy it again."
                 )
-            tensors |= shard
-        return tensors
-
-    def download(self, files: list[str], announce: bool = False) -> None:
-        """See that the files which match are in `folder`."""
+            infos |= shard
+        return infos
 
     def weight_files(self) -> list[str]:
-        """One layout's safetensors files, even where a repository has two."""
-        for stem in STEMS:
+        """Return the safetensors files of one layout, even where a repository has both."""
+        for stem in WEIGHTS_STEMS:
             if self.has_file(f"{stem}.safetensors"):
                 return [f"{stem}.safetensors"]
             if index := read_json(self.folder / f"{stem}.safetensors.index.json"):
-                return self._shards(index.get("weight_map"))
+                return self._list_shards(index.get("weight_map"))
         raise MoekitError(
             f"{self.name} has no model.safetensors, consolidated.safetensors or index of shards. "
             "Use a copy saved as safetensors or GGUF: pickled weights are not read."
         )
 
-    def _shards(self, weight_map: object) -> list[str]:
+    def _list_shards(self, weight_map: object) -> list[str]:
         if not isinstance(weight_map, dict) or not weight_map:
             raise MoekitError(f"The index of {self.name} has no weight_map. Download it again.")
         shards = sorted(set(map(str, weight_map.values())))

@@ -14,6 +14,8 @@ from moekit.model.specs import ParamSpec, Role
 
 @dataclass(frozen=True)
 class TensorLayout:
+    """One way to name the tensors. A checkpoint may mix several, as each table can be partial."""
+
     names: Mapping[str, str]
     part_names: Mapping[str, str] = field(default_factory=dict)  # These differ from `Part.name`.
 
@@ -113,8 +115,15 @@ LAYOUTS = (TRANSFORMERS, TRANSFORMERS_STACKED, MISTRAL, *GGUF_LAYOUTS)
 def get_transformers_name(model_type: str, spec: ParamSpec, stacked: bool) -> str:
     """Return the pattern of a parameter's full name in transformers, in the standard spelling."""
     names = {**TRANSFORMERS.names, **get_tensor_names(model_type)}
-    names |= TRANSFORMERS_STACKED.names if stacked else {}
-    return f"{'' if spec.role is Role.LM_HEAD else 'model.'}{spec.layer_prefix}{names[spec.key]}"
+    if stacked:
+        names |= TRANSFORMERS_STACKED.names
+    name = spec.layer_prefix + names[spec.key]
+    return name if spec.role is Role.LM_HEAD else f"model.{name}"
+
+
+def get_gguf_name(spec: ParamSpec) -> str:
+    """Return the pattern of a parameter's full name in GGUF, or its own name if GGUF has none."""
+    return spec.layer_prefix.replace("layers", "blk") + GGUF.names.get(spec.key, spec.key)
 
 
 def interleaves_rope(model_type: str, layout: TensorLayout) -> bool:

@@ -1,15 +1,25 @@
-"""Finds each of the model's parameters among a checkpoint's tensors."""
+"""The weight map, which says where each parameter lies among a checkpoint's stored tensors."""
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from moekit.checkpoint.families import get_tensor_names, standardize_name
-from moekit.checkpoint.tensor_layouts import GGUF, LAYOUTS, TensorLayout, interleaves_rope
+from moekit.checkpoint.tensor_info import TensorInfo
+from moekit.checkpoint.tensor_layouts import (
+    GGUF,
+    LAYOUTS,
+    TensorLayout,
+    get_gguf_name,
+    interleaves_rope,
+)
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
 from moekit.model.specs import ParamSpec, Part, Role
+from moekit.model.transformer import parameter_specs
 from moekit.quant import Shape
+from moekit.quant.formats import BLOCK_FORMATS, GGML_TO_QUANT_TYPE
 
 REDUNDANT_TENSORS = re.compile(
     r".*rotary_emb\.inv_freq|rope_freqs\.weight|lm_head\.weight|output\.weight"
@@ -33,14 +43,55 @@ class Candidate(NamedTuple):
     shape: Shape
 
 
+class WeightMap:
+    """Maps every parameter to spans of stored tensors, and checks that no tensor is left over.
+
+    `spans[name][matrix][part]` holds the rows of one part of one matrix of a parameter.
+    """
+
+    def __init__(
+        self, config: ModelConfig, tensor_infos: Mapping[str, TensorInfo], model_name: str
+    ) -> None:
+        shapes = {name: info.shape for name, info in tensor_infos.items()}
+        mapper = NameMapper(config, shapes, model_name)
+        self.tensor_infos = tensor_infos
+        self.specs = parameter_specs(config)
+        self.spans = {name: mapper.find_spans(spec) for name, spec in self.specs.items()}
+        mapper.check_all_used()
+
+    def get_stored_dtypes(self, parameter: str) -> set[str]:
+        return {
+            self.tensor_infos[span.tensor_name].dtype
+            for spans in self.spans[parameter]
+            for span in spans
+        }
+
+    @cached_property
+    def quant_types(self) -> dict[str, str]:
+        """The `quant_type` of each parameter that can stay in the four bits that it is stored in.
+
+        All of such a parameter's tensors have the same type, and it is not the embedding.
+        """
+        quant_types = {}
+        for name, spec in self.specs.items():
+            dtypes = self.get_stored_dtypes(name)
+            quant_type, *others = {GGML_TO_QUANT_TYPE.get(dtype, "q8") for dtype in dtypes}
+            is_4bit = not others and BLOCK_FORMATS[quant_type].bits == 4
+            if is_4bit and spec.role is not Role.EMBEDDING:
+                quant_types[name] = quant_type
+        return quant_types
+
+
 class NameMapper:
     """Matches parameters to tensors, and checks that each tensor has the right shape and a use."""
 
     def __init__(self, config: ModelConfig, shapes: Mapping[str, Shape], model_name: str) -> None:
-        self._config, self._shapes, self._model_name = config, shapes, model_name
+        self._config = config
+        self._shapes = shapes
+        self._model_name = model_name
         layouts = TensorLayout(get_tensor_names(config.family)), *LAYOUTS
         self._layouts = [(each, interleaves_rope(config.family, each)) for each in layouts]
-        self._stored_names: dict[str, str] = {}
+        self._stored_names: dict[str, str] = {}  # Its keys are spelled as in the layouts' tables.
         for stored in shapes:
             name = re.sub(r"^blk", "layers", stored.removeprefix("model."))
             self._stored_names |= {name: stored, standardize_name(config.family, name): stored}
@@ -75,6 +126,7 @@ class NameMapper:
         return self._handle_missing(spec, matrix, part)
 
     def _iter_candidates(self, spec: ParamSpec, matrix: int, part: Part) -> Iterator[Candidate]:
+        """Yield the place of these rows in each layout that has a name for the parameter."""
         keys = [spec.key]
         if spec.role is Role.EMBEDDING and self._config.tie_word_embeddings:
             keys.append("head")  # A tied pair may be stored under either name.
@@ -89,16 +141,17 @@ class NameMapper:
                 first_row = part.rows.start if is_fused else 0
                 shape = (num_rows, *spec.shape[spec.row_axis + 1 :])
                 if spec.is_routed_expert and "{expert}" not in pattern:
-                    first_row, shape = first_row + matrix * num_rows, (spec.shape[0], *shape)
+                    first_row += matrix * num_rows
+                    shape = (spec.shape[0], *shape)
                 head_dim = part.rope_head_dim if is_interleaved else 0
                 yield Candidate(TensorSpan(name, first_row, len(part.rows), head_dim), shape)
 
     def _handle_missing(self, spec: ParamSpec, matrix: int, part: Part) -> TensorSpan:
+        """Raise an error that names the missing tensor as this checkpoint would."""
         names = [span.tensor_name for span, _ in self._iter_candidates(spec, matrix, part)]
         expected = self._spell_like_siblings(names) or names[0]
         if GGUF.names["embedding"] in self._shapes and expected == names[0]:
-            pattern = GGUF.names.get(spec.key, spec.key)
-            expected = spec.layer_prefix.replace("layers", "blk") + pattern.format(part=part.name)
+            expected = get_gguf_name(spec).format(part=part.name)
         raise MoekitError(
             f"{self._model_name} lacks the tensor {expected}. "
             "Check that the config belongs to the weights, or download them again."

@@ -1,1 +1,1 @@
-"""One checkpoint from another: quantised, merged, in another layout, or with other experts."""
+"""Converts a checkpoint: quantising, merging LoRA, upcycling, pruning, or changing its format."""

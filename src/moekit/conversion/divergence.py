@@ -1,4 +1,4 @@
-"""How far a conversion moves a model's output."""
+"""Measures how far a conversion moves a model's predictions, as a KL divergence."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from moekit.checkpoint.reader import Checkpoint
 from moekit.checkpoint.resolve import resolve_source
 from moekit.config import ModelConfig
 
-SAMPLE = (
+SAMPLE_TEXT = (
     "Question: Why does the tide come in twice a day?\nAnswer: The Moon pulls on the near side of "
     "the Earth more than on the far side, so the sea bulges at both. As the Earth turns, a coast "
     "passes through each bulge, about 12 hours and 25 minutes apart."
@@ -22,30 +22,42 @@ SAMPLE = (
 
 @torch.no_grad()
 def measure_kl_divergence(
-    checkpoint: Checkpoint, config: ModelConfig, adapter: LoraAdapter | None, written: Path
+    checkpoint: Checkpoint, config: ModelConfig, adapter: LoraAdapter | None, converted_path: Path
 ) -> dict[str, float]:
-    """Mean KL divergences from the adapted model, in float32: the result's, and the base's."""
-    result, ops = resolve_source(written), CpuTrainingOps(torch.float32)
-    sample = (
-        tokenizer.encode_prompt(SAMPLE) if (tokenizer := result.load_tokenizer()) else range(64)
-    )
-    ids = torch.tensor(sample[: config.max_position_embeddings]) % config.vocab_size
+    """Return mean KL divergences from the original model with its adapter, run in float32.
+
+    `conversion_kl` is that of the converted model. With an adapter, `adapter_kl` is that of the
+    base model, which shows how much the adapter changes.
+    """
+    source = resolve_source(converted_path)
+    tokenizer = source.load_tokenizer()
+    sample = tokenizer.encode_prompt(SAMPLE_TEXT) if tokenizer else range(64)
+    input_ids = torch.tensor(sample[: config.max_position_embeddings]) % config.vocab_size
+    ops = CpuTrainingOps(torch.float32)
+
     model = load_frozen_model(checkpoint, config, "disk", ops)
-    meant = base = model(ids, ops)
+    original_logits = base_logits = model(input_ids, ops)
     if adapter:
         adapter.attach_frozen(model)
-        meant = model(ids, ops)
+        original_logits = model(input_ids, ops)
     del model
-    if unadapted := checkpoint.unadapted:  # which may lack the adapter's new tokens
-        known = ids % unadapted.config.vocab_size
-        base = load_frozen_model(unadapted, unadapted.config, "disk", ops)(known, ops)
-    config = read_config(result)
-    converted = load_frozen_model(Checkpoint(result, config), config, "disk", ops)(ids, ops)
-    of_adapter = {"adapter_kl": _divergence(meant, base)} if adapter else {}
-    return of_adapter | {"conversion_kl": _divergence(meant, converted)}
+
+    def compute_logits(other: Checkpoint, ids: Tensor) -> Tensor:
+        logits: Tensor = load_frozen_model(other, other.config, "disk", ops)(ids, ops)
+        return logits
+
+    if base := checkpoint.unadapted:  # It may lack the adapter's new tokens.
+        base_logits = compute_logits(base, input_ids % base.config.vocab_size)
+    converted_logits = compute_logits(Checkpoint(source, read_config(source)), input_ids)
+
+    divergences = {"adapter_kl": _kl_divergence(original_logits, base_logits)} if adapter else {}
+    divergences["conversion_kl"] = _kl_divergence(original_logits, converted_logits)
+    return divergences
 
 
-def _divergence(logits: Tensor, others: Tensor) -> float:
-    shared = min(logits.shape[-1], others.shape[-1])
-    p, q = (each[..., :shared].double().log_softmax(-1) for each in (logits, others))
-    return float((p.exp() * (p - q)).sum(-1).mean())
+def _kl_divergence(p_logits: Tensor, q_logits: Tensor) -> float:
+    """Return the mean of KL(p ‖ q) over the positions, on the tokens that both models have."""
+    vocab_size = min(p_logits.shape[-1], q_logits.shape[-1])
+    log_p = p_logits[..., :vocab_size].double().log_softmax(-1)
+    log_q = q_logits[..., :vocab_size].double().log_softmax(-1)
+    return float((log_p.exp() * (log_p - log_q)).sum(-1).mean())

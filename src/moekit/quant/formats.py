@@ -48,77 +48,103 @@ GGML_TO_QUANT_TYPE = {
 WRITABLE_FORMATS = {each.ggml_type: each for each in BLOCK_FORMATS.values() if each.levels}
 """The formats that moekit's own quantised checkpoints may hold, by GGUF type."""
 
+Q4_K_SUPER_BLOCK_BYTES = 144
+
 
 class QuantizedMatrix(NamedTuple):
     """A matrix in one of `BLOCK_FORMATS`, with one code in each byte."""
 
     quant_type: str
-    codes: np.ndarray  # uint8 [rows, blocks, BLOCK]
+    codes: np.ndarray  # uint8 [rows, blocks, BLOCK_SIZE]
     scales: np.ndarray  # float16 [rows, blocks, 1 or 2]: the scale, and any minimum
 
     @classmethod
-    def concatenate(cls, parts: Sequence["QuantizedMatrix"]) -> "QuantizedMatrix":
-        if len(parts) == 1:
-            return parts[0]
-        codes, factors = (np.concatenate([part[field] for part in parts]) for field in (1, 2))
-        return cls(parts[0].quant_type, codes, factors)
+    def concatenate(cls, matrices: Sequence["QuantizedMatrix"]) -> "QuantizedMatrix":
+        """Join the rows of matrices that have the same type."""
+        if len(matrices) == 1:
+            return matrices[0]
+        codes = np.concatenate([matrix.codes for matrix in matrices])
+        scales = np.concatenate([matrix.scales for matrix in matrices])
+        return cls(matrices[0].quant_type, codes, scales)
 
     @classmethod
     def from_bytes(cls, rows: np.ndarray, ggml_type: str) -> "QuantizedMatrix":
+        """Unpack `[rows, bytes]` of one of the GGUF types in `GGML_TO_QUANT_TYPE`."""
         if ggml_type == "Q4_K":
-            return _from_super_blocks(rows.reshape(len(rows), -1, 144))
-        kind = GGML_TO_QUANT_TYPE[ggml_type]
-        block_format = BLOCK_FORMATS[kind]
-        header = 2 * block_format.num_params
+            return _from_q4_k(rows.reshape(len(rows), -1, Q4_K_SUPER_BLOCK_BYTES))
+        quant_type = GGML_TO_QUANT_TYPE[ggml_type]
+        block_format = BLOCK_FORMATS[quant_type]
         blocks = rows.reshape(len(rows), -1, block_format.block_bytes)
-        factors, codes = blocks[..., :header].view(np.float16), blocks[..., header:]
-        return cls(kind, codes ^ 128 if block_format.bits == 8 else _nibbles(codes), factors)
+        header_bytes = 2 * block_format.num_params
+        scales = blocks[..., :header_bytes].view(np.float16)
+        packed = blocks[..., header_bytes:]
+        # Q8_0 stores signed bytes, and flipping the top bit adds the zero point to them.
+        codes = packed ^ 128 if block_format.bits == 8 else _unpack_nibbles(packed)
+        return cls(quant_type, codes, scales)
 
-    def check_finite(self, model: str, parameter: str) -> "QuantizedMatrix":
+    def to_bytes(self) -> np.ndarray:
+        """Pack the matrix as its GGUF type does, into `[rows, blocks, bytes]`."""
+        if BLOCK_FORMATS[self.quant_type].bits == 8:
+            packed = self.codes ^ 128
+        else:
+            low, high = np.split(self.codes, 2, -1)
+            packed = low | high << 4
+        return np.concatenate([self.scales.view(np.uint8), packed], -1)
+
+    def dequantize(self) -> np.ndarray:
+        """Return the float32 values, including the padding in each row's last block."""
+        block_format = BLOCK_FORMATS[self.quant_type]
+        params = self.scales.astype(np.float32)
+        scales = params[..., :1]
+        mins = params[..., 1:] if block_format.has_min else scales * -block_format.zero_point
+        values: np.ndarray = self.codes * scales + mins
+        return values.reshape(len(values), -1)
+
+    def check_finite(self, model_name: str, parameter: str) -> "QuantizedMatrix":
+        """Return this matrix, unless a scale shows that its weights were NaN or too large."""
         if not np.isfinite(self.scales).all():
             raise MoekitError(
-                f"{model}: {parameter} holds NaN or huge values. "
+                f"{model_name}: {parameter} holds NaN or huge values. "
                 "The checkpoint is damaged; use another copy."
             )
         return self
 
-    def slice_columns(self, columns: range, model: str) -> "QuantizedMatrix":
+    def slice_columns(self, columns: range, model_name: str) -> "QuantizedMatrix":
+        """Return a tensor-parallel shard of the columns, which must be whole blocks."""
         if columns.start % BLOCK_SIZE or columns.stop % BLOCK_SIZE:
-            raise MoekitError(f"The blocks of {model} cannot be cut so finely. Use fewer ranks.")
-        own = slice(columns.start // BLOCK_SIZE, columns.stop // BLOCK_SIZE)
-        return QuantizedMatrix(
-            self.quant_type, *(np.ascontiguousarray(each[:, own]) for each in self[1:])
-        )
-
-    def to_bytes(self) -> np.ndarray:
-        """`[rows, blocks, bytes]`"""
-        first, second = np.split(self.codes, 2, -1)
-        is_bytewise = BLOCK_FORMATS[self.quant_type].bits == 8
-        codes = self.codes ^ 128 if is_bytewise else first | second << 4
-        return np.concatenate([self.scales.view(np.uint8), codes], -1)
-
-    def dequantize(self) -> np.ndarray:
-        """Float32, with the padding of the last block."""
-        scales, *minimum = np.split(self.scales.astype(np.float32), self.scales.shape[-1], -1)
-        start = minimum[0] if minimum else scales * -BLOCK_FORMATS[self.quant_type].zero_point
-        values: np.ndarray = self.codes * scales + start
-        return values.reshape(len(values), -1)
+            raise MoekitError(
+                f"The blocks of {model_name} cannot be cut so finely. Use fewer ranks."
+            )
+        blocks = slice(columns.start // BLOCK_SIZE, columns.stop // BLOCK_SIZE)
+        codes = np.ascontiguousarray(self.codes[:, blocks])
+        scales = np.ascontiguousarray(self.scales[:, blocks])
+        return QuantizedMatrix(self.quant_type, codes, scales)
 
 
-def _nibbles(pairs: np.ndarray) -> np.ndarray:
-    """The low halves of some bytes come first, and then their high halves."""
-    return np.concatenate([pairs & 15, pairs >> 4], -1)
+def _unpack_nibbles(packed: np.ndarray) -> np.ndarray:
+    """Return the low nibbles of the bytes on the last axis, followed by their high nibbles."""
+    return np.concatenate([packed & 15, packed >> 4], -1)
 
 
-def _from_super_blocks(raw: np.ndarray) -> QuantizedMatrix:
-    """Eight blocks have their scales and minima as 6-bit multiples of two float16 numbers."""
-    units = raw[..., :4].view(np.float16).astype(np.float32) * np.array([1, -1], np.float32)
+def _from_q4_k(super_blocks: np.ndarray) -> QuantizedMatrix:
+    """Convert Q4_K to `q4_1`, with the same codes.
+
+    A super-block has eight blocks, whose scales and minima are 6-bit multiples of two float16s.
+    """
+    num_rows, num_super_blocks, _ = super_blocks.shape
+    signs = np.array([1, -1], np.float32)  # Q4_K subtracts its minima.
+    units = super_blocks[..., :4].view(np.float16).astype(np.float32) * signs
+
     # The first four blocks' multiples fill the low six bits of eight bytes. The others' are the
-    # nibbles of four more bytes, below the two bits that were left in those eight.
-    early, late = raw[..., 4:12], _nibbles(raw[..., 12:16])
-    halves = [each.reshape(*raw.shape[:2], 2, 4) for each in (early & 63, late | early >> 6 << 4)]
-    factors = (np.concatenate(halves, -1) * units[..., None]).mT.astype(np.float16, order="C")
-    codes = _nibbles(raw[..., 16:].reshape(len(raw), -1, BLOCK_SIZE))
+    # nibbles of four more bytes, below the two bits that were left over in those eight.
+    eight_bytes = super_blocks[..., 4:12]
+    first_four = eight_bytes & 63
+    last_four = _unpack_nibbles(super_blocks[..., 12:16]) | eight_bytes >> 6 << 4
+    shape = num_rows, num_super_blocks, 2, 4
+    multiples = np.concatenate([first_four.reshape(shape), last_four.reshape(shape)], -1)
+    scales = (multiples * units[..., None]).mT.astype(np.float16, order="C")
+
+    codes = _unpack_nibbles(super_blocks[..., 16:].reshape(num_rows, -1, BLOCK_SIZE))
     return QuantizedMatrix(
-        "q4_1", codes.reshape(len(raw), -1, BLOCK_SIZE), factors.reshape(len(raw), -1, 2)
+        "q4_1", codes.reshape(num_rows, -1, BLOCK_SIZE), scales.reshape(num_rows, -1, 2)
     )

@@ -22,7 +22,8 @@ def get_family(model_type: str) -> Family:
 
 def get_tensor_names(model_type: str) -> dict[str, str]:
     """Return the tensor names that this family adds to the standard ones."""
-    return {k: v for family in _spelled_like(model_type) for k, v in family.tensor_names.items()}
+    families = _spelled_like(model_type)
+    return {key: name for family in families for key, name in family.tensor_names.items()}
 
 
 def standardize_name(model_type: str, name: str) -> str:

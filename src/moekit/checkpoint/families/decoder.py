@@ -61,19 +61,23 @@ def _parse_rope(reader: ConfigReader, theta: float) -> JsonDict:
     values = {name: value for name, value in nested.items() if value is not None}
     rope = ConfigReader({"rope_type": values.get("type")} | values, f"{reader.file} ({field})")
     rope.check_supported(SUPPORTED_VALUES)
-    kind = rope.get("rope_type", str, "default")
-    for name in values.keys() - {"type", "rope_theta", *SUPPORTED_VALUES, *ROPE_FIELDS[kind]}:
+    rope_type = rope.get("rope_type", str, "default")
+    for name in values.keys() - {"type", "rope_theta", *SUPPORTED_VALUES, *ROPE_FIELDS[rope_type]}:
         rope.raise_unsupported(name)
-    for name in ROPE_FIELDS[kind]:
+    for name in ROPE_FIELDS[rope_type]:
         if not rope.get_required(name, float) > 0:
             rope.raise_unsupported(name)
     scaling = None
-    if kind == "linear":
+    if rope_type == "linear":
         scaling = RopeScaling(values["factor"])
-    elif kind == "llama3":
-        factor, trained, high, low = (values[name] for name in ROPE_FIELDS[kind])
-        trained = reader.get("original_max_position_embeddings", float, trained)
-        scaling = RopeScaling(factor, trained / high, trained / low)
+    elif rope_type == "llama3":
+        key = "original_max_position_embeddings"
+        original_length = reader.get(key, float, values[key])
+        scaling = RopeScaling(
+            values["factor"],
+            short_wavelength=original_length / values["high_freq_factor"],
+            long_wavelength=original_length / values["low_freq_factor"],
+        )
     theta = rope.get("rope_theta", float, reader.get("rope_theta", float, theta))
     if reader.get("rope_parameters", dict, {}).get("rope_theta") not in (None, theta):
         raise MoekitError(
@@ -95,7 +99,10 @@ def parse_sliding_window(reader: ConfigReader, default: int | None = None) -> Js
 def parse_experts(
     reader: ConfigReader, size_key: str, norm_topk_prob: bool | None = None
 ) -> JsonDict:
-    """`size_key` holds an expert's intermediate size. A family may fix `norm_topk_prob`."""
+    """Read the routed experts, whose intermediate size is under `size_key`.
+
+    A family that always renormalises its gates, or never does, passes `norm_topk_prob`.
+    """
     count_keys = [key for key in NUM_EXPERTS_KEYS if reader.get(key, int) is not None]
     if norm_topk_prob is None:
         norm_topk_prob = reader.get("norm_topk_prob", bool, False)
@@ -110,6 +117,7 @@ def parse_experts(
 def parse_dense_layers(
     reader: ConfigReader, is_moe_layer: Callable[[int], bool] = lambda layer: False
 ) -> JsonDict:
+    """Read which layers have a dense FFN, and its size. By default, all of them have."""
     layers = range(reader.get_required("num_hidden_layers"))
     dense_layers = tuple(layer for layer in layers if not is_moe_layer(layer))
     size = reader.get_required("intermediate_size") if dense_layers else 0
@@ -117,6 +125,7 @@ def parse_dense_layers(
 
 
 def export_decoder(config: ModelConfig) -> JsonDict:
+    """Return the fields of `config.json` that describe a Llama-style decoder."""
     return {
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,

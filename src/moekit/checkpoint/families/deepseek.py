@@ -8,14 +8,14 @@ from moekit.config import ModelConfig
 
 def parse_moe(reader: ConfigReader) -> JsonDict:
     """Read the experts and the dense layers, which later DeepSeek models describe alike."""
-    first = reader.get("first_k_dense_replace", int, 0)
-    every = max(reader.get("moe_layer_freq", int, 1), 1)
+    first_moe_layer = reader.get("first_k_dense_replace", int, 0)
+    moe_layer_freq = max(reader.get("moe_layer_freq", int, 1), 1)
     fields = decoder.parse_experts(reader, "moe_intermediate_size")
     fields["norm_topk_prob"] &= fields["top_k"] > 1
     num_shared = reader.get("n_shared_experts", int, 0)
     fields["shared_intermediate_size"] = num_shared * fields["moe_intermediate_size"]
     return fields | decoder.parse_dense_layers(
-        reader, lambda layer: layer >= first and layer % every == 0
+        reader, lambda layer: layer >= first_moe_layer and layer % moe_layer_freq == 0
     )
 
 

@@ -12,10 +12,14 @@ def parse_qwen_moe(reader: ConfigReader) -> JsonDict:
     """Read what this family has in common with Qwen3-MoE."""
     if "sliding_attention" in reader.get("layer_types", list, []):
         reader.raise_unsupported("layer_types")
-    dense = reader.get("mlp_only_layers", list, [])
-    every = max(reader.get("decoder_sparse_step", int, 1), 1)
+    dense_layers = reader.get("mlp_only_layers", list, [])
+    sparse_step = max(reader.get("decoder_sparse_step", int, 1), 1)
+
+    def is_moe_layer(layer: int) -> bool:
+        return layer not in dense_layers and (layer + 1) % sparse_step == 0
+
     return (
-        decoder.parse_dense_layers(reader, lambda i: i not in dense and (i + 1) % every == 0)
+        decoder.parse_dense_layers(reader, is_moe_layer)
         | decoder.parse_decoder(reader)
         | decoder.parse_experts(reader, "moe_intermediate_size")
     )

@@ -1,1 +1,1 @@
-"""GGUF, the file format of llama.cpp: its settings, its vocabulary, reading and writing."""
+"""Reads and writes GGUF, the file format of llama.cpp, with its hyperparameters and vocabulary."""

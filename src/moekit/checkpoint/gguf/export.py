@@ -1,4 +1,4 @@
-"""Writing a model as one GGUF file, a parameter at a time."""
+"""Writes a model as one GGUF file, with one parameter in memory at a time."""
 
 import dataclasses
 import logging
@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from moekit.checkpoint.families.base import GgufMapping
 from moekit.checkpoint.gguf import hparams, vocab
 from moekit.checkpoint.model_config import parse_hf_config
 from moekit.checkpoint.source import CheckpointSource
-from moekit.checkpoint.tensor_layouts import GGUF
+from moekit.checkpoint.tensor_layouts import GGUF, get_gguf_name
 from moekit.checkpoint.weight_encoder import WeightEncoder
 from moekit.config import ModelConfig
 from moekit.errors import MoekitError
@@ -31,119 +32,169 @@ from moekit.utils.files import read_json
 
 logger = logging.getLogger(__name__)
 
-TO_FOLDER = "Give a folder as --out."
-NOT_DEFAULTS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "do_sample"),
-    *("use_cache", "transformers_version", "_from_model_config"),
+USE_FOLDER_HINT = "Give a folder as --out."
+
+COVERED_GENERATION_KEYS = (
+    *hparams.SAMPLING_KEYS,
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "do_sample",
+    "use_cache",
+    "transformers_version",
+    "_from_model_config",
 )
-"""Fields of `generation_config.json` that a file states in other ways, or that change no answer."""
+"""The fields of `generation_config.json` that a GGUF file keeps, or that change no output."""
 
 FILE_TYPES = {"f32": "ALL_F32", "bf16": "MOSTLY_BF16", "q8": "MOSTLY_Q8_0", "q4": "MOSTLY_Q4_0"}
 
 
 class GgufTensorSpec(NamedTuple):
-    """A tensor of the file, which is a parameter or some of its rows."""
+    """One tensor of the file, which is a parameter or one part of a fused parameter."""
 
     name: str
     shape: Shape
     parameter: str
     selection: tuple[slice, ...] = ()  # This selects the rows from the parameter.
-    interleaved_head: int = 0
+    interleaved_head_dim: int = 0  # This is set if the pairs that RoPE rotates become neighbours.
 
 
 def build_gguf_metadata(config: ModelConfig, source: CheckpointSource) -> JsonDict:
-    """A file's metadata. A model whose logits would differ is refused, and any loss is noted."""
+    """Return a file's metadata. Refuse a model whose logits would change, and warn of any loss."""
+    # llama.cpp has no sliding window for these families, but up to its length none is needed.
+    windows = [window for window in config.sliding_windows if window]
+    context_length = min([config.max_position_embeddings, *windows])
+    metadata = _build_hparams(config, context_length, source.name)
+
+    tokenizer = source.load_tokenizer()
+    if tokenizer and source.is_mistral_format:
+        tokenizer.config.setdefault("chat_template", MISTRAL_CHAT_TEMPLATE)
+    eos_ids = load_eos_ids(source.folder, tokenizer)
+    generation_config = read_json(source.folder / "generation_config.json")
+    metadata |= _build_sampling_metadata(generation_config)
+    metadata |= vocab.to_gguf_metadata(tokenizer, eos_ids, config.vocab_size)
+
+    if context_length < config.max_position_embeddings:
+        logger.warning(
+            "GGUF has no sliding window for this model, so its context is cut from "
+            f"{config.max_position_embeddings:,} tokens to the window's {context_length:,}. "
+            "A folder keeps all of it."
+        )
+    lost_keys = [
+        key
+        for key, value in generation_config.items()
+        if value and key not in COVERED_GENERATION_KEYS
+    ]
+    if lost_keys:
+        logger.warning(f"GGUF has no place for these generation defaults: {', '.join(lost_keys)}.")
+    if tokenizer:
+        for warning in vocab.iter_export_warnings(tokenizer, metadata):
+            logger.warning(warning)
+    return metadata
+
+
+def _build_hparams(config: ModelConfig, context_length: int, model_name: str) -> JsonDict:
+    """Return the model's hyperparameters, after checking that they read back as the same model."""
     mapping = _get_mapping(config)
-    # llama.cpp has no windows for these families, but within a window's length none is needed.
-    context = min(
-        config.max_position_embeddings,
-        *(window or config.max_position_embeddings for window in config.sliding_windows),
-    )
-    meant = dataclasses.replace(
+    intended = dataclasses.replace(
         config,
-        max_position_embeddings=context,
+        max_position_embeddings=context_length,
         sliding_windows=(None,),
         tie_word_embeddings=config.tie_word_embeddings and not mapping.needs_lm_head,
     )
-    metadata = hparams.to_gguf_metadata(meant, mapping)
-    shapes = {piece.name: piece.shape for piece in _pieces(config)}
-    understood = parse_hf_config(hparams.to_hf_config(metadata, shapes, source.name))
-    for name, value in vars(meant).items():
-        if name != "family" and value != getattr(understood, name):
+    metadata = hparams.to_gguf_metadata(intended, mapping)
+    shapes = {tensor.name: tensor.shape for tensor in _iter_tensor_specs(config)}
+    read_back = parse_hf_config(hparams.to_hf_config(metadata, shapes, model_name))
+    for name, value in vars(intended).items():
+        if name != "family" and value != getattr(read_back, name):
             raise MoekitError(
-                f"GGUF cannot describe a {config.family} model whose {name} is {value}. {TO_FOLDER}"
+                f"GGUF cannot describe a {config.family} model whose {name} is {value}. "
+                f"{USE_FOLDER_HINT}"
             )
-    if features := [feature for feature, has in mapping.unsupported(config).items() if has]:
-        raise MoekitError(
-            f"llama.cpp runs no {config.family} model with {features[0]}. {TO_FOLDER}"
-        )
-    if (tokenizer := source.load_tokenizer()) and source.is_mistral_format:
-        tokenizer.config.setdefault("chat_template", MISTRAL_CHAT_TEMPLATE)
-    eos_ids = load_eos_ids(source.folder, tokenizer)
-    sampling = read_json(source.folder / "generation_config.json")
-    for name, key in hparams.SAMPLING_KEYS.items():
-        if (value := sampling.get(name)) is not None:
-            metadata[f"general.sampling.{key}"] = int(value) if name == "top_k" else float(value)
-    if sampling.get("do_sample") is False:
-        metadata["general.sampling.temp"] = 0.0
-    metadata |= vocab.to_gguf_metadata(tokenizer, eos_ids, config.vocab_size)
+    for feature, is_present in mapping.unsupported(config).items():
+        if is_present:
+            raise MoekitError(
+                f"llama.cpp runs no {config.family} model with {feature}. {USE_FOLDER_HINT}"
+            )
+    return metadata
 
-    if context < config.max_position_embeddings:
-        logger.info(
-            f"GGUF has no sliding window for this model, so its context is cut from "
-            f"{config.max_position_embeddings:,} tokens to the window's {context:,}. A folder keeps all of it."
-        )
-    accounted = {*hparams.SAMPLING_KEYS, *NOT_DEFAULTS}
-    if unstated := [name for name, value in sampling.items() if value and name not in accounted]:
-        logger.info(f"GGUF has no place for these generation defaults: {', '.join(unstated)}.")
-    for loss in vocab.iter_export_warnings(tokenizer, metadata) if tokenizer else ():
-        logger.info(loss)
+
+def _build_sampling_metadata(generation_config: JsonDict) -> JsonDict:
+    metadata: JsonDict = {}
+    for name, key in hparams.SAMPLING_KEYS.items():
+        if (value := generation_config.get(name)) is not None:
+            metadata[f"general.sampling.{key}"] = int(value) if name == "top_k" else float(value)
+    if generation_config.get("do_sample") is False:
+        metadata["general.sampling.temp"] = 0.0
     return metadata
 
 
 def write_gguf(path: Path, metadata: JsonDict, encoder: WeightEncoder) -> None:
+    """Write the metadata that `build_gguf_metadata` gave, and then the weights."""
     import gguf
 
-    pieces, keys = list(_pieces(encoder.config)), dict(metadata)
-    rounded = (piece for piece in pieces if encoder.quant_types[piece.parameter] in BLOCK_FORMATS)
-    if ragged := {piece.parameter for piece in rounded if piece.shape[-1] % BLOCK_SIZE}:
-        encoder.quant_types |= dict.fromkeys(ragged, "f32")  # GGUF has no padding
-        logger.info(
-            f"{len(ragged)} tensors stay in f32, as their rows are not whole blocks of {BLOCK_SIZE}."
-        )
-    divisors = torch.tensor(keys.pop(hparams.ROPE_FREQS_TENSOR, [])).numpy()
-    with encoder.open_session() as make:
-        writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
+    tensors = list(_iter_tensor_specs(encoder.config))
+    _keep_partial_blocks_in_f32(tensors, encoder)
+    metadata = dict(metadata)
+    architecture = metadata.pop("general.architecture")
+    rope_freqs = np.array(metadata.pop(hparams.ROPE_FREQS_TENSOR, []), np.float32)
+    with encoder.open_session() as encode:
+        writer = gguf.GGUFWriter(path, architecture)
         writer.add_name(path.stem)
         writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[encoder.weight_format]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in keys.items():
-            writer.add_key_value(key, value, _value_type(key, value))
-        for piece in pieces:
-            kind = encoder.quant_types[piece.parameter]
-            type_name = BLOCK_FORMATS[kind].ggml_type if kind in BLOCK_FORMATS else kind.upper()
-            ggml_type = gguf.GGMLQuantizationType[type_name]
-            values, size = gguf.GGML_QUANT_SIZES[ggml_type]
-            size *= math.prod(piece.shape) // values
-            writer.add_tensor_info(piece.name, piece.shape, divisors.dtype, size, ggml_type)
-        if len(divisors):
-            name = hparams.ROPE_FREQS_TENSOR
-            writer.add_tensor_info(name, divisors.shape, divisors.dtype, divisors.nbytes)
+        for key, value in metadata.items():
+            writer.add_key_value(key, value, _get_value_type(key, value))
+        for tensor in tensors:
+            _add_tensor_info(
+                writer, tensor.name, tensor.shape, encoder.quant_types[tensor.parameter]
+            )
+        if len(rope_freqs):
+            _add_tensor_info(writer, hparams.ROPE_FREQS_TENSOR, rope_freqs.shape, "f32")
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            whole = lru_cache(1)(make)
-            for piece in pieces:
-                rows = _in_order(whole(piece.parameter)[piece.selection], piece.interleaved_head)
+            encode_once = lru_cache(1)(encode)  # A parameter's tensors are consecutive.
+            for tensor in tensors:
+                rows = encode_once(tensor.parameter)[tensor.selection]
+                if tensor.interleaved_head_dim:
+                    rows = _interleave_rope_pairs(rows, tensor.interleaved_head_dim)
                 writer.write_tensor_data(rows.contiguous().view(torch.uint8).numpy())
-            if len(divisors):
-                writer.write_tensor_data(divisors)
+            if len(rope_freqs):
+                writer.write_tensor_data(rope_freqs)
         finally:
             writer.close()
 
 
-def _value_type(key: str, value: Any) -> Any:
+def _keep_partial_blocks_in_f32(tensors: list[GgufTensorSpec], encoder: WeightEncoder) -> None:
+    """GGUF cannot pad a quantised row to whole blocks."""
+    unaligned = [
+        tensor.parameter
+        for tensor in tensors
+        if encoder.quant_types[tensor.parameter] in BLOCK_FORMATS and tensor.shape[-1] % BLOCK_SIZE
+    ]
+    if unaligned:
+        encoder.quant_types |= dict.fromkeys(unaligned, "f32")
+        logger.warning(
+            f"{len(unaligned)} tensors stay in f32, "
+            f"as their rows are not whole blocks of {BLOCK_SIZE}."
+        )
+
+
+def _add_tensor_info(writer: Any, name: str, shape: Shape, quant_type: str) -> None:
+    import gguf
+
+    block_format = BLOCK_FORMATS.get(quant_type)
+    type_name = block_format.ggml_type if block_format else quant_type.upper()
+    ggml_type = gguf.GGMLQuantizationType[type_name]
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    num_bytes = math.prod(shape) // block_size * block_bytes
+    # With a dtype of uint8, the writer would take the last axis of `shape` for bytes.
+    writer.add_tensor_info(name, shape, np.dtype(np.float32), num_bytes, ggml_type)
+
+
+def _get_value_type(key: str, value: Any) -> Any:
     from gguf import GGUFValueType
 
     is_unsigned = type(value) is int and not key.startswith("general.sampling")
@@ -152,27 +203,27 @@ def _value_type(key: str, value: Any) -> Any:
 
 def _get_mapping(config: ModelConfig) -> GgufMapping:
     if (mapping := get_family(config.family).gguf) is None:
-        raise MoekitError(f"moekit cannot write a {config.family} model as GGUF. {TO_FOLDER}")
+        raise MoekitError(f"moekit cannot write a {config.family} model as GGUF. {USE_FOLDER_HINT}")
     return mapping
 
 
-def _pieces(config: ModelConfig) -> Iterator[GgufTensorSpec]:
+def _iter_tensor_specs(config: ModelConfig) -> Iterator[GgufTensorSpec]:
     mapping = _get_mapping(config)
     for name, spec in parameter_specs(config).items():
-        # A parameter that GGUF has no name for is refused by `build_gguf_metadata`.
-        pattern = spec.layer_prefix.replace("layers", "blk") + GGUF.names.get(spec.key, spec.key)
-        before, after = spec.shape[: spec.row_axis], spec.shape[spec.row_axis + 1 :]
+        # `build_gguf_metadata` refuses a model with a parameter that GGUF has no name for.
+        pattern = get_gguf_name(spec)
+        stack, columns = spec.shape[: spec.row_axis], spec.shape[spec.row_axis + 1 :]
         for part in spec.parts:
-            shape = (*before, len(part.rows), *after)
+            shape = (*stack, len(part.rows), *columns)
             if spec.role in (Role.DENSE_FFN, Role.SHARED_EXPERT, Role.SHARED_EXPERT_GATE):
                 shape = shape[1:]  # GGUF leaves out their leading axis of one.
-            index = (*(slice(None) for _ in before), slice(part.rows.start, part.rows.stop))
+            selection = (*(slice(None) for _ in stack), slice(part.rows.start, part.rows.stop))
             head_dim = part.rope_head_dim if mapping.interleaves_rope else 0
-            yield GgufTensorSpec(pattern.format(part=part.name), shape, name, index, head_dim)
+            yield GgufTensorSpec(pattern.format(part=part.name), shape, name, selection, head_dim)
         if spec.role is Role.EMBEDDING and config.tie_word_embeddings and mapping.needs_lm_head:
             yield GgufTensorSpec(GGUF.names["head"], spec.shape, name)
 
 
-def _in_order(rows: Tensor, head: int) -> Tensor:
-    """RoPE's pairs become neighbours."""
-    return rows.unflatten(0, (-1, 2, head // 2)).transpose(1, 2) if head else rows
+def _interleave_rope_pairs(rows: Tensor, head_dim: int) -> Tensor:
+    """Put row `i` of each head's first half beside row `i` of its second half."""
+    return rows.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2)

@@ -1,4 +1,4 @@
-"""A GGUF file's tokenizer as the files of a folder, and the other way round."""
+"""Translates between a GGUF file's vocabulary and transformers' tokenizer files."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -18,13 +18,26 @@ from moekit.text.tokenizer import (
 )
 from moekit.text.tokenizer_files import build_sentencepiece_bpe
 
-KEY_PREFIX, CHAT_TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
+KEY_PREFIX = "tokenizer.ggml."
+CHAT_TEMPLATE_KEY = "tokenizer.chat_template"
 HF_TOKENIZER_KEY = "tokenizer.huggingface.json"
-NORMAL, UNKNOWN, CONTROL, ADDED, UNUSED, BYTE = range(1, 7)
-NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-ENDINGS = ("eos", "eot", "eom")
-ALL_ENDINGS = f"{KEY_PREFIX}eos_token_ids"
-"""A list of any length, which Ollama reads and llama.cpp does not."""
+
+# These are the values of GGUF's `token_type`.
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+SPECIAL_TOKENS = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "unknown": "unk_token",
+    "padding": "pad_token",
+}
+"""Maps the stem of each `…_token_id` key to its field in `tokenizer_config.json`."""
+
+EOS_KEY_STEMS = ("eos", "eot", "eom")
+"""llama.cpp reads at most three EOS tokens, from the `…_token_id` keys with these stems."""
+
+EOS_LIST_KEY = f"{KEY_PREFIX}eos_token_ids"
+"""This key lists any number of EOS tokens. Ollama reads it, and llama.cpp does not."""
 
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
@@ -32,7 +45,7 @@ _LEAD, _MARKS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
 _WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
 _REST = rf"{_MARKS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-SPLITS = {
+PRE_TOKENIZER_PATTERNS = {
     **dict.fromkeys(["gpt-2", "olmo"], (_GPT2,)),
     **dict.fromkeys(["refact", "starcoder", "smollm"], (r"\p{N}", _GPT2)),
     "qwen2": (rf"{_WORDS}|\p{{N}}|{_REST}",),
@@ -50,160 +63,217 @@ SPLITS = {
         r"\p{N}",
     ),
 }
-"""A byte-level tokenizer's patterns, which cut a text up in turn. GGUF stores only their name."""
+"""The patterns by which each byte-level pre-tokenizer splits a text, one after another.
 
-COMPOSING, WHOLE_WORDS = ("olmo", "qwen2"), ("llama-bpe", "llama3", "tekken")
-PROBE = "It's  12345 words,\n\n\tIT'S camelCase/\nx=1;  7 (été) 日本語。 a\r\n  "
-"""Each set of patterns cuts this differently."""
+GGUF stores only the pre-tokenizer's name, as `tokenizer.ggml.pre`.
+"""
+
+NFC_PRE_TOKENIZERS = ("olmo", "qwen2")
+"""These imply that a text is first normalised to NFC."""
+
+IGNORE_MERGES_PRE_TOKENIZERS = ("llama-bpe", "llama3", "tekken")
+"""These imply that a word which is in the vocabulary is one token, and by default a BOS token."""
+
+PROBE_TEXT = "It's  12345 words,\n\n\tIT'S camelCase/\nx=1;  7 (été) 日本語。 a\r\n  "
+"""Each set of patterns splits this text differently, so it identifies a pre-tokenizer."""
 
 
 def get_eos_ids(metadata: JsonDict) -> list[int]:
-    stated = (metadata.get(f"{KEY_PREFIX}{key}_token_id") for key in ENDINGS)
+    """Return the EOS tokens that the metadata declares, and then those known by their spelling."""
+    declared = [metadata.get(f"{KEY_PREFIX}{stem}_token_id") for stem in EOS_KEY_STEMS]
     tokens = metadata.get(f"{KEY_PREFIX}tokens", ())
-    spelled = find_known_eos_tokens(tokens)
-    found = (index for index, token in enumerate(tokens) if token in spelled)
-    ids = dict.fromkeys([*stated, *metadata.get(ALL_ENDINGS, ()), *found])
-    return [index for index in ids if index is not None]
+    known_tokens = find_known_eos_tokens(tokens)
+    known = [token_id for token_id, token in enumerate(tokens) if token in known_tokens]
+    unique = dict.fromkeys([*declared, *metadata.get(EOS_LIST_KEY, ()), *known])
+    return [token_id for token_id in unique if token_id is not None]
 
 
 def to_tokenizer_files(metadata: JsonDict, file: str) -> dict[str, str]:
-    """Nothing, for a file that has no vocabulary."""
-    given = {key.removeprefix(KEY_PREFIX): value for key, value in metadata.items()}
-    if not (tokens := given.get("tokens")) or given.get("model") in ("none", "no_vocab"):
+    """Return the text of each tokenizer file by its name. A GGUF file may have no vocabulary."""
+    vocab = _remove_prefix(metadata)
+    tokens = vocab.get("tokens")
+    if not tokens or vocab.get("model") in ("none", "no_vocab"):
         return {}
-    ids = {name: given.get(f"{key}_token_id", -1) for key, name in NAMED.items()}
-    settings = {name: tokens[i] for name, i in ids.items() if 0 <= i < len(tokens)}
-    adds_bos = given["model"] == "llama" or given.get("pre") in WHOLE_WORDS
-    settings["add_bos_token"] = given.get("add_bos_token", adds_bos)
+    config = {}
+    for stem, field in SPECIAL_TOKENS.items():
+        token_id = vocab.get(f"{stem}_token_id", -1)
+        if 0 <= token_id < len(tokens):
+            config[field] = tokens[token_id]
+    adds_bos = vocab["model"] == "llama" or vocab.get("pre") in IGNORE_MERGES_PRE_TOKENIZERS
+    config["add_bos_token"] = vocab.get("add_bos_token", adds_bos)
+    config["chat_template"] = _read_chat_templates(metadata)
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    tokenizer_json = metadata.get(HF_TOKENIZER_KEY) or _build_tokenizer(vocab, file).to_str()
+    return {"tokenizer.json": tokenizer_json, "tokenizer_config.json": json.dumps(config)}
+
+
+def _remove_prefix(metadata: JsonDict) -> JsonDict:
+    return {key.removeprefix(KEY_PREFIX): value for key, value in metadata.items()}
+
+
+def _read_chat_templates(metadata: JsonDict) -> str | list[JsonDict] | None:
     templates = {
-        key.removeprefix(CHAT_TEMPLATE_KEY)[1:] or "default": text
+        key.removeprefix(CHAT_TEMPLATE_KEY).removeprefix(".") or "default": text
         for key, text in metadata.items()
         if key == CHAT_TEMPLATE_KEY or key.startswith(f"{CHAT_TEMPLATE_KEY}.")
     }
-    named = [{"name": name, "template": text} for name, text in templates.items()]
-    settings["chat_template"] = named if len(named) > 1 else templates.get("default")
-    definition = metadata.get(HF_TOKENIZER_KEY) or _rebuilt(given, file).to_str()
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    return {"tokenizer.json": definition, "tokenizer_config.json": json.dumps(settings)}
+    if len(templates) > 1:
+        return [{"name": name, "template": text} for name, text in templates.items()]
+    return templates.get("default")
 
 
-def _rebuilt(given: JsonDict, file: str) -> tokenizers.Tokenizer:
-    tokens, splits = given["tokens"], given.get("pre")
-    kinds = dict(zip(tokens, given.get("token_type", [NORMAL] * len(tokens)), strict=True))
-    kinds |= dict.fromkeys(kinds.keys() & KNOWN_EOS_TOKENS, CONTROL)  # whatever the file says
-    if given["model"] == "llama":
-        scores = zip(tokens, given["scores"], strict=True)
-        unknown = next((token for token, kind in kinds.items() if kind == UNKNOWN), None)
-        merged = {token: score for token, score in scores if kinds[token] == NORMAL}
-        backend = build_sentencepiece_bpe(
-            tokens, merged, unknown, given.get("add_space_prefix", True)
-        )
-    elif given["model"] == "gpt2" and splits in SPLITS:
-        merges = [(*merge.split(" ", 1),) for merge in given["merges"]]
-        vocabulary = {token: index for index, token in enumerate(tokens)}
-        backend = tokenizers.Tokenizer(
-            models.BPE(vocabulary, merges, ignore_merges=splits in WHOLE_WORDS)
-        )
-        backend.normalizer = normalizers.NFC() if splits in COMPOSING else None
-        backend.pre_tokenizer, backend.decoder = _splitter(splits), decoders.ByteLevel()
+def _build_tokenizer(vocab: JsonDict, file: str) -> tokenizers.Tokenizer:
+    """Build the tokenizer that the `tokenizer.ggml` keys describe."""
+    tokens = vocab["tokens"]
+    pre = vocab.get("pre")
+    token_types = dict(zip(tokens, vocab.get("token_type", [NORMAL] * len(tokens)), strict=True))
+    # A known EOS token is a control token, whatever the file says.
+    token_types |= dict.fromkeys(token_types.keys() & KNOWN_EOS_TOKENS, CONTROL)
+    if vocab["model"] == "llama":
+        scores = zip(tokens, vocab["scores"], strict=True)
+        normal_scores = {token: score for token, score in scores if token_types[token] == NORMAL}
+        unk_token = next((token for token in token_types if token_types[token] == UNKNOWN), None)
+        add_prefix_space = vocab.get("add_space_prefix", True)
+        tokenizer = build_sentencepiece_bpe(tokens, normal_scores, unk_token, add_prefix_space)
+    elif vocab["model"] == "gpt2" and pre in PRE_TOKENIZER_PATTERNS:
+        merges = [tuple(merge.split(" ", 1)) for merge in vocab["merges"]]
+        token_ids = {token: token_id for token_id, token in enumerate(tokens)}
+        bpe = models.BPE(token_ids, merges, ignore_merges=pre in IGNORE_MERGES_PRE_TOKENIZERS)
+        tokenizer = tokenizers.Tokenizer(bpe)
+        tokenizer.normalizer = normalizers.NFC() if pre in NFC_PRE_TOKENIZERS else None
+        tokenizer.pre_tokenizer = _build_pre_tokenizer(pre)
+        tokenizer.decoder = decoders.ByteLevel()
     else:
         raise MoekitError(
-            f"{file} has a {given['model']!r} tokenizer that cuts text up as {splits!r}, which is "
+            f"{file} has a {vocab['model']!r} tokenizer with the pre-tokenizer {pre!r}, which is "
             "not implemented. Convert it with a newer llama.cpp, or use the original checkpoint."
         )
-    backend.add_tokens(
+    tokenizer.add_tokens(
         [
-            AddedToken(token, special=kind != ADDED, normalized=False)
-            for token, kind in kinds.items()
-            if kind in (UNKNOWN, CONTROL, ADDED)
+            AddedToken(token, special=token_type != USER_DEFINED, normalized=False)
+            for token, token_type in token_types.items()
+            if token_type in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
-    return backend
+    return tokenizer
 
 
-def _splitter(name: str) -> Any:
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[name]]
-    return pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=False)])
+def _build_pre_tokenizer(name: str) -> Any:
+    patterns = PRE_TOKENIZER_PATTERNS[name]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
 
 
-def to_gguf_metadata(tokenizer: Tokenizer | None, eos_ids: set[int], size: int) -> JsonDict:
-    """For a model of `size` tokens. The tokenizer's own definition goes in too, for moekit."""
-    eos_ids = {index for index in eos_ids if index < size}
-    endings: JsonDict = {ALL_ENDINGS: sorted(eos_ids)} if eos_ids else {}
+def to_gguf_metadata(tokenizer: Tokenizer | None, eos_ids: set[int], vocab_size: int) -> JsonDict:
+    """Describe the tokenizer of a model that has `vocab_size` rows in its embedding.
+
+    The whole of `tokenizer.json` is included too, so that moekit reads it back without loss.
+    """
+    eos_ids = {token_id for token_id in eos_ids if token_id < vocab_size}
+    eos_list: JsonDict = {EOS_LIST_KEY: sorted(eos_ids)} if eos_ids else {}
     if tokenizer is None:
-        return {f"{KEY_PREFIX}model": "no_vocab"} | endings
+        return {f"{KEY_PREFIX}model": "no_vocab"} | eos_list
     backend = tokenizers.Tokenizer.from_str(tokenizer.tokenizer_json)
-    fields, added = (
-        json.loads(tokenizer.tokenizer_json)["model"],
-        backend.get_added_tokens_decoder(),
-    )
-    if not all(index in added for index in range(size, tokenizer.vocab_size)):
+    model_fields = json.loads(tokenizer.tokenizer_json)["model"]
+    added_tokens = backend.get_added_tokens_decoder()
+    if not all(token_id in added_tokens for token_id in range(vocab_size, tokenizer.vocab_size)):
         raise MoekitError("The tokenizer has more tokens than the model. Use the model's own.")
-    tokens = [backend.id_to_token(index) or f"[PAD{index}]" for index in range(size)]
+    tokens = [backend.id_to_token(token_id) or f"[PAD{token_id}]" for token_id in range(vocab_size)]
 
-    def kind(index: int) -> int:
-        if tokens[index] == fields.get("unk_token"):
+    def get_token_type(token_id: int) -> int:
+        if tokens[token_id] == model_fields.get("unk_token"):
             return UNKNOWN
-        if index in added:
-            return CONTROL if index in tokenizer.special_ids else ADDED
-        if fields.get("byte_fallback") and tokens[index].startswith("<0x"):
+        if token_id in added_tokens:
+            return CONTROL if token_id in tokenizer.special_ids else USER_DEFINED
+        if model_fields.get("byte_fallback") and tokens[token_id].startswith("<0x"):
             return BYTE
-        return UNUSED if backend.id_to_token(index) is None else NORMAL
+        return UNUSED if backend.id_to_token(token_id) is None else NORMAL
 
-    keys = {"tokens": tokens, "token_type": [*map(kind, range(size))]}
-    keys |= _rules(backend, fields, tokens) | {"add_bos_token": tokenizer.add_bos_token}
-    keys |= {"add_space_prefix": tokenizer.add_prefix_space}
-    ids = {
-        key: tokenizer.token_to_id(tokenizer.get_special_token(name)) for key, name in NAMED.items()
+    vocab = {
+        "tokens": tokens,
+        "token_type": [get_token_type(token_id) for token_id in range(vocab_size)],
+        **_describe_bpe(backend, model_fields, tokens),
+        "add_bos_token": tokenizer.add_bos_token,
+        "add_space_prefix": tokenizer.add_prefix_space,
     }
-    # There are keys for three, so those that a reader finds by their spelling come last.
-    spelled = find_known_eos_ids(tokenizer)
-    ends = sorted(eos_ids, key=lambda i: (i != tokenizer.eos_id, i in spelled, i))
-    ids |= zip(ENDINGS, ends, strict=False)
-    metadata: JsonDict = {KEY_PREFIX + key: value for key, value in keys.items()}
-    metadata |= {
-        f"{KEY_PREFIX}{key}_token_id": i for key, i in ids.items() if i is not None and i < size
+    for stem, token_id in _get_special_token_ids(tokenizer, eos_ids).items():
+        if token_id is not None and token_id < vocab_size:
+            vocab[f"{stem}_token_id"] = token_id
+    return {
+        **{KEY_PREFIX + key: value for key, value in vocab.items()},
+        **_describe_chat_templates(tokenizer),
+        **eos_list,
+        HF_TOKENIZER_KEY: tokenizer.tokenizer_json,
     }
-    given = tokenizer.config.get("chat_template") or []
-    for each in [{"name": "default", "template": given}] if isinstance(given, str) else given:
-        metadata[f"{CHAT_TEMPLATE_KEY}.{each['name']}".removesuffix(".default")] = each["template"]
-    return metadata | endings | {HF_TOKENIZER_KEY: tokenizer.tokenizer_json}
+
+
+def _describe_bpe(
+    backend: tokenizers.Tokenizer, model_fields: JsonDict, tokens: list[str]
+) -> JsonDict:
+    """Give SentencePiece BPE as a score for each token, and byte-level BPE as its merges."""
+    if model_fields["type"] == "BPE" and model_fields.get("byte_fallback"):
+        scores: dict[str, float] = {}
+        for priority, pair in enumerate(model_fields["merges"]):
+            scores.setdefault("".join(pair), -float(priority))
+        return {"model": "llama", "scores": [scores.get(token, -1e9) for token in tokens]}
+
+    def split_probe(pre_tokenizer: Any) -> list[str]:
+        return [piece for piece, _ in pre_tokenizer.pre_tokenize_str(PROBE_TEXT)]
+
+    if model_fields.get("merges") and backend.pre_tokenizer:
+        for name in PRE_TOKENIZER_PATTERNS:
+            if split_probe(_build_pre_tokenizer(name)) == split_probe(backend.pre_tokenizer):
+                merges = [" ".join(pair) for pair in model_fields["merges"]]
+                return {"model": "gpt2", "pre": name, "merges": merges}
+    raise MoekitError("GGUF cannot describe this model's tokenizer. Give a folder as --out.")
+
+
+def _get_special_token_ids(tokenizer: Tokenizer, eos_ids: set[int]) -> dict[str, int | None]:
+    token_ids = {
+        stem: tokenizer.token_to_id(tokenizer.get_special_token(field))
+        for stem, field in SPECIAL_TOKENS.items()
+    }
+    # There are keys for three EOS tokens, so those that a reader knows by their spelling come last.
+    known = find_known_eos_ids(tokenizer)
+    by_priority = sorted(eos_ids, key=lambda each: (each != tokenizer.eos_id, each in known, each))
+    token_ids.update(zip(EOS_KEY_STEMS, by_priority, strict=False))
+    return token_ids
+
+
+def _describe_chat_templates(tokenizer: Tokenizer) -> JsonDict:
+    templates = tokenizer.config.get("chat_template") or []
+    if isinstance(templates, str):
+        return {CHAT_TEMPLATE_KEY: templates}
+    return {
+        f"{CHAT_TEMPLATE_KEY}.{each['name']}".removesuffix(".default"): each["template"]
+        for each in templates
+    }
 
 
 def iter_export_warnings(tokenizer: Tokenizer, metadata: JsonDict) -> Iterator[str]:
-    """Sentences on what llama.cpp will not learn of a tokenizer from its metadata."""
+    """Yield a warning for each part of a tokenizer that llama.cpp cannot learn from `metadata`."""
 
-    def spelled(ids: Iterable[int]) -> str:
-        return shorten(", ".join(repr(tokenizer.decode([i])) for i in ids), 100, placeholder=" …")
+    def format_tokens(token_ids: Iterable[int]) -> str:
+        text = ", ".join(repr(tokenizer.decode([token_id])) for token_id in token_ids)
+        return shorten(text, 100, placeholder=" …")
 
-    given = {key.removeprefix(KEY_PREFIX): value for key, value in metadata.items()}
-    tokens = given["tokens"]
-    if beyond := range(len(tokens), tokenizer.vocab_size):
-        yield f"Added tokens that have no row in the embedding are left out: {spelled(beyond)}."
-    heeded = get_eos_ids(metadata | {ALL_ENDINGS: ()})
-    if unheeded := [index for index in get_eos_ids(metadata) if index not in heeded]:
-        yield f"llama.cpp reads three end tokens, so it will not stop at {spelled(unheeded)}."
-    kinds = zip(tokens, given["token_type"], strict=True)
-    added = " ".join(token for token, kind in kinds if kind in (CONTROL, ADDED))
-    text = f"{PROBE}\N{LATIN SMALL LIGATURE FI} {added} a"
-    if _rebuilt(given, "The file").encode(text).ids != tokenizer.encode_with_special_tokens(text):
+    vocab = _remove_prefix(metadata)
+    if dropped := range(len(vocab["tokens"]), tokenizer.vocab_size):
+        yield (
+            "Added tokens that have no row in the embedding are left out: "
+            f"{format_tokens(dropped)}."
+        )
+
+    llama_cpp_eos_ids = get_eos_ids(metadata | {EOS_LIST_KEY: ()})
+    if ignored := [each for each in get_eos_ids(metadata) if each not in llama_cpp_eos_ids]:
+        yield f"llama.cpp reads three EOS tokens, so it will not stop at {format_tokens(ignored)}."
+
+    token_types = zip(vocab["tokens"], vocab["token_type"], strict=True)
+    added = [token for token, token_type in token_types if token_type in (CONTROL, USER_DEFINED)]
+    text = f"{PROBE_TEXT}\N{LATIN SMALL LIGATURE FI} {' '.join(added)} a"
+    rebuilt = _build_tokenizer(vocab, "The file")
+    if rebuilt.encode(text).ids != tokenizer.encode_with_special_tokens(text):
         yield (
             "GGUF cannot state how this tokenizer normalises text or treats spaces, so llama.cpp "
             "will tokenize some texts differently. moekit will not."
         )
-
-
-def _rules(backend: tokenizers.Tokenizer, fields: JsonDict, tokens: list[str]) -> JsonDict:
-    if fields["type"] == "BPE" and fields.get("byte_fallback"):
-        ranks: dict[str, float] = {}
-        for rank, pair in enumerate(fields["merges"]):
-            ranks.setdefault("".join(pair), -float(rank))
-        return {"model": "llama", "scores": [ranks.get(token, -1e9) for token in tokens]}
-
-    def pieces(splitter: Any) -> list[str]:
-        return [piece for piece, _ in splitter.pre_tokenize_str(PROBE)]
-
-    for name in SPLITS if fields.get("merges") and backend.pre_tokenizer else ():
-        if pieces(_splitter(name)) == pieces(backend.pre_tokenizer):
-            return {"model": "gpt2", "pre": name, "merges": [*map(" ".join, fields["merges"])]}
-    raise MoekitError("GGUF cannot describe this model's tokenizer. Give a folder as --out.")
