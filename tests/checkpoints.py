@@ -1,4 +1,4 @@
-"""Small random checkpoints of every family, written by transformers, which is also the oracle."""
+"""Small random checkpoints of every family. transformers writes them, and is also the oracle."""
 
 import json
 import shutil
@@ -24,7 +24,7 @@ REASONING_TEMPLATE = (
     "{{ eos_token }}{% endfor %}<assistant>{{ '<think>\n' if enable_thinking is true }}"
     "{{ '<think></think>' if enable_thinking is false }}"
 )
-SHAPE = {
+BASE_CONFIG = {
     "vocab_size": 211,
     "hidden_size": 96,
     "intermediate_size": 80,
@@ -34,10 +34,11 @@ SHAPE = {
     "max_position_embeddings": 2048,
     "eos_token_id": 2,
 }
-NARROW = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+FINE_GRAINED_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 FAMILIES = {
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
-    "deepseek": NARROW | {"shared_expert_intermediate_size": 80, "mlp_only_layers": (0,)},
+    "deepseek": FINE_GRAINED_EXPERTS
+    | {"shared_expert_intermediate_size": 80, "mlp_only_layers": (0,)},
     "granitemoe": {
         "num_local_experts": 6,
         "num_experts_per_tok": 3,
@@ -48,8 +49,8 @@ FAMILIES = {
         "tie_word_embeddings": True,
     },
     "olmoe": {"num_experts": 8, "num_experts_per_tok": 3, "clip_qkv": 1.5},
-    "qwen2_moe": NARROW | {"shared_expert_intermediate_size": 72},
-    "qwen3_moe": NARROW | {"head_dim": 40, "norm_topk_prob": True},
+    "qwen2_moe": FINE_GRAINED_EXPERTS | {"shared_expert_intermediate_size": 72},
+    "qwen3_moe": FINE_GRAINED_EXPERTS | {"head_dim": 40, "norm_topk_prob": True},
     "mistral": {"sliding_window": 16},
     "llama": {"attention_bias": True},
 }
@@ -66,40 +67,46 @@ WEATHER = {
 
 
 def mistral_tokenizer(name):
-    """The path of one of the SentencePiece models that come with mistral-common."""
+    """Return the path of one of the SentencePiece models that come with mistral-common."""
     return files("mistral_common") / "data" / name
 
 
 def tokens(count, seed=0, vocabulary=211):
+    """Return random token ids, none of which is a special token."""
     return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
 
 
 def error_of(logits, expected):
-    """The largest difference, as a share of the expected values' range."""
+    """Return the largest difference, as a fraction of the expected values' range."""
     return ((logits - expected).abs().max() / (expected.max() - expected.min())).item()
 
 
 def edit_json(path, *removed, **changed):
+    """Remove and change fields in a JSON file."""
     fields = json.loads(path.read_text()) | changed
     path.write_text(json.dumps({key: value for key, value in fields.items() if key not in removed}))
 
 
 def edit_tensors(folder, change):
+    """Rewrite a checkpoint. `change` returns new tensors, or changes the given ones in place."""
     tensors = load_file(folder / "model.safetensors", backend="pread")
     save_file(change(tensors) or tensors, folder / "model.safetensors")
 
 
 class Small:
+    """A random model saved in `folder`, with transformers' own module as `oracle`."""
+
     def __init__(self, folder, family, **config):
         self.folder = folder
-        fields = json.loads(json.dumps(SHAPE | FAMILIES[family] | config))
+        fields = json.loads(json.dumps(BASE_CONFIG | FAMILIES[family] | config))
         torch.manual_seed(0)
-        kind = "qwen2_moe" if family == "deepseek" else family
-        config = transformers.AutoConfig.for_model(kind, **fields)
+        model_type = "qwen2_moe" if family == "deepseek" else family
+        config = transformers.AutoConfig.for_model(model_type, **fields)
         self.oracle = transformers.AutoModelForCausalLM.from_config(config).eval()
         self.oracle.set_experts_implementation("eager")
         for name, weight in self.oracle.named_parameters():
-            weight.data.normal_(1, 0.2) if "norm" in name else weight.data.normal_(0, 0.1)
+            mean, std = (1, 0.2) if "norm" in name else (0, 0.1)
+            weight.data.normal_(mean, std)
             if family == "deepseek" and ("bias" in name or "shared_expert_gate" in name):
                 weight.data.zero_()
         self.oracle.save_pretrained(folder)
@@ -118,7 +125,7 @@ class Small:
         (self.folder / "chat_template.jinja").write_text(TEMPLATE)
 
     def add_reasoning_tokenizer(self):
-        """With Qwen3's markers, and a template that has its options."""
+        """Add a tokenizer with Qwen3's reasoning and tool-call tokens, and a template for them."""
         self.add_tokenizer()
         (self.folder / "chat_template.jinja").write_text(REASONING_TEMPLATE)
         added = {32000 + i: {"content": m, "special": False} for i, m in enumerate(MARKERS)}

@@ -1,7 +1,9 @@
-"""Every family and layout, against transformers."""
+"""Compares every model family and tensor layout with transformers."""
 
 import json
 import re
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +13,13 @@ from dequantised import largest_error, reference_of
 from safetensors.torch import load_file, save_file
 
 import moekit
+from moekit.checkpoint import families
+from moekit.checkpoint.export import split_into_tensors
+from moekit.checkpoint.model_config import read_config
+from moekit.checkpoint.resolve import resolve_source
+from moekit.checkpoint.weight_map import NameMapper
 from moekit.cli.model_info import describe_model
+from moekit.model.transformer import parameter_specs
 from moekit.training.tokenizer_training import train_tokenizer
 
 TOLERANCE = 1e-4
@@ -19,10 +27,8 @@ TOLERANCE = 1e-4
 
 def assert_matches(model, folder=None, length=100):
     ids = tokens(length)
-    assert (
-        error_of(moekit.load(folder or model.folder, "f32").logits(ids), model.logits(ids))
-        < TOLERANCE
-    )
+    logits = moekit.load(folder or model.folder, "f32").logits(ids)
+    assert error_of(logits, model.logits(ids)) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -32,10 +38,11 @@ def test_f32_matches_transformers(small, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("weights", "bits"), [("bf16", 8), ("q8", 8), ("q4", 4)])
-def test_other_formats_compute_what_their_weights_stand_for(small, family, weights, bits):
+def test_other_formats_match_the_reference_on_dequantized_weights(small, family, weights, bits):
     folder = small(family).folder
     llm = moekit.load(folder, weights)
-    reference, exact = reference_of(llm, folder), moekit.load_model(folder, "f32").state_dict()
+    reference = reference_of(llm, folder)
+    exact = moekit.load_model(folder, "f32").state_dict()
     for name, rounded in reference.state_dict().items():
         assert (rounded - exact[name]).abs().max() <= 2.5 * 2**-bits * exact[name].abs().max()
     assert llm.logits([1]).dtype == torch.float32
@@ -50,6 +57,74 @@ def test_parameter_count(small, family):
     assert describe_model(model.folder)["total_parameters"] == stored
 
 
+NEW_FAMILY_MODULE = """
+from moekit.checkpoint.families import llama
+from moekit.checkpoint.families.base import Family
+
+FAMILY = Family(
+    model_type="newcomer",
+    transformers_class="NewcomerForCausalLM",
+    parse_config=llama.parse_config,
+    renames={".self_attn.": ".mixer."},
+)
+"""
+
+
+@pytest.fixture
+def new_family(tmp_path_factory, monkeypatch):
+    """Adds one module to the `families` package, and changes nothing else."""
+    folder = tmp_path_factory.mktemp("families")
+    (folder / "newcomer.py").write_text(NEW_FAMILY_MODULE)
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(folder)])
+    families.get_families.cache_clear()
+    yield "newcomer"
+    families.get_families.cache_clear()
+    sys.modules.pop(f"{families.__name__}.newcomer", None)
+
+
+def test_a_family_in_one_new_module_loads_and_exports(small, new_family, tmp_path):
+    model = small("llama")
+    folder = model.copy(tmp_path)
+    edit_json(folder / "config.json", model_type=new_family)
+    edit_tensors(folder, lambda t: {k.replace("self_attn", "mixer"): v for k, v in t.items()})
+    assert_matches(model, folder)
+
+    assert moekit.convert(folder, tmp_path / "exported")["family"] == new_family
+    exported = load_file(tmp_path / "exported" / "model.safetensors")
+    assert exported.keys() == load_file(folder / "model.safetensors").keys()
+
+
+@pytest.mark.parametrize("family", families.get_families())
+def test_every_parameter_is_exported_under_a_name_that_reads_back(small, family):
+    if families.get_family(family).is_native:
+        # This format may have every optional parameter at once.
+        config = replace(
+            read_config(resolve_source(small("deepseek").folder)),
+            family=family,
+            qkv_bias=True,
+            out_bias=True,
+            qk_norm="head",
+            shared_expert_gate=True,
+            router_bias=True,
+            hash_routing=True,
+        )
+    else:
+        config = read_config(resolve_source(small(family).folder))
+    specs = parameter_specs(config).values()
+    names, shapes = {}, {}
+    for spec in specs:
+        tensors = dict(split_into_tensors(config, spec, torch.empty(spec.shape)))
+        assert sum(tensor.numel() for tensor in tensors.values()) == spec.numel
+        assert not tensors.keys() & shapes.keys()
+        names[spec.name] = tensors.keys()
+        shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    mapper = NameMapper(config, shapes, family)
+    for spec in specs:
+        found = {span.tensor_name for spans in mapper.find_spans(spec) for span in spans}
+        assert found == names[spec.name]
+
+
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "olmoe", "qwen2_moe", "qwen3_moe"])
 def test_stacked_names_in_shards(small, family, tmp_path):
     model = small(family)
@@ -62,28 +137,25 @@ def test_stacked_names_in_shards(small, family, tmp_path):
     assert torch.equal(stacked, original)
 
 
-def test_stored_values_arrive_exactly(small):
+def test_stored_values_are_loaded_exactly(small):
     model = small("mixtral")
-    layer, stored = (
-        moekit.load_model(model.folder).layers[1],
-        load_file(model.folder / "model.safetensors"),
-    )
+    layer = moekit.load_model(model.folder).layers[1]
+    stored = load_file(model.folder / "model.safetensors")
     gate, up = layer.ffn.experts.gate_up.chunk(2, 1)
     loaded = {"gate": gate, "up": up, "down": layer.ffn.experts.down}
-    for role, name in (("gate", "w1"), ("down", "w2"), ("up", "w3")):
+    for projection, name in (("gate", "w1"), ("down", "w2"), ("up", "w3")):
         experts = [
             stored[f"model.layers.1.block_sparse_moe.experts.{e}.{name}.weight"] for e in range(8)
         ]
-        assert torch.equal(loaded[role], torch.stack(experts))
+        assert torch.equal(loaded[projection], torch.stack(experts))
     qkv = [stored[f"model.layers.1.self_attn.{name}_proj.weight"] for name in "qkv"]
     assert torch.equal(layer.attention.qkv.weight, torch.cat(qkv))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "mistral"])
 def test_mistral_layout(small, family, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "moekit.checkpoint.reader.MAX_SLICE_ELEMENTS", 1
-    )  # bands that cut through heads
+    # The smallest row slices cut through the heads.
+    monkeypatch.setattr("moekit.checkpoint.reader.MAX_SLICE_ELEMENTS", 1)
     model = small(family)
     renames = {
         r"^model\.": "",
@@ -129,7 +201,7 @@ def test_sliding_window(small, length):
 @pytest.mark.parametrize("family", ["mixtral", "mistral"])
 def test_null_or_absent_window_is_read_as_in_transformers(small, family, tmp_path):
     """Null is full attention. So is absent for Mixtral, but Mistral's default is 4,096."""
-    # Among so many tokens a router's scores tie within rounding, so every expert is chosen.
+    # Among so many tokens a router's scores tie within rounding, so every expert is selected.
     shape = {"max_position_embeddings": 8192, "num_experts_per_tok": 8}
     folder = small(family, sliding_window=None, **shape).copy(tmp_path)
     assert describe_model(folder)["windows"] == (None,)
@@ -142,7 +214,7 @@ def test_null_or_absent_window_is_read_as_in_transformers(small, family, tmp_pat
 @pytest.mark.parametrize(
     "fields", [{}, {"rope_theta": 1e6}, {"rope_theta": 5.0, "rope_parameters": {"rope_theta": 1e6}}]
 )
-def test_rope_base_of_mixtral(small, fields, tmp_path):
+def test_rope_theta_of_mixtral(small, fields, tmp_path):
     model = small("mixtral")
     folder = model.copy(tmp_path)
     edit_json(folder / "config.json", "rope_parameters")
@@ -168,7 +240,8 @@ def test_rope_scaling(scaling, legacy, tmp_path):
 
 @pytest.mark.slow
 def test_whole_32k_context(small):
-    model, ids = small("mixtral", max_position_embeddings=32768, num_hidden_layers=1), tokens(32768)
+    model = small("mixtral", max_position_embeddings=32768, num_hidden_layers=1)
+    ids = tokens(32768)
     expected = model.logits(ids)
     assert error_of(moekit.load(model.folder, "f32").logits(ids), expected) < TOLERANCE
     late = (moekit.load(model.folder, "q8").logits(ids) - expected)[-512:].abs().mean(-1).median()
@@ -176,11 +249,11 @@ def test_whole_32k_context(small):
 
 
 @pytest.mark.parametrize("family", ["deepseek", "olmoe", "qwen2_moe", "qwen3_moe"])
-@pytest.mark.parametrize("renormalise", [True, False, None])
-def test_norm_topk_prob(small, family, renormalise, tmp_path):
-    model = small(family, norm_topk_prob=bool(renormalise))
+@pytest.mark.parametrize("norm_topk_prob", [True, False, None])
+def test_norm_topk_prob(small, family, norm_topk_prob, tmp_path):
+    model = small(family, norm_topk_prob=bool(norm_topk_prob))
     folder = model.copy(tmp_path)
-    if renormalise is None:
+    if norm_topk_prob is None:
         edit_json(folder / "config.json", "norm_topk_prob")
     assert_matches(model, folder)
 
@@ -209,26 +282,27 @@ def test_float16_checkpoint_with_large_activations(small, weights, tmp_path):
 
 
 def test_plain_module_has_the_oracles_gradients(small):
-    model, ids = small("qwen2_moe"), torch.tensor([tokens(20), tokens(20, seed=1)])
-    ours, seen = moekit.load_model(model.folder), []
-    ours.layers[0].ffn.router.register_forward_hook(lambda *call: seen.append(call[-1]))
+    model = small("qwen2_moe")
+    ids = torch.tensor([tokens(20), tokens(20, seed=1)])
+    ours = moekit.load_model(model.folder)
+    routings = []
+    ours.layers[0].ffn.router.register_forward_hook(lambda _, args, output: routings.append(output))
     ours(ids).square().mean().backward()
     theirs = model.oracle.model.layers[0].mlp
     loss = model.oracle(ids).logits.square().mean()
     router, down = torch.autograd.grad(loss, [theirs.gate.weight, theirs.experts.down_proj])
     assert error_of(ours.layers[0].ffn.router.weight.grad, router) < TOLERANCE
     assert error_of(ours.layers[0].ffn.experts.down.grad, down) < TOLERANCE
-    assert seen[0].ids.shape == (40, 3)
+    assert routings[0].ids.shape == (40, 3)
 
 
-def test_layer_alone_follows_the_formula():
+def test_a_standalone_moe_layer_follows_the_formula():
     torch.manual_seed(0)
-    layer, x = moekit.MoE(16, 24, experts=5, chosen=2), torch.randn(2, 3, 16)
+    layer = moekit.MoE(16, 24, experts=5, chosen=2)
+    x = torch.randn(2, 3, 16)
     gate, up = layer.experts.gate_up.chunk(2, 1)
     down = layer.experts.down
     for row, y in zip(x.flatten(0, 1), layer(x).flatten(0, 1), strict=True):
         logits, ids = (layer.router.weight @ row).topk(2)
-        outputs = [
-            down[i] @ (torch.nn.functional.silu(gate[i] @ row) * (up[i] @ row)) for i in ids
-        ]
+        outputs = [down[i] @ (torch.nn.functional.silu(gate[i] @ row) * (up[i] @ row)) for i in ids]
         assert error_of(y, logits.softmax(0) @ torch.stack(outputs)) < 1e-5

@@ -1,4 +1,4 @@
-"""Faulty checkpoints, the formats of weights, and the disk cache."""
+"""Tests loading: faulty checkpoints, the weight formats, and the disk cache of packed weights."""
 
 import json
 import os
@@ -28,7 +28,7 @@ from moekit.utils import disk_cache, hardware
 MIXTRAL_8X7B = {"dim": 4096, "n_layers": 32, "head_dim": 128, "hidden_dim": 14336, "n_heads": 32}
 MIXTRAL_8X7B |= {"n_kv_heads": 8, "norm_eps": 1e-5, "vocab_size": 32000}
 MIXTRAL_8X7B |= {"moe": {"num_experts": 8, "num_experts_per_tok": 2}}
-EXPERT = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
+EXPERT_TENSOR = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
 
 
 @pytest.fixture
@@ -37,8 +37,8 @@ def folder(small, tmp_path):
 
 
 @pytest.fixture
-def own_cache(tmp_path, monkeypatch, small):
-    moekit.load(small().folder)  # so that the kernels are loaded already
+def empty_cache(tmp_path, monkeypatch, small):
+    moekit.load(small().folder)  # This loads the kernels, so they are not compiled again.
     monkeypatch.setenv("MOEKIT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -49,7 +49,8 @@ def assert_equals_transformers(folder):
     assert error_of(moekit.load_model(folder)(ids), expected) < 1e-5
 
 
-def refusal(model, *arguments, **options):
+def load_error(model, *arguments, **options):
+    """Return the one-line error with which loading fails."""
     with pytest.raises(MoekitError) as caught:
         moekit.load(model, *arguments, **options)
     assert "\n" not in str(caught.value)
@@ -68,28 +69,28 @@ def refusal(model, *arguments, **options):
 )
 def test_parameters_of_mixtral(changes, counts, tmp_path):
     (tmp_path / "params.json").write_text(json.dumps(MIXTRAL_8X7B | changes))
-    facts = describe_model(tmp_path)
-    assert (facts["total_parameters"], facts["active_parameters"]) == counts
-    assert (facts["rope_theta"], facts["context"], facts["faults"]) == (1e6, 32768, [])
+    info = describe_model(tmp_path)
+    assert (info["total_parameters"], info["active_parameters"]) == counts
+    assert (info["rope_theta"], info["context"], info["faults"]) == (1e6, 32768, [])
 
 
 def test_too_large_for_memory(tmp_path, monkeypatch):
     (tmp_path / "params.json").write_text(json.dumps(MIXTRAL_8X7B))
     monkeypatch.setattr(hardware, "available_memory", lambda: 30 * 10**9)
     line = "needs 93.42 GB of memory in bf16, and 30.00 GB is available. Use --weights q8"
-    assert line in refusal(tmp_path, "bf16")
-    assert "room for" in refusal(tmp_path, "q4", context=32768, memory="4GB")
-    assert "even with its experts paged" in refusal(tmp_path, memory="1GB")
+    assert line in load_error(tmp_path, "bf16")
+    assert "room for" in load_error(tmp_path, "q4", context=32768, memory="4GB")
+    assert "even with its experts paged" in load_error(tmp_path, memory="1GB")
 
 
-def test_info_points_out_mixtrals_early_window(folder):
+def test_info_warns_of_mixtrals_early_sliding_window(folder):
     assert "earliest configs" not in str(describe_model(folder)["notes"])
     edit_json(folder / "config.json", sliding_window=4096)
     assert "earliest configs" in describe_model(folder)["notes"][0]
 
 
 @pytest.mark.parametrize(
-    ("changes", "named"),
+    ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -124,24 +125,24 @@ def test_info_points_out_mixtrals_early_window(folder):
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
     ],
 )
-def test_config_faults_are_named(folder, changes, named):
+def test_config_faults_are_named(folder, changes, message):
     edit_json(folder / "config.json", **changes)
-    assert named in refusal(folder)
+    assert message in load_error(folder)
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("change", "message"),
     [
-        (lambda t: {k: v for k, v in t.items() if k != EXPERT}, EXPERT),
+        (lambda t: {k: v for k, v in t.items() if k != EXPERT_TENSOR}, EXPERT_TENSOR),
         (lambda t: {k: v for k, v in t.items() if k != "lm_head.weight"}, "lm_head"),
         (lambda t: t | {"model.layers.0.self_attn.q_proj.bias": torch.zeros(96)}, "q_proj.bias"),
-        (lambda t: t | {EXPERT: t[EXPERT].to(torch.int8)}, "I8"),
+        (lambda t: t | {EXPERT_TENSOR: t[EXPERT_TENSOR].to(torch.int8)}, "I8"),
     ],
 )
-def test_tensor_faults_are_named(folder, change, named):
+def test_tensor_faults_are_named(folder, change, message):
     edit_tensors(folder, change)
-    assert named in refusal(folder)
-    assert named in describe_model(folder)["faults"][0]
+    assert message in load_error(folder)
+    assert message in describe_model(folder)["faults"][0]
 
 
 @pytest.mark.parametrize("differing_rows", [0, 1, 211])
@@ -154,7 +155,7 @@ def test_a_tied_config_with_a_stored_head(folder, monkeypatch, differing_rows):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     edit_tensors(folder, store_head)
     assert_equals_transformers(folder)
-    monkeypatch.delattr(Checkpoint, "read")  # a warm start does not compare them again
+    monkeypatch.delattr(Checkpoint, "read")  # A warm start does not compare them again.
     assert read_config(resolve_source(folder)).tie_word_embeddings == (differing_rows == 0)
 
 
@@ -180,16 +181,25 @@ def test_a_tied_pair_stored_as_the_head(folder):
     assert_equals_transformers(folder)
 
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 |= {"original_max_position_embeddings": 1024, "rope_theta": 1e4}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+LLAMA3_ROPE |= {"original_max_position_embeddings": 1024, "rope_theta": 1e4}
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {"rope_scaling": {"type": "linear", "factor": 4.0}},
-        {"rope_parameters": LLAMA3, "original_max_position_embeddings": 32},
-        {"rope_parameters": LLAMA3, "rope_scaling": {"rope_type": "default"}, "rope_theta": 1e4},
+        {"rope_parameters": LLAMA3_ROPE, "original_max_position_embeddings": 32},
+        {
+            "rope_parameters": LLAMA3_ROPE,
+            "rope_scaling": {"rope_type": "default"},
+            "rope_theta": 1e4,
+        },
         {"sliding_window": 8, "layer_types": ["sliding_attention"] * 2},
     ],
 )
@@ -202,7 +212,7 @@ def test_a_tensor_in_two_shards(small, tmp_path):
     small().oracle.save_pretrained(tmp_path, max_shard_size="300KB")
     first, second, *_ = sorted(tmp_path.glob("model-*"))
     save_file(load_file(first, backend="pread") | load_file(second, backend="pread"), second)
-    assert "in two shards" in refusal(tmp_path)
+    assert "in two shards" in load_error(tmp_path)
 
 
 def test_missing_and_cut_off_shards(small, tmp_path):
@@ -210,70 +220,72 @@ def test_missing_and_cut_off_shards(small, tmp_path):
     shard = sorted(tmp_path.glob("model-*"))[1]
     for size in (shard.stat().st_size - 1, 20, 0):
         os.truncate(shard, size)
-        assert f"{shard.name} is cut off" in refusal(tmp_path)
+        assert f"{shard.name} is cut off" in load_error(tmp_path)
     shard.unlink()
-    assert f"lacks the shard {shard.name}" in refusal(tmp_path)
+    assert f"lacks the shard {shard.name}" in load_error(tmp_path)
 
 
-def test_other_things_that_are_no_model(folder, tmp_path):
-    assert "no file or folder" in refusal(tmp_path / "absent")
-    assert "not a GGUF file" in refusal(folder / "config.json")
-    assert "no config.json" in refusal(tmp_path)
-    assert "q5" in refusal(folder, "q5")
-    assert "threads" in refusal(folder, threads=0)
+def test_invalid_paths_files_and_options_are_refused(folder, tmp_path):
+    assert "no file or folder" in load_error(tmp_path / "absent")
+    assert "not a GGUF file" in load_error(folder / "config.json")
+    assert "no config.json" in load_error(tmp_path)
+    assert "q5" in load_error(folder, "q5")
+    assert "threads" in load_error(folder, threads=0)
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    assert "safetensors" in refusal(folder)
+    assert "safetensors" in load_error(folder)
     (folder / "config.json").write_text("{")
-    assert "not JSON" in refusal(folder)
+    assert "not JSON" in load_error(folder)
 
 
 def test_config_with_a_byte_order_mark(folder):
-    expected, path = describe_model(folder)["total_parameters"], folder / "config.json"
+    expected = describe_model(folder)["total_parameters"]
+    path = folder / "config.json"
     path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
     assert describe_model(folder)["total_parameters"] == expected
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
-def test_damaged_values_leave_nothing_in_the_cache(folder, own_cache, value):
-    edit_tensors(folder, lambda t: t[EXPERT][5, 5:6].fill_(value) is None)
-    assert "layers.1.ffn.experts.down" in refusal(folder)
+def test_damaged_values_leave_nothing_in_the_cache(folder, empty_cache, value):
+    edit_tensors(folder, lambda t: t[EXPERT_TENSOR][5, 5:6].fill_(value) is None)
+    assert "layers.1.ffn.experts.down" in load_error(folder)
     assert not disk_cache.list_entries()
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_rounding_beats_ggufs(bits):
+def test_rtn_has_less_error_than_the_gguf_packages_quantizer(bits):
     values = np.random.default_rng(0).standard_t(8, (70, 256)).astype(np.float32) / 50
     values[0] = 0
-    kind = GGMLQuantizationType[f"Q{bits}_0"]
-    ours, theirs = (
-        unpack(pack(values, f"q{bits}")),
-        quants.dequantize(quants.quantize(values, kind), kind),
-    )
+    ggml_type = GGMLQuantizationType[f"Q{bits}_0"]
+    ours = unpack(pack(values, f"q{bits}"))
+    theirs = quants.dequantize(quants.quantize(values, ggml_type), ggml_type)
     assert not ours[0].any()
     assert np.square(ours - values).mean() < 0.95 * np.square(theirs - values).mean()
 
 
-@pytest.mark.parametrize("experts", [4, 8, 60])
+@pytest.mark.parametrize("num_experts", [4, 8, 60])
 @pytest.mark.parametrize(("weights", "bits"), [("q8", 8), ("q4", 4)])
-def test_what_is_quantised(small, own_cache, experts, weights, bits):
-    source = resolve_source(small(num_local_experts=experts).folder)
-    config, stored = read_config(source), load_file(source.folder / "model.safetensors")
+def test_which_parameters_are_quantized(small, empty_cache, num_experts, weights, bits):
+    source = resolve_source(small(num_local_experts=num_experts).folder)
+    config = read_config(source)
+    stored = load_file(source.folder / "model.safetensors")
     layer = moekit.load(source.folder, weights).model.layers[1]
     assert torch.equal(
         layer.ffn.router.weight, stored["model.layers.1.block_sparse_moe.gate.weight"]
     )
     assert (layer.ffn.experts.down.bits, layer.attention.qkv.weight.bits) == (bits, 8)
     for expert, values in enumerate(unpack(layer.ffn.experts.down)):
-        exact = stored[EXPERT.replace(".3.", f".{expert}.")].numpy()
+        exact = stored[EXPERT_TENSOR.replace(".3.", f".{expert}.")].numpy()
         assert np.std(values - exact) < 1.6 * 2**-bits * np.std(exact)
     (packed,) = disk_cache.list_entries()
     padding = packed.stat().st_size - describe_model(source.folder)["weight_bytes"][weights]
-    assert 0 <= padding < config.num_layers * (experts + 1) * SECTOR_SIZE
+    assert 0 <= padding < config.num_layers * (num_experts + 1) * SECTOR_SIZE
 
 
-def test_changed_weights_are_packed_again(folder, own_cache):
-    path, ids = folder / "model.safetensors", tokens(9)
-    before, stat = moekit.load(folder).logits(ids), path.stat()
+def test_changed_weights_are_packed_again(folder, empty_cache):
+    path = folder / "model.safetensors"
+    ids = tokens(9)
+    before = moekit.load(folder).logits(ids)
+    stat = path.stat()
     edit_tensors(folder, lambda t: t | {"lm_head.weight": t["lm_head.weight"] * 2})
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert torch.equal(moekit.load(folder).logits(ids), 2 * before)
@@ -284,7 +296,7 @@ def test_changed_weights_are_packed_again(folder, own_cache):
     assert torch.equal(moekit.load(folder).logits(ids), 2 * before)
 
 
-def test_a_killed_writer_leaves_nothing_that_is_used(own_cache):
+def test_a_killed_writer_leaves_nothing_that_is_used(empty_cache):
     program = """
 import os
 from moekit.utils import disk_cache
@@ -300,18 +312,19 @@ disk_cache.get_or_create(
     assert disk_cache.list_entries() == [path]
 
 
-def test_clearing_spares_other_files_and_a_loaded_model(folder, own_cache):
+def test_clearing_the_cache_spares_other_files_and_a_loaded_model(folder, empty_cache):
     llm = moekit.load(folder)
-    expected, notes = llm.logits([1, 2]), own_cache / "notes.moekit"
+    expected = llm.logits([1, 2])
+    notes = empty_cache / "notes.moekit"
     notes.write_text("mine")
     disk_cache.clear()
     assert (disk_cache.list_entries(), notes.read_text()) == ([], "mine")
     assert torch.equal(llm.logits([1, 2]), expected)
 
 
-def test_unwritable_cache(folder, own_cache):
-    own_cache.write_text("a file where the folder should be")
-    assert "MOEKIT_CACHE" in refusal(folder)
+def test_unwritable_cache(folder, empty_cache):
+    empty_cache.write_text("a file where the folder should be")
+    assert "MOEKIT_CACHE" in load_error(folder)
 
 
 @pytest.mark.parametrize(
@@ -331,7 +344,7 @@ def test_unwritable_cache(folder, own_cache):
         ),
     ],
 )
-def test_control_groups_bound_cores_and_memory(membership, files, tmp_path, monkeypatch):
+def test_cgroups_limit_cores_and_memory(membership, files, tmp_path, monkeypatch):
     for name, text in (files | {"self": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
@@ -343,7 +356,7 @@ def test_control_groups_bound_cores_and_memory(membership, files, tmp_path, monk
     assert (hardware.usable_cores(), hardware.available_memory()) == (1, 700)
 
 
-def test_a_folder_is_packed_once_however_it_is_spelled(folder, own_cache, monkeypatch):
+def test_a_folder_is_packed_once_however_it_is_spelled(folder, empty_cache, monkeypatch):
     moekit.load(folder)
     before = disk_cache.list_entries()
     monkeypatch.chdir(folder)
@@ -357,8 +370,8 @@ def test_a_folder_is_packed_once_however_it_is_spelled(folder, own_cache, monkey
 )
 def test_info_finds_faults_beside_the_weights(folder, file, text):
     (folder / file).write_text(text)
-    assert describe_model(folder)["faults"] == [refusal(folder)]
-    assert file in refusal(folder)
+    assert describe_model(folder)["faults"] == [load_error(folder)]
+    assert file in load_error(folder)
 
 
 def test_q4_shrinks_a_dense_model(small):

@@ -1,4 +1,4 @@
-"""The kinds of LoRA adapter that PEFT writes, and has written: each gives its logits here."""
+"""Checks that LoRA adapters from current and older PEFT releases give PEFT's logits."""
 
 import dataclasses
 import math
@@ -21,62 +21,62 @@ from moekit.utils import disk_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-VOCABULARY, RESIZED = 260, 264
+VOCAB_SIZE, RESIZED_VOCAB_SIZE = 260, 264
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
-IDS = [1, 5, 3, 7, 259, 20, 31, 5, 64, 2]
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+INPUT_IDS = [1, 5, 3, 7, 259, 20, 31, 5, 64, 2]
+WEIGHTS_FILE, CONFIG_FILE = "adapter_model.safetensors", "adapter_config.json"
 
 
 @pytest.fixture(scope="module")
 def base(small, tmp_path_factory):
-    """`base(family)` has a tokenizer of bytes. Its gate_up_proj is square, as Granite's is."""
-    letters = tmp_path_factory.mktemp("letters")
-    moekit.train(SUMS, letters, steps=1, width=8, layers=1, vocab_size=258, context=8)
+    """`base(family)` is a model with a byte-level tokenizer and, like Granite, a square gate_up."""
+    tokenizer_folder = tmp_path_factory.mktemp("tokenizer_folder")
+    moekit.train(SUMS, tokenizer_folder, steps=1, width=8, layers=1, vocab_size=258, context=8)
 
     def make(family="mixtral"):
-        model = small(family, vocab_size=VOCABULARY, intermediate_size=48)
-        for file in letters.glob("tokenizer*"):
+        model = small(family, vocab_size=VOCAB_SIZE, intermediate_size=48)
+        for file in tokenizer_folder.glob("tokenizer*"):
             shutil.copy(file, model.folder)
         return model
 
     return make
 
 
-def pretrained(model, rows=None):
+def pretrained(model, vocab_size=None):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model.folder)
-    loaded.resize_token_embeddings(rows, mean_resizing=False)
+    loaded.resize_token_embeddings(vocab_size, mean_resizing=False)
     return loaded
 
 
 @torch.no_grad()
-def their_logits(model, ids=IDS):
+def their_logits(model, ids=INPUT_IDS):
     return model(torch.tensor([ids])).logits[0]
 
 
-def our_logits(folder, ids=IDS):
+def our_logits(folder, ids=INPUT_IDS):
     return moekit.load_model(folder)(torch.tensor(ids))
 
 
-def tuned_by_peft(model, folder, rows=None, saving=None, **config):
-    """Saves an adapter in which everything that PEFT would train has moved."""
+def tuned_by_peft(model, folder, vocab_size=None, save_options=None, **config):
+    """Save an adapter in which every parameter that PEFT would train has been perturbed."""
     torch.manual_seed(0)
     config = peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | config)
-    tuned = peft.get_peft_model(pretrained(model, rows), config).eval()
+    tuned = peft.get_peft_model(pretrained(model, vocab_size), config).eval()
     for parameter in tuned.parameters():
         if parameter.requires_grad:
             parameter.data += torch.randn_like(parameter) / 20
-    tuned.save_pretrained(folder, **saving or {})
+    tuned.save_pretrained(folder, **save_options or {})
     return tuned
 
 
-def refusal(folder):
+def load_error(folder):
     with pytest.raises(moekit.MoekitError) as caught:
         moekit.load_model(folder)
     assert describe_model(folder)["faults"] == [str(caught.value)]
     return str(caught.value)
 
 
-@pytest.mark.parametrize("rows", [None, RESIZED, 250])
+@pytest.mark.parametrize("vocab_size", [None, RESIZED_VOCAB_SIZE, 250])
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"], ids=["untied", "tied"])
 @pytest.mark.parametrize(
     "config",
@@ -92,14 +92,16 @@ def refusal(folder):
     ],
     ids=str,
 )
-def test_the_embedding_and_the_head(base, tmp_path, monkeypatch, family, rows, config):
+def test_changes_to_the_embedding_and_the_lm_head(
+    base, tmp_path, monkeypatch, family, vocab_size, config
+):
     monkeypatch.setattr("moekit.checkpoint.reader.MAX_SLICE_ELEMENTS", 96 * 64)
-    ids = [token % (rows or VOCABULARY) for token in [*IDS, -1]]
-    expected = their_logits(tuned_by_peft(base(family), tmp_path, rows, **config), ids)
+    ids = [token % (vocab_size or VOCAB_SIZE) for token in [*INPUT_IDS, -1]]
+    expected = their_logits(tuned_by_peft(base(family), tmp_path, vocab_size, **config), ids)
     assert error_of(our_logits(tmp_path, ids), expected) < 1e-5
 
 
-KINDS = [
+ADAPTER_CONFIGS = [
     ("granitemoe", {"target_modules": [EMBEDDING]}),
     ("granitemoe", {"target_modules": [HEAD], "ensure_weight_tying": True}),
     ("granitemoe", {"modules_to_save": ["router", "norm"], "trainable_token_indices": [5]}),
@@ -111,8 +113,8 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize(("family", "config"), KINDS, ids=str)
-def test_each_kind_loads_and_goes_on(base, tmp_path, family, config):
+@pytest.mark.parametrize(("family", "config"), ADAPTER_CONFIGS, ids=str)
+def test_an_adapter_loads_is_tuned_further_and_loads_in_peft(base, tmp_path, family, config):
     expected = their_logits(tuned_by_peft(base(family), tmp_path / "theirs", **config))
     assert error_of(our_logits(tmp_path / "theirs"), expected) < 1e-5
     moekit.sft(SUMS[:4], out := tmp_path / "ours", model=tmp_path / "theirs", lr=1e-9)
@@ -124,11 +126,12 @@ def test_each_kind_loads_and_goes_on(base, tmp_path, family, config):
 @pytest.fixture(scope="module")
 def chatml(base, tmp_path_factory):
     """An adapter that adds ChatML's tokens to a tied model, with PEFT's logits for some ids."""
-    folder, model = tmp_path_factory.mktemp("chatml"), base("granitemoe")
+    folder = tmp_path_factory.mktemp("chatml")
+    model = base("granitemoe")
     config = {"modules_to_save": ["router", HEAD], "target_modules": ["v_proj", EMBEDDING]}
-    tuned = tuned_by_peft(model, folder, RESIZED, **config)
+    tuned = tuned_by_peft(model, folder, RESIZED_VOCAB_SIZE, **config)
     tokenizer = tokenizers.Tokenizer.from_file(str(model.folder / "tokenizer.json"))
-    spare = [f"<spare{i}>" for i in range(tokenizer.get_vocab_size(), RESIZED - 2)]
+    spare = [f"<spare{i}>" for i in range(tokenizer.get_vocab_size(), RESIZED_VOCAB_SIZE - 2)]
     tokenizer.add_special_tokens([*spare, "<|im_start|>", "<|im_end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     shutil.copy(model.folder / "tokenizer_config.json", folder)
@@ -136,7 +139,7 @@ def chatml(base, tmp_path_factory):
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
         "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
     )
-    ids = [*IDS, RESIZED - 2, RESIZED - 1]
+    ids = [*INPUT_IDS, RESIZED_VOCAB_SIZE - 2, RESIZED_VOCAB_SIZE - 1]
     return folder, ids, their_logits(tuned, ids)
 
 
@@ -146,31 +149,31 @@ def test_added_tokens_in_every_format(chatml, tmp_path, weights):
     llm = moekit.load(folder, weights)
     tolerance = {"f32": 1e-5, "bf16": 0.02, "q8": 0.02, "q4": 0.06}[weights]
     assert error_of(llm.logits(ids), expected) < tolerance
-    done = llm.chat([{"role": "user", "content": "Hi"}], logit_bias={RESIZED - 1: 100})
+    done = llm.chat([{"role": "user", "content": "Hi"}], logit_bias={RESIZED_VOCAB_SIZE - 1: 100})
     assert (done.text, done.finish_reason) == ("", "stop")
 
 
 @pytest.mark.parametrize("saved", [[EMBEDDING, "router", "norm", "v_proj"], ["experts"]], ids=str)
-def test_saved_weights_are_packed_and_paged_as_if_merged(base, tmp_path, saved):
+def test_saved_weights_are_packed_and_offloaded_as_if_merged(base, tmp_path, saved):
     """LoRA's B is zero here, so the kernels multiply the very same blocks."""
-    tuned = tuned_by_peft(base("granitemoe"), tmp_path, RESIZED, modules_to_save=saved)
+    tuned = tuned_by_peft(base("granitemoe"), tmp_path, RESIZED_VOCAB_SIZE, modules_to_save=saved)
     for name, parameter in tuned.named_parameters():
         parameter.data *= "lora_B" not in name
     tuned.save_pretrained(tmp_path)
     moekit.convert(tmp_path, merged := tmp_path / "merged")
-    expected = moekit.load(merged, "q4").logits(IDS)
-    assert torch.equal(moekit.load(tmp_path, "q4").logits(IDS), expected)
+    expected = moekit.load(merged, "q4").logits(INPUT_IDS)
+    assert torch.equal(moekit.load(tmp_path, "q4").logits(INPUT_IDS), expected)
     budget = describe_model(tmp_path, "q4")["weight_bytes"]["q4"]
-    paged = moekit.load(tmp_path, "q4", memory=budget, context=16)
-    assert torch.equal(paged.logits(IDS), expected)
-    assert paged.paging["misses"] > 0
+    offloaded = moekit.load(tmp_path, "q4", memory=budget, context=16)
+    assert torch.equal(offloaded.logits(INPUT_IDS), expected)
+    assert offloaded.paging["misses"] > 0
 
 
 def test_added_tokens_on_a_gguf_base(chatml, base, tmp_path):
     folder, ids, expected = chatml
     gguf_files.write(base("granitemoe"), path := tmp_path / "base.gguf")
     assert error_of(moekit.load(path, "f32", adapter=folder).logits(ids), expected) < 1e-5
-    assert describe_model(path, adapter=folder)["vocab_size"] == RESIZED
+    assert describe_model(path, adapter=folder)["vocab_size"] == RESIZED_VOCAB_SIZE
 
 
 def test_a_saved_head_replaces_one_in_four_bits(base, tmp_path):
@@ -178,7 +181,7 @@ def test_a_saved_head_replaces_one_in_four_bits(base, tmp_path):
     gguf_files.write(base(), path := tmp_path / "base.gguf", {"output.weight": "Q4_0"})
     exact, packed = (moekit.load(path, w, adapter=tmp_path / "adapter") for w in ("f32", "q8"))
     assert (moekit.load(path).model.head.bits, packed.model.head.bits) == (4, 8)
-    assert (packed.logits(IDS) - exact.logits(IDS)).abs().median() < 0.03
+    assert (packed.logits(INPUT_IDS) - exact.logits(INPUT_IDS)).abs().median() < 0.03
 
 
 def test_added_tokens_are_merged_and_tuned_further(chatml, base, tmp_path):
@@ -191,13 +194,13 @@ def test_added_tokens_are_merged_and_tuned_further(chatml, base, tmp_path):
     for name in ("merged", "merged.gguf", "full", "dpo"):
         llm = moekit.load(tmp_path / name, "f32")
         assert error_of(llm.logits(ids), expected) < 1e-4
-        assert RESIZED - 1 in llm.eos_ids
+        assert RESIZED_VOCAB_SIZE - 1 in llm.eos_ids
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert error_of(their_logits(merged, ids), expected) < 1e-4
-    assert RESIZED - 1 in merged.generation_config.eos_token_id
+    assert RESIZED_VOCAB_SIZE - 1 in merged.generation_config.eos_token_id
 
 
-def test_an_answer_is_learned_up_to_an_end_of_turn_that_no_config_states(chatml):
+def test_a_completion_is_learned_up_to_an_eos_token_that_no_config_declares(chatml):
     turns = [{"role": role, "content": role[0]} for role in ["user", "assistant"] * 2]
     (sequence,) = moekit.sft([{"messages": turns}], None, model=chatml[0], dry_run=True)["example"]
     assert [run["text"] for run in sequence if run["learned"]] == ["a<|im_end|>"] * 2
@@ -206,12 +209,13 @@ def test_an_answer_is_learned_up_to_an_end_of_turn_that_no_config_states(chatml)
 def test_a_changed_adapter_is_packed_again_and_its_base_is_not(base, tmp_path):
     tuned_by_peft(base(), tmp_path, target_modules=[HEAD])
     moekit.load(base().folder)
-    before, first = {*disk_cache.list_entries()}, moekit.load(tmp_path).logits(IDS)
-    edit_json(tmp_path / CONFIG, lora_alpha=80)
-    assert error_of(moekit.load(tmp_path).logits(IDS), first) > 0.1
+    before = {*disk_cache.list_entries()}
+    first = moekit.load(tmp_path).logits(INPUT_IDS)
+    edit_json(tmp_path / CONFIG_FILE, lora_alpha=80)
+    assert error_of(moekit.load(tmp_path).logits(INPUT_IDS), first) > 0.1
     (added,) = {*disk_cache.list_entries()} - before
     assert before < {*disk_cache.list_entries()}
-    assert added.stat().st_size < 1.5 * VOCABULARY * 96  # the head alone, in 8 bits
+    assert added.stat().st_size < 1.5 * VOCAB_SIZE * 96  # This is the LM head alone, in 8 bits.
 
 
 def test_whole_experts_load_and_are_refused_by_lora(base, tmp_path):
@@ -225,47 +229,50 @@ def test_whole_experts_load_and_are_refused_by_lora(base, tmp_path):
 
 def test_new_tokens_saved_as_their_rows_alone(base, tmp_path):
     """An untied head's new rows are in no file, so PEFT would make them up."""
-    options = {"trainable_token_indices": [261, 260], "saving": {"save_embedding_layers": False}}
+    options = {
+        "trainable_token_indices": [261, 260],
+        "save_options": {"save_embedding_layers": False},
+    }
     tuned = tuned_by_peft(base("granitemoe"), tmp_path, 262, **options)
     assert error_of(our_logits(tmp_path, [260, 261]), their_logits(tuned, [260, 261])) < 1e-5
     tuned_by_peft(base(), tmp_path, 262, **options)
-    assert "has not saved their rows of lm_head" in refusal(tmp_path)
+    assert "has not saved their rows of lm_head" in load_error(tmp_path)
 
 
 def test_a_pickled_adapter(base, tmp_path):
-    saving = {"safe_serialization": False}
-    tuned = tuned_by_peft(base("granitemoe"), tmp_path, RESIZED, saving)
+    save_options = {"safe_serialization": False}
+    tuned = tuned_by_peft(base("granitemoe"), tmp_path, RESIZED_VOCAB_SIZE, save_options)
     assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
     torch.save({"weights": shutil.Error()}, tmp_path / "adapter_model.bin")
-    assert "holds more than tensors" in refusal(tmp_path)
+    assert "holds more than tensors" in load_error(tmp_path)
 
 
-def write_old_adapter(model, folder, factors, **config):
+def write_old_adapter(model, folder, lora_weights, **config):
     tensors = {
-        f"base_model.model.model.layers.1.{module}.lora_{which}.weight": factor
-        for module, pair in factors.items()
-        for which, factor in zip("AB", pair, strict=True)
+        f"base_model.model.model.layers.1.{module}.lora_{which}.weight": matrix
+        for module, pair in lora_weights.items()
+        for which, matrix in zip("AB", pair, strict=True)
     }
-    save_file(tensors, folder / WEIGHTS)
-    (folder / CONFIG).write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')
-    edit_json(folder / CONFIG, base_model_name_or_path=str(model.folder), **config)
+    save_file(tensors, folder / WEIGHTS_FILE)
+    (folder / CONFIG_FILE).write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')
+    edit_json(folder / CONFIG_FILE, base_model_name_or_path=str(model.folder), **config)
 
 
 @pytest.mark.parametrize("version", [None, "0.18.1", "0.18.2.dev0@abc", "0.19.0"])
 @pytest.mark.parametrize(
     "modules", [("experts.base_layer", "experts"), ("input_linear", "output_linear"), ("experts",)]
 )
-def test_stacks_from_before_peft_turned_them(base, tmp_path, version, modules):
+def test_transposed_expert_stacks_from_older_peft_releases(base, tmp_path, version, modules):
     """Those releases add `einsum("ore,eri->eio", B, A)` to a stack of `[e, i, o]`."""
-    model, factors = pretrained(base("granitemoe")), {}
-    for module, stack in zip(
-        modules, model.model.layers[1].block_sparse_moe.experts.parameters(), strict=False
-    ):
+    model = pretrained(base("granitemoe"))
+    stacks = model.model.layers[1].block_sparse_moe.experts.parameters()
+    lora_weights = {}
+    for module, stack in zip(modules, stacks, strict=False):
         experts, first, second = stack.shape
         a, b = torch.randn(experts, 2, first) / 9, torch.randn(second, 2, experts) / 9
         stack.data += 3 * torch.einsum("ore,eri->eio", b, a)
-        factors[f"block_sparse_moe.{module}"] = a.flatten(0, 1), b.flatten(1)
-    write_old_adapter(base("granitemoe"), tmp_path, factors, peft_version=version)
+        lora_weights[f"block_sparse_moe.{module}"] = a.flatten(0, 1), b.flatten(1)
+    write_old_adapter(base("granitemoe"), tmp_path, lora_weights, peft_version=version)
     assert error_of(our_logits(tmp_path), their_logits(model)) < 1e-5
 
 
@@ -273,52 +280,56 @@ def test_a_square_stack_of_an_unknown_release_is_refused(base, tmp_path):
     tuned = tuned_by_peft(base(), tmp_path, target_parameters=["experts.gate_up_proj"])
     assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
     for version in (None, "0.18.1", "0.19.0", "0.19.1.dev0", "main"):
-        edit_json(tmp_path / CONFIG, peft_version=version)
-        assert "Set its peft_version" in refusal(tmp_path)
+        edit_json(tmp_path / CONFIG_FILE, peft_version=version)
+        assert "Set its peft_version" in load_error(tmp_path)
 
 
 def test_an_old_adapter_that_a_later_peft_has_saved_again(base, tmp_path):
-    """PEFT stacks the experts' factors in its own layout, and keeps the old `peft_version`."""
+    """PEFT stacks the experts' LoRA weights in its own layout, and keeps the old `peft_version`."""
     sizes = {"w1": (96, 48), "w3": (96, 48), "w2": (48, 96)}
-    factors = {
+    lora_weights = {
         f"block_sparse_moe.experts.{expert}.{name}": (torch.randn(2, i) / 9, torch.randn(o, 2) / 9)
         for expert in range(8)
         for name, (i, o) in sizes.items()
     }
-    write_old_adapter(base(), tmp_path, factors, target_modules=[*sizes], peft_version="0.18.0")
+    write_old_adapter(
+        base(), tmp_path, lora_weights, target_modules=[*sizes], peft_version="0.18.0"
+    )
     tuned = peft.PeftModel.from_pretrained(pretrained(base()), tmp_path)
     tuned.save_pretrained(again := tmp_path / "again")
     assert peft.LoraConfig.from_pretrained(again).peft_version == "0.18.0"
-    assert error_of(their_logits(tuned), base().logits(IDS)) > 0.01
+    assert error_of(their_logits(tuned), base().logits(INPUT_IDS)) > 0.01
     assert error_of(our_logits(again), their_logits(tuned)) < 1e-5
 
 
 UNSLOTH = {"auto_mapping": {"unsloth_fixed": True}}
-STACK, BY_RANK = ["experts.down_proj"], {"lora_B_layout": "rank_major"}
+STACK = ["experts.down_proj"]
+RANK_MAJOR = {"lora_B_layout": "rank_major"}
 
 
 @pytest.mark.parametrize(
-    ("parameters", "notes", "loads"),
+    ("parameters", "fields", "loads"),
     [
         (None, UNSLOTH, True),
-        (STACK, UNSLOTH | BY_RANK, True),
-        (STACK, {"auto_mapping": {"unsloth_fused_expert_lora": BY_RANK}}, True),
+        (STACK, UNSLOTH | RANK_MAJOR, True),
+        (STACK, {"auto_mapping": {"unsloth_fused_expert_lora": RANK_MAJOR}}, True),
         (STACK, UNSLOTH, False),
         (STACK, {"lora_B_layout": "grouped_by_expert"}, False),
     ],
 )
-def test_unsloths_stacks_load_only_in_the_order_of_peft(base, tmp_path, parameters, notes, loads):
+def test_unsloths_stacks_load_only_in_the_order_of_peft(base, tmp_path, parameters, fields, loads):
     tuned = tuned_by_peft(base(), tmp_path, target_parameters=parameters)
-    edit_json(tmp_path / CONFIG, **notes)
+    edit_json(tmp_path / CONFIG_FILE, **fields)
     if loads:
         assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
     else:
-        assert "lora_B_layout" in refusal(tmp_path)
+        assert "lora_B_layout" in load_error(tmp_path)
 
 
-def test_only_some_experts(base, tmp_path):
+def test_lora_on_only_some_experts(base, tmp_path):
     model = pretrained(base())
-    experts, factors = model.model.layers[1].mlp.experts, {}
+    experts = model.model.layers[1].mlp.experts
+    lora_weights = {}
     for name, matrix, rank, scale in [
         ("3.w3", experts.gate_up_proj.data[3, 48:], 2, 3),
         ("5.w1", experts.gate_up_proj.data[5, :48], 4, 1.5),
@@ -326,17 +337,17 @@ def test_only_some_experts(base, tmp_path):
     ]:
         a, b = torch.randn(rank, matrix.shape[1]) / 5, torch.randn(len(matrix), rank) / 5
         matrix += scale * b @ a
-        factors[f"block_sparse_moe.experts.{name}"] = a, b
+        lora_weights[f"block_sparse_moe.experts.{name}"] = a, b
     patterns = {"rank_pattern": {"5.w1": 4}, "alpha_pattern": {"w2": 1}}
-    write_old_adapter(base(), tmp_path, factors, target_modules=r".*\.[35]\.w\d", **patterns)
-    assert error_of(their_logits(model), base().logits(IDS)) > 0.01
+    write_old_adapter(base(), tmp_path, lora_weights, target_modules=r".*\.[35]\.w\d", **patterns)
+    assert error_of(their_logits(model), base().logits(INPUT_IDS)) > 0.01
     assert error_of(our_logits(tmp_path), their_logits(model)) < 1e-5
 
 
 @pytest.mark.parametrize(
-    ("changes", "named"),
+    ("changes", "message"),
     [
-        ({"r": 4}, "factors of rank 2"),
+        ({"r": 4}, "LoRA weights of rank 2"),
         ({"target_modules": ["v_proj"]}, "q_proj.lora_A"),
         ({"exclude_modules": ".*1.self_attn.*"}, "layers.1.self_attn.q_proj"),
         ({"layers_to_transform": 0}, "layers.1.self_attn.q_proj"),
@@ -348,24 +359,28 @@ def test_only_some_experts(base, tmp_path):
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
     ],
 )
-def test_a_config_that_peft_would_read_otherwise(base, tmp_path, changes, named):
+def test_a_config_that_does_not_match_the_tensors_or_is_unsupported_is_refused(
+    base, tmp_path, changes, message
+):
     tuned_by_peft(base(), tmp_path)
-    edit_json(tmp_path / CONFIG, **changes)
-    assert named in refusal(tmp_path)
+    edit_json(tmp_path / CONFIG_FILE, **changes)
+    assert message in load_error(tmp_path)
 
 
-def test_a_tensor_with_no_place(base, tmp_path):
+def test_an_unexpected_tensor_is_refused(base, tmp_path):
     tuned_by_peft(base(), tmp_path)
-    tensors = load_file(tmp_path / WEIGHTS, backend="pread")
-    save_file(tensors | {"base_model.model.score.weight": torch.ones(2, 96)}, tmp_path / WEIGHTS)
-    assert "score.weight" in refusal(tmp_path)
+    tensors = load_file(tmp_path / WEIGHTS_FILE, backend="pread")
+    save_file(
+        tensors | {"base_model.model.score.weight": torch.ones(2, 96)}, tmp_path / WEIGHTS_FILE
+    )
+    assert "score.weight" in load_error(tmp_path)
 
 
-def test_a_quantised_base_points_to_the_remedy(base, tmp_path):
+def test_a_quantized_base_points_to_the_remedy(base, tmp_path):
     tuned_by_peft(base(), tmp_path)
-    quantised = base().copy(tmp_path)
-    edit_json(quantised / "config.json", quantization_config={"quant_method": "bitsandbytes"})
-    edit_json(tmp_path / CONFIG, base_model_name_or_path=str(quantised))
+    quantized = base().copy(tmp_path)
+    edit_json(quantized / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    edit_json(tmp_path / CONFIG_FILE, base_model_name_or_path=str(quantized))
     with pytest.raises(moekit.MoekitError, match=r"bitsandbytes.* -m BASE --adapter"):
         moekit.load(tmp_path)
 

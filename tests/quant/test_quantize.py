@@ -1,4 +1,4 @@
-"""Quantised checkpoints, and calibration."""
+"""Tests quantised checkpoints, and compares GPTQ with round-to-nearest."""
 
 import json
 from pathlib import Path
@@ -17,20 +17,20 @@ from moekit import MoekitError
 from moekit.quant.gptq import gptq_quantize
 from moekit.quant.rtn import quantize
 
-IDS = tokens(70)
+INPUT_IDS = tokens(70)
 TEXT = Path(__file__).parents[2] / "LICENSE"
 
 
 @pytest.mark.parametrize(
     ("family", "weights"), [("mixtral", "q4"), ("granitemoe", "q4"), ("qwen2_moe", "q8")]
 )
-def test_a_saved_checkpoint_is_the_one_that_ran(small, tmp_path, family, weights):
+def test_a_saved_quantized_checkpoint_equals_quantizing_on_load(small, tmp_path, family, weights):
     folder = small(family).folder
     moekit.convert(folder, tmp_path / "saved", weights=weights)
     assert moekit.convert(tmp_path / "saved", tmp_path / "again")["weights"] == weights
     llm = moekit.load(tmp_path / "again")
     assert llm.model_info["weights"] == weights
-    assert torch.equal(llm.logits(IDS), moekit.load(folder, weights).logits(IDS))
+    assert torch.equal(llm.logits(INPUT_IDS), moekit.load(folder, weights).logits(INPUT_IDS))
     moekit.convert(tmp_path / "saved", tmp_path / "floats", weights="f32")
     floats = moekit.load_model(tmp_path / "floats").layers[1].ffn.experts.down
     assert np.array_equal(floats.detach(), unpack(llm.model.layers[1].ffn.experts.down))
@@ -40,36 +40,34 @@ def test_format_1_is_ggufs_blocks_under_the_usual_names(small, tmp_path):
     import gguf
 
     moekit.convert(small().folder, out := tmp_path / "saved", weights="q4")
-    stated = {"quant_method": "moekit", "format_version": 1, "weights": "q4"}
-    assert json.loads((out / "config.json").read_text())["quantization_config"] == stated
-    blocks = load_file(out / "model.safetensors")[
-        "model.layers.0.block_sparse_moe.experts.3.w2.weight"
-    ]
+    quantization_config = {"quant_method": "moekit", "format_version": 1, "weights": "q4"}
+    assert (
+        json.loads((out / "config.json").read_text())["quantization_config"] == quantization_config
+    )
+    tensors = load_file(out / "model.safetensors")
+    blocks = tensors["model.layers.0.block_sparse_moe.experts.3.w2.weight"]
     assert blocks.shape == (96, 3, 18)
     values = gguf.dequantize(blocks.reshape(96, -1), gguf.GGMLQuantizationType.Q4_0)[:, :80]
     assert np.array_equal(values, unpack(moekit.load(out).model.layers[0].ffn.experts.down)[3])
-    edit_json(out / "config.json", quantization_config=stated | {"format_version": 2})
+    edit_json(out / "config.json", quantization_config=quantization_config | {"format_version": 2})
     with pytest.raises(MoekitError, match="format 2"):
         moekit.load(out)
 
 
-@pytest.mark.parametrize("width", [64, 75])
-def test_compensation_beats_plain_rounding_on_fresh_inputs(width):
-    random = torch.Generator().manual_seed(0)
-    weight, mixing = (
-        torch.randn(130, width, generator=random),
-        torch.randn(width, width, generator=random),
-    )
-    mixing *= 0.92 ** torch.arange(width)[:, None]
-    seen, fresh = torch.randn(2, 2000, width, generator=random) @ mixing
+@pytest.mark.parametrize("in_features", [64, 75])
+def test_gptq_beats_round_to_nearest_on_held_out_inputs(in_features):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(130, in_features, generator=generator)
+    mixing = torch.randn(in_features, in_features, generator=generator)
+    mixing *= 0.92 ** torch.arange(in_features)[:, None]
+    calibration, held_out = torch.randn(2, 2000, in_features, generator=generator) @ mixing
 
     def error(blocks):
-        return (
-            (fresh @ (torch.from_numpy(blocks.dequantize()[:, :width]) - weight).T).square().mean()
-        )
+        dequantized = torch.from_numpy(blocks.dequantize()[:, :in_features])
+        return (held_out @ (dequantized - weight).T).square().mean()
 
-    moments = seen.T @ seen + 10 * torch.eye(width)
-    assert error(gptq_quantize(weight, moments)) < 0.3 * error(quantize(weight.numpy(), "q4"))
+    hessian = calibration.T @ calibration + 10 * torch.eye(in_features)
+    assert error(gptq_quantize(weight, hessian)) < 0.3 * error(quantize(weight.numpy(), "q4"))
 
 
 def test_calibration_is_closer_and_the_result_tunes(talker, tmp_path):
@@ -97,12 +95,12 @@ def test_calibration_is_closer_and_the_result_tunes(talker, tmp_path):
     assert tuned["loss"] < expected / 2
 
 
-def test_an_expert_that_no_token_reaches_is_rounded_plainly(talker, tmp_path):
+def test_an_expert_that_no_token_reaches_falls_back_to_round_to_nearest(talker, tmp_path):
     result = moekit.convert(talker.folder, tmp_path / "out", calibrate=["a"])
-    ours, plain = moekit.load(tmp_path / "out").model, moekit.load(talker.folder, "q4").model
+    ours, rtn = moekit.load(tmp_path / "out").model, moekit.load(talker.folder, "q4").model
     same = [
         np.array_equal(a, b)
-        for layers in zip(ours.layers, plain.layers, strict=True)
+        for layers in zip(ours.layers, rtn.layers, strict=True)
         for a, b in zip(*(layer.ffn.experts.gate_up.data for layer in layers), strict=True)
     ]
     assert 8 <= result["unreached_experts"] == sum(same) < 16
