@@ -89,7 +89,7 @@ def granite():
 
     try:
         source = resolve_source(moekit.DEFAULT_MODEL)
-        source.download([*source.weight_files(), *TOKENIZER_FILES])
+        source.download([*source.get_weight_files(), *TOKENIZER_FILES])
     except moekit.MoekitError as error:
         if os.environ.get("CI"):
             raise

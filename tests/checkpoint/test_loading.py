@@ -80,7 +80,7 @@ def test_too_large_for_memory(tmp_path, monkeypatch):
     line = "needs 93.42 GB of memory in bf16, and 30.00 GB is available. Use --weights q8"
     assert line in load_error(tmp_path, "bf16")
     assert "room for" in load_error(tmp_path, "q4", context=32768, memory="4GB")
-    assert "even with its experts paged" in load_error(tmp_path, memory="1GB")
+    assert "even with its experts offloaded" in load_error(tmp_path, memory="1GB")
 
 
 def test_info_warns_of_mixtrals_early_sliding_window(folder):

@@ -154,7 +154,7 @@ def test_parsing_does_not_depend_on_chunking(reasoning, content, cities, random)
         text = text[size:]
     assert "".join(delta.reasoning for delta in deltas) == (reasoning or "").lstrip()
     assert "".join(delta.text for delta in deltas) == content
-    tool_calls = ToolCall.from_deltas(piece for delta in deltas for piece in delta.calls)
+    tool_calls = ToolCall.from_deltas(piece for delta in deltas for piece in delta.tool_calls)
     assert [(call.name, call.arguments) for call in tool_calls] == [("f", a) for a in arguments]
 
 

@@ -33,7 +33,9 @@ def llm(reasoner):
 
 
 def compile_grammar(llm, **output):
-    return llm.input_processor.grammars.compile(*output.items(), ToolConfig(), None, "never", False)
+    return llm.input_processor.grammar_compiler.compile(
+        *output.items(), ToolConfig(), None, "never", False
+    )
 
 
 def build_acceptor(grammar):

@@ -78,7 +78,7 @@ class HubSource(CheckpointSource):
     @property
     def is_downloaded(self) -> bool:
         return self.has_weights and all(
-            (self.folder / file).exists() for file in self.weight_files()
+            (self.folder / file).exists() for file in self.get_weight_files()
         )
 
     def has_file(self, file: str) -> bool:
@@ -103,7 +103,7 @@ class HubSource(CheckpointSource):
         if self.is_downloaded:
             return super().read_tensor_infos()
         infos: dict[str, TensorInfo] = {}
-        for file in self.weight_files():
+        for file in self.get_weight_files():
             with self._translate_errors():
                 header = parse_safetensors_file_metadata(self.repo, file, revision=self.revision)
             entries = {name: asdict(tensor) for name, tensor in header.tensors.items()}
@@ -149,7 +149,9 @@ class HubSource(CheckpointSource):
         """Return whether the disk has all of the model's weights, or the adapter's."""
         on_disk = CheckpointSource(self.name, self.folder)
         with suppress(MoekitError):
-            return any(map(on_disk.has_file, ADAPTER_WEIGHTS_NAMES)) or bool(on_disk.weight_files())
+            return any(map(on_disk.has_file, ADAPTER_WEIGHTS_NAMES)) or bool(
+                on_disk.get_weight_files()
+            )
         return False
 
     def _find_missing(self, patterns: list[str]) -> list[str]:

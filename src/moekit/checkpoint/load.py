@@ -34,7 +34,7 @@ def detect_quantization(source: CheckpointSource, config: ModelConfig) -> Quanti
         quant_types = get_4bit_quant_types(config, name or "f32")
     if name is None:
         return None
-    if saved := read_saved_weights(source, fetch=False):
+    if saved := read_saved_weights(source, download=False):
         quant_types = saved.unchanged_quant_types(quant_types)
     return QuantizationInfo(name, quant_types)
 

@@ -17,31 +17,33 @@ from moekit.utils.files import read_json, require_version
 QUANTIZED_FORMAT_VERSION = 1
 
 
-def read_config(source: CheckpointSource, fetch: bool = True) -> ModelConfig:
+def read_config(source: CheckpointSource, download: bool = True) -> ModelConfig:
     """Return the config of the model as it will run, with any tokens that its adapter adds."""
-    saved = read_saved_weights(source, fetch)
-    return saved.config if saved else read_base_config(source, fetch)
+    saved = read_saved_weights(source, download)
+    return saved.config if saved else read_base_config(source, download)
 
 
-def read_saved_weights(source: CheckpointSource, fetch: bool = True) -> AdapterSavedWeights | None:
+def read_saved_weights(
+    source: CheckpointSource, download: bool = True
+) -> AdapterSavedWeights | None:
     """Return what the source's adapter changes besides the layers' LoRA weights, if anything."""
     if source.adapter is None:
         return None
     files = read_peft_files(source.adapter)
-    saved = AdapterSavedWeights(files, read_base_config(source, fetch), source.name)
+    saved = AdapterSavedWeights(files, read_base_config(source, download), source.name)
     return saved if saved.parameters else None
 
 
-def read_base_config(source: CheckpointSource, fetch: bool = True) -> ModelConfig:
+def read_base_config(source: CheckpointSource, download: bool = True) -> ModelConfig:
     """Return the config without the adapter's changes.
 
     As in transformers, a tied model is untied if it stores an LM head that differs from its
-    embedding. Only a tied model that stores both is downloaded to find out, and only with `fetch`.
+    embedding. If `download` is set, a tied model that stores both is downloaded to find out.
     """
     config = read_config_file(source)
     if not config.tie_word_embeddings:
         return config
-    can_read_weights = source.has_weights if fetch else source.is_downloaded
+    can_read_weights = source.has_weights if download else source.is_downloaded
     if not can_read_weights:
         return config
     names = {name.removeprefix("model.") for name in source.read_tensor_infos()}

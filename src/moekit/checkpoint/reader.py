@@ -68,7 +68,7 @@ class Checkpoint(WeightMap):
     """The parameters that differ from those of `unadapted`."""
 
     def __init__(self, source: CheckpointSource, config: ModelConfig) -> None:
-        source.download(source.weight_files(), announce=True)
+        source.download(source.get_weight_files(), announce=True)
         super().__init__(config, source.read_tensor_infos(), source.name)
         self.name = source.name
         self.short_name = source.short_name

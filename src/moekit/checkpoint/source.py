@@ -94,7 +94,7 @@ class CheckpointSource:
     def read_tensor_infos(self) -> dict[str, TensorInfo]:
         """Locate every stored tensor, from the headers of the weight files."""
         infos: dict[str, TensorInfo] = {}
-        for file in self.weight_files():
+        for file in self.get_weight_files():
             shard = read_safetensors_header(self.folder / file)
             if repeated := shard.keys() & infos.keys():
                 raise MoekitError(
@@ -103,7 +103,7 @@ class CheckpointSource:
             infos |= shard
         return infos
 
-    def weight_files(self) -> list[str]:
+    def get_weight_files(self) -> list[str]:
         """Return the safetensors files of one layout, even where a repository has both."""
         for stem in WEIGHTS_STEMS:
             if self.has_file(f"{stem}.safetensors"):

@@ -49,7 +49,7 @@ def bench(
 
     engine_args = model_options.to_engine_args()
     if random or layers:
-        config = read_config(resolve_source(model_options.model), fetch=False)
+        config = read_config(resolve_source(model_options.model), download=False)
         llm = build_random_llm(truncate_layers(config, layers or config.num_layers), engine_args)
     else:
         llm = LLMLoader(model_options.model, engine_args, model_options.adapter).load()

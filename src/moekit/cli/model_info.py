@@ -10,10 +10,10 @@ from moekit.checkpoint.hub import HubSource, HubUnreachableError
 from moekit.checkpoint.load import detect_quantization
 from moekit.checkpoint.model_config import read_config, read_config_file, read_saved_weights
 from moekit.checkpoint.peft import open_checkpoint, read_adapter
-from moekit.checkpoint.reader import WeightMap
 from moekit.checkpoint.resolve import resolve_source
 from moekit.checkpoint.source import CheckpointSource
 from moekit.checkpoint.tensor_info import STORED_FLOAT_DTYPES
+from moekit.checkpoint.weight_map import WeightMap
 from moekit.config import ModelConfig
 from moekit.engine.args import EngineArgs
 from moekit.engine.memory import MemoryPlan, plan_memory
@@ -44,7 +44,7 @@ def describe_model(
     source = resolve_source(model, adapter)
     faults = []
     try:
-        config = read_config(source, fetch=False)
+        config = read_config(source, download=False)
         quantization = detect_quantization(source, config)
     except MoekitError as error:
         # If the config itself can be read, the fault is in the weights or the adapter.
@@ -69,7 +69,7 @@ def describe_model(
         if source.adapter and (lora := read_adapter(source, config)):
             count = sum(a.numel() + b.numel() for a, b in lora.lora_weights.values())
             notes.append(f"The adapter {source.adapter.name} adds {count:,} parameters.")
-            if saved := read_saved_weights(source, fetch=False):
+            if saved := read_saved_weights(source, download=False):
                 notes.append(f"It also changes {len(saved.parameters)} of the model's own tensors.")
         if source.load_tokenizer() is None:
             notes.append("There is no tokenizer, so the model takes and gives only token ids.")
@@ -161,7 +161,7 @@ def _check_weights(source: CheckpointSource, config: ModelConfig) -> list[str]:
         return []  # its header has already been read and checked
     if not isinstance(source, HubSource) and not any(source.folder.glob("*.safetensors*")):
         return ["The folder has no safetensors weights, so only its config was checked."]
-    source.weight_files()  # raises if a file is missing
+    source.get_weight_files()  # raises if a file is missing
     if source.is_downloaded:
         open_checkpoint(source, config)
         return []

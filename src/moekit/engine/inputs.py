@@ -19,7 +19,13 @@ from moekit.engine.routing import build_routing_rule
 from moekit.engine.sampling import SamplingParams
 from moekit.errors import MoekitError, PromptTooLongError
 from moekit.text.chat import ChatFormat, PromptEnding
-from moekit.text.parsers import THINK_END, THINK_START, ReasoningState, Tool, ToolConfig
+from moekit.text.parsers import (
+    DEFAULT_OUTPUT_FORMAT,
+    OutputFormat,
+    ReasoningState,
+    Tool,
+    ToolConfig,
+)
 from moekit.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -83,12 +89,18 @@ class InputProcessor:
     def supports_chat(self) -> bool:
         return self.chat_format is not None and self.chat_format.is_available
 
+    @property
+    def output_format(self) -> OutputFormat:
+        return self.chat_format.output_format if self.chat_format else DEFAULT_OUTPUT_FORMAT
+
     @cached_property
-    def grammars(self) -> "GrammarCompiler":
+    def grammar_compiler(self) -> "GrammarCompiler":
         # Requests without a structured output should not wait for this import.
         from moekit.text.structured_output.grammar import GrammarCompiler
 
-        return GrammarCompiler(self.require_tokenizer(), self.config.vocab_size, self.eos_ids)
+        return GrammarCompiler(
+            self.require_tokenizer(), self.config.vocab_size, self.eos_ids, self.output_format
+        )
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -273,7 +285,7 @@ def prepare_request(
 
     grammar = None
     if tool_call_format or params.structured_outputs:
-        grammar = processor.grammars.compile(
+        grammar = processor.grammar_compiler.compile(
             next(iter(params.structured_outputs.items()), None),
             tool_config,
             tool_call_format,
@@ -285,7 +297,8 @@ def prepare_request(
     skipped_ids: Collection[int] = ()
     if tokenizer and params.skip_special_tokens:
         # The output parser must still see the tags of reasoning and of tool calls.
-        tag_ids = [tokenizer.token_to_id(tag) for tag in (THINK_START, THINK_END, *start_tags)]
+        tags = (*processor.output_format.reasoning_tags, *start_tags)
+        tag_ids = [tokenizer.token_to_id(tag) for tag in tags]
         skipped_ids = {i for i in tokenizer.special_ids if i is not None and i not in tag_ids}
 
     return PreparedRequest(
@@ -309,7 +322,9 @@ def _disable_reasoning(
     """Ban the token that starts reasoning, unless the template has already ruled reasoning out."""
     if reasoning_state == "never":
         return params
-    start_id = processor.require_tokenizer().token_to_id(THINK_START)
+    start_id = processor.require_tokenizer().token_to_id(
+        processor.output_format.reasoning_start_tag
+    )
     if reasoning_state == "already" or start_id is None or start_id >= processor.config.vocab_size:
         raise MoekitError(
             "This model's reasoning cannot be switched off. "

@@ -137,7 +137,7 @@ class MemoryPlan:
         return max(min(num_pages, self.max_num_pages), 1)
 
     @property
-    def num_slots(self) -> int:
+    def num_expert_slots(self) -> int:
         """The number of expert slots, if experts are offloaded."""
         remaining_bytes = self.spare_bytes - self.num_pages * self.backend.page_bytes
         extra_slots = max(remaining_bytes // self.backend.expert_slot_bytes, 0)
@@ -146,10 +146,16 @@ class MemoryPlan:
     @property
     def resident_fraction(self) -> float:
         """The fraction of the routed experts that fit in the device's memory."""
-        return self.num_slots / self.backend.max_expert_slots if self.offloads_experts else 1.0
+        return (
+            self.num_expert_slots / self.backend.max_expert_slots if self.offloads_experts else 1.0
+        )
 
     def build_eviction_policies(self) -> list[EvictionPolicy]:
-        return self.backend.build_eviction_policies(self.num_slots) if self.offloads_experts else []
+        return (
+            self.backend.build_eviction_policies(self.num_expert_slots)
+            if self.offloads_experts
+            else []
+        )
 
     @property
     def max_model_len(self) -> int:
@@ -210,7 +216,7 @@ class MemoryPlan:
         memory = "GPU memory" if self.gpu else "memory"
         cause = f"{model_name} needs {needed} of {memory} in {self.format_label}"
         if self.offloads_experts:
-            cause += ", even with its experts paged"
+            cause += ", even with its experts offloaded"
         if self.args.memory_budget < self.min_weight_bytes + self.backend.page_bytes:
             limit = f"the budget is {format_bytes(self.args.memory_budget)}"
             remedy = "raise --memory"

@@ -21,7 +21,7 @@ class TokenDelta(NamedTuple):
     token_id: int
     reasoning: str = ""
     text: str = ""
-    calls: Sequence[ToolCallDelta] = ()
+    tool_calls: Sequence[ToolCallDelta] = ()
     logprob: Logprob | None = None
     experts: TokenExperts | None = None
 

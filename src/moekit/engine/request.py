@@ -160,6 +160,7 @@ class GenerationRequest(WaitableRequest):
             prepared.tool_call_start_tags,
             prepared.is_json,
             prepared.continue_final_message,
+            prepared.input_processor.output_format,
         )
         self._pending_delta: TokenDelta | None = None  # It waits for its token's experts.
         self._finished = False
@@ -237,7 +238,7 @@ class GenerationRequest(WaitableRequest):
             cached_tokens=self.num_cached_tokens or 0,
             logprobs=logprobs if self.needs_logits else None,
             reasoning="".join(delta.reasoning for delta in deltas),
-            tool_calls=ToolCall.from_deltas(call for delta in deltas for call in delta.calls),
+            tool_calls=ToolCall.from_deltas(call for delta in deltas for call in delta.tool_calls),
             experts=experts if self.needs_routing else None,
         )
 
@@ -281,7 +282,7 @@ class GenerationRequest(WaitableRequest):
         check_stop = self.num_output_tokens > params.min_tokens
         parsed = self._parser.push(text, is_last, check_stop=check_stop)
         self.at_message_end = is_eos and stops
-        self._has_tool_calls |= bool(parsed.calls)
+        self._has_tool_calls |= bool(parsed.tool_calls)
 
         if self._parser.stopped or stops:
             self._finished = True
@@ -294,7 +295,7 @@ class GenerationRequest(WaitableRequest):
         if self.needs_routing or not self._finished:
             self.token_ids.append(token_id)
         logprob = self._logprob(token_id, logits)
-        self._emit(TokenDelta(token_id, parsed.reasoning, parsed.text, parsed.calls, logprob))
+        self._emit(TokenDelta(token_id, parsed.reasoning, parsed.text, parsed.tool_calls, logprob))
 
     def _echo_prompt_token(self, position: int, logits: np.ndarray | None) -> None:
         prompt = self.prepared.prompt_token_ids

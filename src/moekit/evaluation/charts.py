@@ -33,18 +33,20 @@ def check_chart_path(path: Path | None, overwrite: bool) -> None:
 
 
 @contextmanager
-def open_figure(path: Path, title: str, count: int = 1, columns: int = 4) -> Iterator[list[Any]]:
+def open_figure(
+    path: Path, title: str, num_panels: int = 1, columns: int = 4
+) -> Iterator[list[Any]]:
     """Yield the axes of each panel, and then save the figure atomically."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    rows = math.ceil(count / columns)
-    columns = min(count, columns)
+    rows = math.ceil(num_panels / columns)
+    columns = min(num_panels, columns)
     style = {"axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False}
     with rc_context(style | {"legend.frameon": False, "legend.fontsize": 9}):
         figure = Figure((max(4.2 * columns, 6), 3.4 * rows + 0.3), layout="constrained")
         figure.suptitle(title, fontsize=11)
-        yield [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+        yield [figure.add_subplot(rows, columns, index + 1) for index in range(num_panels)]
         with atomic_replace(path) as staged:
             figure.savefig(staged, format=path.suffix[1:].lower(), dpi=130)
 

@@ -150,17 +150,19 @@ class JudgePrompts:
         return template["system_prompt"], template["prompt_template"].format(**fields)
 
 
-def judge_answers(rubric: JudgePrompts, given: Rows, judge: Judge) -> dict[str, Any]:
+def judge_answers(judge_prompts: JudgePrompts, answers: Rows, judge: Judge) -> dict[str, Any]:
     """Rate every turn, and return the mean ratings.
 
     A failure of the first request raises an error. A later failure loses only that rating.
     """
-    questions = rubric.questions
-    answers_by_id = _index_turns(given)
+    questions = judge_prompts.questions
+    answers_by_id = _index_turns(answers)
     if missing := [q["question_id"] for q in questions if q["question_id"] not in answers_by_id]:
         raise MoekitError(f"There is no answer to question {missing[0]}. Use the same --limit.")
     cases = [(question, turn) for question in questions for turn in range(NUM_TURNS)]
-    first, *others = (rubric.render(q, answers_by_id[q["question_id"]], turn) for q, turn in cases)
+    first, *others = (
+        judge_prompts.render(q, answers_by_id[q["question_id"]], turn) for q, turn in cases
+    )
 
     def try_rate(prompts: tuple[str, str]) -> float | None:
         try:

@@ -15,9 +15,6 @@ from moekit.text.detokenizer import StopMatcher
 ReasoningState = Literal["never", "maybe", "already"]
 """Whether a completion has no reasoning, may open it, or starts inside it."""
 
-THINK_START = "<think>"
-THINK_END = "</think>"
-
 
 class ToolCallFormat(NamedTuple):
     """The tags around tool calls, each of which is `{"name": …, "arguments": …}`.
@@ -42,9 +39,13 @@ class ToolCallFormat(NamedTuple):
 class OutputFormat(NamedTuple):
     """A model's reasoning tags and tool call format."""
 
-    reasoning_start_tag: str = THINK_START
-    reasoning_end_tag: str = THINK_END
+    reasoning_start_tag: str = "<think>"
+    reasoning_end_tag: str = "</think>"
     tool_call_format: ToolCallFormat | None = None  # None if moekit knows no format for the model.
+
+    @property
+    def reasoning_tags(self) -> tuple[str, str]:
+        return self.reasoning_start_tag, self.reasoning_end_tag
 
 
 DEFAULT_OUTPUT_FORMAT = OutputFormat()
@@ -71,7 +72,7 @@ class ParsedDelta(NamedTuple):
 
     reasoning: str = ""
     text: str = ""
-    calls: Sequence[ToolCallDelta] = ()
+    tool_calls: Sequence[ToolCallDelta] = ()
 
 
 class OutputParser:
@@ -85,21 +86,23 @@ class OutputParser:
     def __init__(
         self,
         stops: Sequence[str] = (),
-        thinking: ReasoningState = "never",
+        reasoning_state: ReasoningState = "never",
         tool_call_start_tags: Sequence[str] = (),
         is_json: bool = False,
-        continues: bool = False,
+        continue_final_message: bool = False,
         output_format: OutputFormat = DEFAULT_OUTPUT_FORMAT,
     ) -> None:
         self._output_format = output_format
         self._is_json = is_json
-        self._state = thinking
+        self._state = reasoning_state
         self._undecided_text = ""  # This is held until it is known not to open the reasoning.
         self._reasoning_end = StopMatcher([output_format.reasoning_end_tag])
         self._tool_call_start = StopMatcher(tool_call_start_tags)
         self._stop_strings = StopMatcher(() if is_json else stops)
         self._tool_call_parser = ToolCallParser()
-        self._skips_whitespace = (thinking == "already" and not continues) or is_json
+        self._skips_whitespace = (
+            reasoning_state == "already" and not continue_final_message
+        ) or is_json
 
     @property
     def stopped(self) -> bool:
@@ -110,7 +113,7 @@ class OutputParser:
         """Parse the next piece. A partial tag or stop string is held back unless `final` is set."""
         reasoning, text = self._split_reasoning(text, final)
         if self._tool_call_start.remainder is not None:
-            return ParsedDelta(calls=self._tool_call_parser.push(text))
+            return ParsedDelta(tool_calls=self._tool_call_parser.push(text))
 
         content = self._tool_call_start.push(self._skip_whitespace(text), final)
         tool_call_text = self._tool_call_start.remainder

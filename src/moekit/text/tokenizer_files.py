@@ -33,16 +33,18 @@ def find_tokenizer_files(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
-def overlay_tokenizer_files(base: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, Path]:
+def overlay_tokenizer_files(
+    base: Mapping[str, Path], adapter: Mapping[str, Path]
+) -> dict[str, Path]:
     """Combine an adapter's tokenizer files with those of its base model.
 
     An adapter with a vocabulary replaces the tokenizer. Otherwise its files override the base's.
     """
-    if _find_vocabulary(own):
-        return dict(own)
-    has_template = "chat_template" in _read_optional_json(own, "tokenizer_config.json")
+    if _find_vocabulary(adapter):
+        return dict(adapter)
+    has_template = "chat_template" in _read_optional_json(adapter, "tokenizer_config.json")
     kept = {n: path for n, path in base.items() if not (has_template and n.endswith(".jinja"))}
-    return kept | dict(own)
+    return kept | dict(adapter)
 
 
 def read_tokenizer(files: Mapping[str, Path]) -> tuple[Tokenizer, JsonObject] | None:
@@ -114,14 +116,14 @@ def _load_sentencepiece(path: Path) -> tuple[Tokenizer, JsonObject]:
     pieces = [*map(model.id_to_piece, range(model.get_piece_size()))]
     controls = [piece for index, piece in enumerate(pieces) if model.is_control(index)]
     scores = {p: model.get_score(i) for i, p in enumerate(pieces) if not model.is_control(i)}
-    unknown, bos, eos = map(model.id_to_piece, (model.unk_id(), model.bos_id(), model.eos_id()))
-    backend = build_sentencepiece_bpe(pieces, scores, unknown, adds_space=True)
-    backend.add_special_tokens([unknown, *controls])
+    unk_token, bos, eos = map(model.id_to_piece, (model.unk_id(), model.bos_id(), model.eos_id()))
+    backend = build_sentencepiece_bpe(pieces, scores, unk_token, add_prefix_space=True)
+    backend.add_special_tokens([unk_token, *controls])
     return backend, {"bos_token": bos, "eos_token": eos, "add_bos_token": True}
 
 
 def build_sentencepiece_bpe(
-    pieces: list[str], scores: dict[str, float], unknown: str | None, adds_space: bool
+    pieces: list[str], scores: dict[str, float], unk_token: str | None, add_prefix_space: bool
 ) -> Tokenizer:
     """Build the BPE tokenizer that is equivalent to a SentencePiece vocabulary.
 
@@ -135,13 +137,15 @@ def build_sentencepiece_bpe(
         for cut in range(1, len(piece))
         if piece[:cut] in ids and piece[cut:] in ids
     ]
-    backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    backend = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, byte_fallback=True))
     steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", METASPACE)]
-    if adds_space:
+    if add_prefix_space:
         steps.insert(0, normalizers.Prepend(METASPACE))
     decoder_steps = [decoders.Replace(METASPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.normalizer = normalizers.Sequence(steps)
-    backend.decoder = decoders.Sequence([*decoder_steps, decoders.Strip(" ", int(adds_space))])
+    backend.decoder = decoders.Sequence(
+        [*decoder_steps, decoders.Strip(" ", int(add_prefix_space))]
+    )
     return backend
 
 

@@ -126,7 +126,7 @@ class BaseModel:
             and self.source
             and not (is_pretraining and _is_config_only(self.source))
         ):
-            self.source.weight_files()  # This raises the error that says which files are missing.
+            self.source.get_weight_files()  # This raises an error that names the missing files.
         if self.is_from_scratch and (not args.full or args.adapter):
             raise MoekitError("An adapter needs a trained model. Give one with -m.")
         if not self.is_from_scratch and isinstance(args, PretrainArgs) and args.tokenizer:

@@ -15,7 +15,6 @@ import numpy as np
 from moekit.data.dataset_formats import Conversation, Messages
 from moekit.errors import MoekitError
 from moekit.text.chat import ChatFormat, PromptEnding
-from moekit.text.parsers import THINK_END
 from moekit.text.tokenizer import Tokenizer
 
 EXCERPT_CHARS = 64
@@ -207,12 +206,10 @@ class ConversationEncoder:
         )
         answer = self._drop_leading_bytes(full_ids[num_shared:], num_shared_bytes)
         # If the prompt's <think> stayed open, serving would take the whole answer for reasoning.
-        is_reasoning = (
-            self.chat_format is not None
-            and self.chat_format.get_reasoning_state(prompt) == "already"
-        )
-        if is_reasoning and THINK_END.encode() not in self._to_bytes(answer):
-            answer = self.tokenizer.encode_continuation(THINK_END) + answer
+        if self.chat_format and self.chat_format.get_reasoning_state(prompt) == "already":
+            end_tag = self.chat_format.output_format.reasoning_end_tag
+            if end_tag.encode() not in self._to_bytes(answer):
+                answer = self.tokenizer.encode_continuation(end_tag) + answer
         return answer
 
     def _drop_leading_bytes(self, ids: list[int], num_bytes: int) -> list[int]:

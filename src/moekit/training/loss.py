@@ -171,7 +171,6 @@ class LossComputer:
         _, token_losses = self._cross_entropy(hidden, packed, zero_weights)
         sequence_ids = packed.sequence_ids[packed.loss_indices]
         sequence_mask = F.one_hot(sequence_ids, packed.num_sequences).float()
-        num_pairs = (
-            packed.example_slice.stop - packed.example_slice.start
-        )  # A dummy is not counted.
+        # The example slice leaves out a dummy pair.
+        num_pairs = packed.example_slice.stop - packed.example_slice.start
         return -(token_losses @ sequence_mask).view(-1, 2)[:num_pairs]

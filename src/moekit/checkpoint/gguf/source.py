@@ -96,7 +96,7 @@ class GgufSource(CheckpointSource):
     def is_quantized(self) -> bool:
         return any(info.dtype not in STORED_FLOAT_DTYPES for info in self._tensor_infos.values())
 
-    def weight_files(self) -> list[str]:
+    def get_weight_files(self) -> list[str]:
         return self._parts
 
     def download(self, files: list[str], announce: bool = False) -> None:

@@ -90,7 +90,7 @@ def _find_cutoff_ids(
 
 @triton.jit
 def _sample_kernel(
-    logits: tl.tensor, params: tl.tensor, cutoff_ids: tl.tensor, token_ids: tl.tensor,
+    logits: tl.tensor, params_ptr: tl.tensor, cutoff_ids: tl.tensor, token_ids: tl.tensor,
     NUM_PARAMS: tl.constexpr, VOCAB_SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     NUM_BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -98,10 +98,10 @@ def _sample_kernel(
     row = tl.program_id(0).to(tl.int64)
     offsets = tl.arange(0, BLOCK_SIZE)
     logits += row * VOCAB_SIZE
-    params += row * NUM_PARAMS
-    inv_temperature = tl.load(params)
-    uniform = tl.load(params + 1)
-    min_p = tl.load(params + 2)
+    params_ptr += row * NUM_PARAMS
+    inv_temperature = tl.load(params_ptr)
+    uniform = tl.load(params_ptr + 1)
+    min_p = tl.load(params_ptr + 2)
 
     lane_max = tl.full((BLOCK_SIZE,), -float("inf"), tl.float32)
     lane_argmax = offsets

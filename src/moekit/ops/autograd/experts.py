@@ -37,15 +37,15 @@ class GroupedExpertOps(Protocol):
 
 
 class GatedActivation(Protocol):
-    """The experts' activation, on the output `z` of the fused gate and up projection."""
+    """The experts' activation, on the output of the fused gate and up projection."""
 
-    def activate(self, z: Tensor, gates: Tensor) -> Tensor:
-        """Return the activation of `z`, with each row multiplied by its routing gate."""
+    def activate(self, gate_up_out: Tensor, gates: Tensor) -> Tensor:
+        """Return the activation of `gate_up_out`, with each row multiplied by its routing gate."""
 
     def activate_backward(
-        self, z: Tensor, gates: Tensor, d_hidden: Tensor
+        self, gate_up_out: Tensor, gates: Tensor, d_hidden: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the activation again, and the gradients of `z` and `gates`."""
+        """Return the activation again, and the gradients of `gate_up_out` and `gates`."""
 
 
 class ReferenceActivation(NamedTuple):
@@ -53,14 +53,16 @@ class ReferenceActivation(NamedTuple):
 
     spec: ActivationSpec
 
-    def activate(self, z: Tensor, gates: Tensor) -> Tensor:
-        return (self.spec(*z.float().chunk(2, 1)) * gates[:, None]).to(z.dtype)
+    def activate(self, gate_up_out: Tensor, gates: Tensor) -> Tensor:
+        return (self.spec(*gate_up_out.float().chunk(2, 1)) * gates[:, None]).to(gate_up_out.dtype)
 
     def activate_backward(
-        self, z: Tensor, gates: Tensor, d_hidden: Tensor
+        self, gate_up_out: Tensor, gates: Tensor, d_hidden: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        hidden, (dz, d_gates) = torch.autograd.functional.vjp(self.activate, (z, gates), d_hidden)
-        return hidden, dz, d_gates
+        hidden, (d_gate_up_out, d_gates) = torch.autograd.functional.vjp(
+            self.activate, (gate_up_out, gates), d_hidden
+        )
+        return hidden, d_gate_up_out, d_gates
 
 
 class ExpertProjection(NamedTuple):
@@ -136,8 +138,8 @@ class RoutedExpertsFunction(torch.autograd.Function):
         gate_up_proj = ExpertProjection(gate_up, gate_up_a, gate_up_b)
         down_proj = ExpertProjection(down, down_a, down_b)
         row_gates = groups.permute_gates(gates)
-        z, gate_up_shrunk = gate_up_proj.forward(ops, groups, groups.permute(x))
-        y, down_shrunk = down_proj.forward(ops, groups, activation.activate(z, row_gates))
+        gate_up_out, gate_up_shrunk = gate_up_proj.forward(ops, groups, groups.permute(x))
+        y, down_shrunk = down_proj.forward(ops, groups, activation.activate(gate_up_out, row_gates))
 
         ctx.ops = ops
         ctx.activation = activation
@@ -146,7 +148,7 @@ class RoutedExpertsFunction(torch.autograd.Function):
             ctx,
             x=x,
             row_gates=row_gates,
-            z=z,
+            gate_up_out=gate_up_out,
             gate_up=gate_up,
             gate_up_a=gate_up_a,
             gate_up_b=gate_up_b,
@@ -168,8 +170,10 @@ class RoutedExpertsFunction(torch.autograd.Function):
 
         dy = groups.permute(dy)
         d_hidden, d_down_shrunk = down_proj.dgrad(ops, groups, dy)
-        hidden, dz, d_gates = ctx.activation.activate_backward(saved.z, saved.row_gates, d_hidden)
-        d_rows, d_gate_up_shrunk = gate_up_proj.dgrad(ops, groups, dz)
+        hidden, d_gate_up_out, d_gates = ctx.activation.activate_backward(
+            saved.gate_up_out, saved.row_gates, d_hidden
+        )
+        d_rows, d_gate_up_shrunk = gate_up_proj.dgrad(ops, groups, d_gate_up_out)
         dx = ops.combine(groups, d_rows)
         del d_hidden, d_rows  # This frees them before the weights' gradients are allocated.
 
@@ -181,9 +185,9 @@ class RoutedExpertsFunction(torch.autograd.Function):
         gradients = _PerInput(
             x=dx,
             gates=groups.unpermute_gates(d_gates),
-            gate_up=wgrad(needs_grad.gate_up, dz, rows),
+            gate_up=wgrad(needs_grad.gate_up, d_gate_up_out, rows),
             gate_up_a=wgrad(needs_grad.gate_up_a, d_gate_up_shrunk, rows),
-            gate_up_b=wgrad(needs_grad.gate_up_b, dz, saved.gate_up_shrunk),
+            gate_up_b=wgrad(needs_grad.gate_up_b, d_gate_up_out, saved.gate_up_shrunk),
             down=wgrad(needs_grad.down, dy, hidden),
             down_a=wgrad(needs_grad.down_a, d_down_shrunk, hidden),
             down_b=wgrad(needs_grad.down_b, dy, saved.down_shrunk),

@@ -89,35 +89,34 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._output_format = output_format
         # These tags can be tokens that the tokenizer does not count as special.
-        reasoning_tags = (output_format.reasoning_start_tag, output_format.reasoning_end_tag)
-        tags = (*reasoning_tags, *HERMES_TOOL_FORMAT.tags)
+        tags = (*output_format.reasoning_tags, *HERMES_TOOL_FORMAT.tags)
         self._guidance_tokenizer = GuidanceTokenizer(tokenizer, vocab_size, eos_ids, tags)
         self._workers = MaskWorkerPool(self._guidance_tokenizer)
 
     def compile(
         self,
         output: StructuredOutput | None,
-        use: ToolConfig,
-        calls: ToolCallFormat | None,
-        thinking: ReasoningState,
-        drops_space: bool,
+        tool_config: ToolConfig,
+        tool_call_format: ToolCallFormat | None,
+        reasoning_state: ReasoningState,
+        strip_leading_space: bool,
     ) -> CompiledGrammar:
         """Compile the grammar of one request.
 
         Reasoning is unconstrained. It is followed by free text, the structured output or tool
-        calls. The last argument says that the detokenizer will strip a space from the start of the
-        completion.
+        calls. `strip_leading_space` says that the detokenizer will strip a space from the start
+        of the completion.
         """
         rules = {"TEXT": r"/(.|\n)*/", "GAP": r"/[ \n]{1,2}/"}
         alternatives = []
-        if not use.required:
+        if not tool_config.required:
             alternatives.append("TEXT" if output is None else "GAP? value")
         if output:
             rules |= _build_value_rules(output)
-        if calls and use.allowed_tools:
-            rules |= self._build_tool_call_rules(use, calls)
-            for tag in calls.start_tags:
-                if output is None and not use.required:
+        if tool_call_format and tool_config.allowed_tools:
+            rules |= self._build_tool_call_rules(tool_config, tool_call_format)
+            for tag in tool_call_format.start_tags:
+                if output is None and not tool_config.required:
                     alternatives.append(f"{self._text_until(tag, rules)} calls")
                 else:
                     alternatives.append(f"GAP? {self._tag(tag)} calls")
@@ -126,13 +125,13 @@ class GrammarCompiler:
         match output:
             case "regex" | "choice" | "grammar", _:
                 # Unlike JSON, these allow no white space that they do not ask for.
-                content = '" " value' if drops_space else "value"
-        if thinking == "never":
+                content = '" " value' if strip_leading_space else "value"
+        if reasoning_state == "never":
             rules["start"] = content
         else:
             reasoning = self._text_until(self._output_format.reasoning_end_tag, rules)
             rules["start"] = f"{reasoning} {after_reasoning}"
-            if thinking == "maybe":
+            if reasoning_state == "maybe":
                 start_tag = self._tag(self._output_format.reasoning_start_tag)
                 rules["start"] = f"{start_tag} {rules['start']} | {content}"
 

@@ -40,7 +40,7 @@ class CpuTrainingOps(TrainingOps):
         self.dtype = dtype
         self.device = torch.device("cpu")
 
-    def get_tile_rows(self, rows_each: float) -> int:
+    def get_tile_rows(self, rows_per_expert: float) -> int:
         return kernel.GROUP_TILE_ROWS
 
     def add_rms_norm(
@@ -56,8 +56,8 @@ class CpuTrainingOps(TrainingOps):
         )
         return residual, normed
 
-    def apply_rope(self, heads: Tensor, rotations: Tensor, count: int) -> Tensor:
-        rotated: Tensor = RopeFunction.apply(heads, rotations, count, 1.0)
+    def apply_rope(self, heads: Tensor, cos_sin: Tensor, num_rotated: int) -> Tensor:
+        rotated: Tensor = RopeFunction.apply(heads, cos_sin, num_rotated, 1.0)
         return rotated
 
     def attend(self, heads: Tensor, batch: Batch, spec: AttentionSpec) -> Tensor:
@@ -119,36 +119,36 @@ class CpuTrainingOps(TrainingOps):
         launch(args, num_tokens)
         return out
 
-    def activate(self, z: Tensor, gates: Tensor) -> Tensor:
-        intermediate_size = z.shape[1] // 2
-        hidden = z.new_empty(len(z), intermediate_size)
+    def activate(self, gate_up_out: Tensor, gates: Tensor) -> Tensor:
+        intermediate_size = gate_up_out.shape[1] // 2
+        hidden = gate_up_out.new_empty(len(gate_up_out), intermediate_size)
         args = kernel.DenseSwiGLUArgs(
-            gate_up=as_matrix(z, intermediate_size),
+            gate_up=as_matrix(gate_up_out, intermediate_size),
             gates=gates.numpy(),
             hidden=as_matrix(hidden),
             d_hidden=NULL_MATRIX,
             d_gate_up=NULL_MATRIX,
             d_gates=NULL_PTR,
         )
-        launch(args, len(z))
+        launch(args, len(gate_up_out))
         return hidden
 
     def activate_backward(
-        self, z: Tensor, gates: Tensor, d_hidden: Tensor
+        self, gate_up_out: Tensor, gates: Tensor, d_hidden: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         intermediate_size = d_hidden.shape[1]
         hidden = torch.empty_like(d_hidden)
-        d_gate_up = torch.empty_like(z)
+        d_gate_up = torch.empty_like(gate_up_out)
         d_gates = torch.empty_like(gates)
         args = kernel.DenseSwiGLUArgs(
-            gate_up=as_matrix(z, intermediate_size),
+            gate_up=as_matrix(gate_up_out, intermediate_size),
             gates=gates.numpy(),
             hidden=as_matrix(hidden),
             d_hidden=as_matrix(d_hidden),
             d_gate_up=as_matrix(d_gate_up, intermediate_size),
             d_gates=d_gates.numpy(),
         )
-        launch(args, len(z))
+        launch(args, len(gate_up_out))
         return hidden, d_gate_up, d_gates
 
     def cross_entropy(
