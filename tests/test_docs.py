@@ -100,6 +100,14 @@ def test_no_page_has_python_that_goes_unrun():
     assert pages == {"README.md", "usage.md", "training.md", "analysis.md"}
 
 
+def test_architecture_page_matches_the_source():
+    source = ROOT / "src/moekit"
+    family_file = source / "checkpoint/families/qwen3_moe.py"
+    assert examples("architecture.md", "py") == [family_file.read_text()]
+    for path in re.findall(r"`(\w+/[\w/]*\.py)`", PAGES["architecture.md"].read_text()):
+        assert (source / path).exists() or (ROOT / path).exists(), path
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", PAGES[page].read_text()):
