@@ -119,9 +119,12 @@ class ShardSpec:
         if spec.is_routed_expert and self.experts.num_shards > 1:
             own_experts = list(self.experts.chunk_range(config.num_experts))
             a, b = a[own_experts], b[own_experts]
-        if part_rows := [rows for rows in self._own_part_rows(config, spec) if rows is not None]:
-            pairs = zip(spec.parts, part_rows, strict=True)
-            b = b[..., [part.rows[row] for part, rows in pairs for row in rows], :]
+        if any(part_rows := self._own_part_rows(config, spec)):
+            own_rows = [
+                part.rows if rows is None else part.rows[rows.start : rows.stop]
+                for part, rows in zip(spec.parts, part_rows, strict=True)
+            ]
+            b = b[..., [row for rows in own_rows for row in rows], :]
         if columns := self._own_columns(config, spec):
             a = a[..., list(columns)]
         return LoraWeights(a, b)

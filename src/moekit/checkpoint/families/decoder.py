@@ -1,6 +1,7 @@
 """Parsers and writers for the fields of `config.json` that most families share."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from moekit.checkpoint.config_reader import ConfigReader, JsonDict
 from moekit.config import ModelConfig, RopeScaling
@@ -9,10 +10,32 @@ from moekit.quant import Shape
 
 NUM_EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
 
-ROPE_FIELDS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "original_max_position_embeddings", "high_freq_factor", "low_freq_factor"),
+
+class RopeType(NamedTuple):
+    """One `rope_type` of a config's RoPE parameters. All of its fields are positive numbers."""
+
+    required: tuple[str, ...]
+    parse: Callable[[JsonDict], JsonDict]  # Gives `ModelConfig`'s fields from these values.
+    optional: tuple[str, ...] = ()
+
+
+def _parse_llama3_rope(values: JsonDict) -> JsonDict:
+    original_length = values["original_max_position_embeddings"]
+    scaling = RopeScaling(
+        values["factor"],
+        short_wavelength=original_length / values["high_freq_factor"],
+        long_wavelength=original_length / values["low_freq_factor"],
+    )
+    return {"rope_scaling": scaling}
+
+
+ROPE_TYPES = {
+    "default": RopeType((), lambda values: {}),
+    "linear": RopeType(("factor",), lambda values: {"rope_scaling": RopeScaling(values["factor"])}),
+    "llama3": RopeType(
+        ("factor", "original_max_position_embeddings", "high_freq_factor", "low_freq_factor"),
+        _parse_llama3_rope,
+    ),
 }
 SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -27,13 +50,16 @@ SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "use_sliding_window": (False,),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
-    "rope_type": tuple(ROPE_FIELDS),
+    "rope_type": tuple(ROPE_TYPES),
 }
 """Fields that change the mathematics, and the values besides null that are implemented."""
 
 
 def parse_decoder(
-    reader: ConfigReader, rope_theta: float = 1e4, norm_eps: float = 1e-6
+    reader: ConfigReader,
+    rope_theta: float = 1e4,
+    norm_eps: float = 1e-6,
+    rope_types: Mapping[str, RopeType] = ROPE_TYPES,
 ) -> JsonDict:
     """Read a Llama-style decoder's sizes. The arguments are the family's defaults."""
     hidden_size = reader.get_required("hidden_size")
@@ -51,40 +77,33 @@ def parse_decoder(
         "head_dim": reader.get("head_dim", int, hidden_size // max(num_heads, 1)),
         "qkv_bias": has_bias,
         "out_bias": has_bias,
-        **_parse_rope(reader, rope_theta),
+        **_parse_rope(reader, rope_theta, rope_types),
     }
 
 
-def _parse_rope(reader: ConfigReader, theta: float) -> JsonDict:
+def _parse_rope(reader: ConfigReader, theta: float, rope_types: Mapping[str, RopeType]) -> JsonDict:
     field = "rope_scaling" if reader.get("rope_scaling", dict) else "rope_parameters"
     nested = reader.get(field, dict, {})
     values = {name: value for name, value in nested.items() if value is not None}
     rope = ConfigReader({"rope_type": values.get("type")} | values, f"{reader.file} ({field})")
-    rope.check_supported(SUPPORTED_VALUES)
-    rope_type = rope.get("rope_type", str, "default")
-    for name in values.keys() - {"type", "rope_theta", *SUPPORTED_VALUES, *ROPE_FIELDS[rope_type]}:
+    rope.check_supported(SUPPORTED_VALUES | {"rope_type": tuple(rope_types)})
+    rope_type = rope_types[rope.get("rope_type", str, "default")]
+    fields = *rope_type.required, *(name for name in rope_type.optional if name in values)
+    for name in values.keys() - {"type", "rope_theta", *SUPPORTED_VALUES, *fields}:
         rope.raise_unsupported(name)
-    for name in ROPE_FIELDS[rope_type]:
+    for name in fields:
         if not rope.get_required(name, float) > 0:
             rope.raise_unsupported(name)
-    scaling = None
-    if rope_type == "linear":
-        scaling = RopeScaling(values["factor"])
-    elif rope_type == "llama3":
-        key = "original_max_position_embeddings"
-        original_length = reader.get(key, float, values[key])
-        scaling = RopeScaling(
-            values["factor"],
-            short_wavelength=original_length / values["high_freq_factor"],
-            long_wavelength=original_length / values["low_freq_factor"],
-        )
+    # transformers prefers this field at the top level to the one among the RoPE parameters.
+    if (key := "original_max_position_embeddings") in values:
+        values[key] = reader.get(key, float, values[key])
     theta = rope.get("rope_theta", float, reader.get("rope_theta", float, theta))
     if reader.get("rope_parameters", dict, {}).get("rope_theta") not in (None, theta):
         raise MoekitError(
             f"{reader.file} has rope_scaling, so transformers ignores the rope_theta in its "
             "rope_parameters. Put all of them in rope_parameters."
         )
-    return {"rope_theta": theta, "rope_scaling": scaling}
+    return {"rope_theta": theta} | rope_type.parse(values)
 
 
 def parse_sliding_window(reader: ConfigReader, default: int | None = None) -> JsonDict:
