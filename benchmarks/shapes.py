@@ -1,6 +1,6 @@
 """The configs of the real models whose shapes the benchmarks use with random weights."""
 
-from moekit.config import ModelConfig
+from moekit.config import MlaConfig, ModelConfig
 
 SHAPES = {
     "mixtral": ModelConfig(
@@ -11,6 +11,13 @@ SHAPES = {
     "deepseek": ModelConfig(
         family="deepseek", vocab_size=102400, hidden_size=2048, num_layers=28,
         max_position_embeddings=4096, num_heads=16, num_kv_heads=16, head_dim=128, num_experts=64,
+        top_k=6, moe_intermediate_size=1408, norm_topk_prob=False, shared_intermediate_size=2816,
+        dense_layers=(0,), intermediate_size=10944,
+    ),
+    "deepseek-v2-lite": ModelConfig(
+        family="deepseek_v2", vocab_size=102400, hidden_size=2048, num_layers=27,
+        max_position_embeddings=163840, num_heads=16, num_kv_heads=16, head_dim=192,
+        mla=MlaConfig(kv_lora_rank=512, qk_rope_head_dim=64, v_head_dim=128), num_experts=64,
         top_k=6, moe_intermediate_size=1408, norm_topk_prob=False, shared_intermediate_size=2816,
         dense_layers=(0,), intermediate_size=10944,
     ),

@@ -39,6 +39,27 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "deepseek": FINE_GRAINED_EXPERTS
     | {"shared_expert_intermediate_size": 80, "mlp_only_layers": (0,)},
+    "deepseek_v2": {
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "n_shared_experts": 2,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": None,
+        "kv_lora_rank": 44,
+        "qk_nope_head_dim": 20,
+        "qk_rope_head_dim": 24,
+        "v_head_dim": 28,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 64,
+            "beta_fast": 4.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.707,
+        },
+    },
     "granitemoe": {
         "num_local_experts": 6,
         "num_experts_per_tok": 3,

@@ -1,7 +1,7 @@
 """`ModelConfig`, which describes the architecture of a model of any family."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from typing import Any, Literal
 
 from moekit.errors import MoekitError
@@ -26,7 +26,7 @@ SERIALIZED_NAMES = {
 }
 """The keys under which stored configs, `run.json` and `moekit info --json` hold these fields."""
 
-OPTIONAL_FIELDS = ("activation", "local_experts")
+OPTIONAL_FIELDS = ("activation", "local_experts", "mla", "yarn")
 """These are serialised only if they are set, so that other models' stored runs still match."""
 
 
@@ -41,6 +41,30 @@ class RopeScaling:
     factor: float
     short_wavelength: float = 0.0
     long_wavelength: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class YarnScaling:
+    """YaRN (arXiv 2309.00071), which extends the context by dividing RoPE's low frequencies.
+
+    A pair that turns more than `beta_fast` times in the original context is left alone, one that
+    turns fewer than `beta_slow` times is divided by `factor`, and those between are blended.
+    """
+
+    factor: float
+    original_max_position_embeddings: float
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float = 1.0  # The rotated queries and keys are each multiplied by this.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlaConfig:
+    """The sizes of multi-head latent attention. The rest of a `head_dim` has no RoPE."""
+
+    kv_lora_rank: int
+    qk_rope_head_dim: int
+    v_head_dim: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +107,8 @@ class ModelConfig:
     logit_scale: float = 1.0
 
     activation: Literal["silu", "gelu_tanh"] = "silu"
+    mla: MlaConfig | None = None
+    yarn: YarnScaling | None = None
     local_experts: int | None = None  # Under expert parallelism, this rank holds only so many.
 
     def __post_init__(self) -> None:
@@ -101,8 +127,10 @@ class ModelConfig:
                 yield f"{name} is {getattr(self, name)}"
         if self.num_heads % self.num_kv_heads:
             yield f"{self.num_heads} heads cannot share {self.num_kv_heads} key-value heads"
-        if self.head_dim % 2:
-            yield f"RoPE cannot pair up a head of size {self.head_dim}"
+        if self.mla and not (min(astuple(self.mla)) > 0 and self.rotary_dim < self.head_dim):
+            yield "a size of its latent attention is not positive"
+        if self.rotary_dim % 2:
+            yield f"RoPE cannot pair up a head of size {self.rotary_dim}"
         if self.top_k > self.num_experts:
             yield f"{self.top_k} experts cannot be chosen from {self.num_experts}"
         if any(window is not None and window < 1 for window in self.sliding_windows):
@@ -117,8 +145,13 @@ class ModelConfig:
         fields: dict[str, Any] = {
             names.get(k, k): tuple(v) if isinstance(v, list) else v for k, v in values.items()
         }
-        scaling = values.get("rope_scaling")
-        fields["rope_scaling"] = scaling and RopeScaling(**scaling)
+        for name, nested in (
+            ("rope_scaling", RopeScaling),
+            ("mla", MlaConfig),
+            ("yarn", YarnScaling),
+        ):
+            if fields.get(name):
+                fields[name] = nested(**fields[name])
         return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
@@ -128,6 +161,11 @@ class ModelConfig:
             for name, value in asdict(self).items()
             if name not in OPTIONAL_FIELDS or value != getattr(ModelConfig, name)
         }
+
+    @property
+    def rotary_dim(self) -> int:
+        """The number of each head's dimensions that RoPE rotates."""
+        return self.mla.qk_rope_head_dim if self.mla else self.head_dim
 
     @property
     def num_moe_layers(self) -> int:

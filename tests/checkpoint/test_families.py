@@ -47,7 +47,9 @@ def test_other_formats_match_the_reference_on_dequantized_weights(small, family,
         assert (rounded - exact[name]).abs().max() <= 2.5 * 2**-bits * exact[name].abs().max()
     assert llm.logits([1]).dtype == torch.float32
     # Rounding only the reference's activations to 8 bits, as the kernels do, gives 0.012.
-    assert largest_error(llm, reference, tokens(100)) < (0.01 if weights == "bf16" else 0.025)
+    # The DeepSeek-V2 is more sensitive: it gives 0.026 even if its attention is computed exactly.
+    int8_limit = 0.035 if family == "deepseek_v2" else 0.025
+    assert largest_error(llm, reference, tokens(100)) < (0.01 if weights == "bf16" else int8_limit)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

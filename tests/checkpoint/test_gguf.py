@@ -42,7 +42,9 @@ def logits(model, weights="f32"):
     return moekit.load(model, weights).logits(INPUT_IDS)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mistral"])
+@pytest.mark.parametrize(
+    "family", [family for family in FAMILIES if family not in ("mistral", "deepseek_v2")]
+)
 def test_every_family_matches_transformers(small, tmp_path, family):
     gguf_files.write(small(family), tmp_path / "model.gguf")
     assert error_of(logits(tmp_path / "model.gguf"), small(family).logits(INPUT_IDS)) < 1e-5

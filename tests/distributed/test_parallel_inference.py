@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from checkpoints import error_of, tokens
+from checkpoints import FAMILIES, error_of, tokens
 from commands import refuse, succeed
 
 import moekit
@@ -31,10 +31,10 @@ LAYOUTS = [EXPERT_PARALLEL_ONLY, (1, WORLD_SIZE)]
 if WORLD_SIZE > 2:
     LAYOUTS.append((2, WORLD_SIZE // 2))
 
-FAMILIES = "mixtral", "deepseek", "granitemoe", "olmoe", "qwen2_moe", "qwen3_moe", "llama"
 CASES = [
     (family, expert_parallel, tensor_parallel)
     for family in FAMILIES
+    if family != "mistral"
     for expert_parallel, tensor_parallel in LAYOUTS
     if expert_parallel == 1
     or (family != "llama" and (family, expert_parallel) != ("granitemoe", 4))

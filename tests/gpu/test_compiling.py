@@ -14,16 +14,27 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu_compile.py"
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_mixtral_in_every_format(architecture):
+def compile_kernels(architecture, *options):
+    """Return the resource usage of each kernel, all of which must fit in shared memory."""
     environment = {name: v for name, v in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, SCRIPT, str(architecture), "--shapes", "mixtral"]
+    command = [sys.executable, SCRIPT, str(architecture), *options]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert not [k for k in kernels if k["shared"] > SHARED_MEMORY[architecture]]
+    return kernels
 
+
+@pytest.mark.slow
+def test_latent_attention_fits_the_smallest_shared_memory():
+    kernels = compile_kernels(89, "--shapes", "deepseek-v2-lite", "--weights", "bf16", "f32")
+    assert "mla._write_latent_kernel" in {k["kernel"] for k in kernels}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_mixtral_in_every_format(architecture):
+    kernels = compile_kernels(architecture, "--shapes", "mixtral")
     training_kernels = {"gradients._grouped_wgrad_kernel", "gradients._dequantize_kernel"}
     assert training_kernels <= {k["kernel"] for k in kernels}
     gemms = [k for k in kernels if k["kernel"] == "gemm._grouped_gemm_kernel"]

@@ -7,6 +7,7 @@ from checkpoints import FAMILIES, Small, edit_tensors, error_of, tokens
 
 import moekit
 from moekit.backends.cuda import graphs
+from moekit.backends.cuda.ops import CudaOps
 from moekit.backends.offload.hybrid import OffloadCosts
 from moekit.checkpoint.lora import LoraAdapter
 from moekit.checkpoint.model_config import read_config
@@ -166,3 +167,35 @@ def test_offloaded_experts_are_copied_or_computed_on_the_cpu(gpu, tmp_path, copy
     assert (logits - expected).abs().amax(1).median() < 0.02 * (expected.max() - expected.min())
     assert (experts.policy.slot_table[0, :3] >= 0).all() == (copy_seconds == 1e9)
     assert llm.paging["misses"] > 0
+
+
+@pytest.mark.parametrize("has_kernel", [True, False], ids=["kernels", "fallback"])
+def test_latent_attention_matches_the_cpu(gpu, tiny, has_kernel, monkeypatch):
+    """This covers eager chunks over two pages, and padded graphs."""
+    monkeypatch.setattr(graphs, "MAX_GRAPH_QUERY_LEN", 4)
+    if not has_kernel:
+        monkeypatch.delattr(CudaOps, "latent_attention")
+    folder = tiny("deepseek_v2", num_hidden_layers=1, num_key_value_heads=2).folder
+    options = {"temperature": 1, "seed": 5, "logprobs": 2, "ignore_eos": True, "max_tokens": 3}
+    results = []
+    for device in ("cuda", "cpu"):
+        llm = moekit.load(folder, "f32", device, step_tokens=40, context=256)
+        outputs = llm.generate([prompt(66), prompt(2, 1), prompt(3, 2)], **options)
+        results.append([entry.logprob for output in outputs for entry in output.logprobs])
+    assert results[0] == pytest.approx(results[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(("weights", "tolerance"), [("bf16", 0.03), ("q8", 0.03), ("fp8", 0.1)])
+def test_latent_attention_with_lora(gpu, tiny, tmp_path, weights, tolerance):
+    if weights == "fp8" and not gpu.has_fp8:
+        pytest.skip("this GPU has no fp8")
+    folder = tiny("deepseek_v2", num_hidden_layers=1, num_key_value_heads=2).folder
+    source, generator = resolve_source(folder), torch.Generator().manual_seed(0)
+    config = read_config(source)
+    adapter = LoraAdapter({}, 1.0).with_all_targets(config, 2, generator)
+    for _, b in adapter.lora_weights.values():
+        b.data.normal_(0, 0.3, generator=generator)
+    write_adapter(tmp_path, adapter, config, source, "")
+    expected = moekit.load(folder, "f32", "cpu", adapter=tmp_path).logits(prompt(3))
+    actual = moekit.load(folder, weights, adapter=tmp_path).logits(prompt(3))
+    assert error_of(actual, expected) < tolerance

@@ -28,12 +28,15 @@ class Attention(nn.Module):
         if self.has_qk_norm:
             self.q_norm = create_norm_weight(head_dim if config.qk_norm == "head" else q_size)
             self.k_norm = create_norm_weight(head_dim if config.qk_norm == "head" else kv_size)
+        scale = head_dim**-0.5 if config.attention_scale is None else config.attention_scale
+        if config.yarn:  # RoPE rotates the whole head, so its factor can scale the scores instead.
+            scale *= config.yarn.attention_factor**2
         self.spec = AttentionSpec(
             layer=layer,
             num_heads=config.num_heads,
             num_kv_heads=config.num_kv_heads,
             head_dim=head_dim,
-            scale=head_dim**-0.5 if config.attention_scale is None else config.attention_scale,
+            scale=scale,
             sliding_window=config.sliding_window(layer),
             clip_qkv=config.clip_qkv,
             norm_eps=config.norm_eps,

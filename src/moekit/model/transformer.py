@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from moekit.config import ModelConfig
 from moekit.model.attention import Attention
 from moekit.model.layers import AddRMSNorm, create_vocab_table
+from moekit.model.mla import LatentAttention
 from moekit.model.moe import Experts, MoE
 from moekit.model.rope import rope_inv_freq
 from moekit.model.specs import ParamSpec, Role
@@ -28,7 +29,7 @@ class DecoderLayer(nn.Module):
         self.index = index
         norm_args = config.hidden_size, config.norm_eps, config.residual_scale
         self.attention_norm = AddRMSNorm(*norm_args)
-        self.attention = Attention(config, index)
+        self.attention = (LatentAttention if config.mla else Attention)(config, index)
         self.ffn_norm = AddRMSNorm(*norm_args, role=Role.FFN_NORM)
         self.ffn = _build_ffn(config, index)
         # Hash routing looks up each token's expert, as the one-hot input of a fixed router.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from moekit.ops.batch import Batch, RoutingOverride
-from moekit.ops.specs import SWIGLU, ActivationSpec, AttentionSpec, RouterSpec
+from moekit.ops.specs import SWIGLU, ActivationSpec, AttentionSpec, MlaSpec, RouterSpec
 
 Weight = Any
 """A matrix `[out, in]` or a stack of matrices, as a tensor or in a backend's packed layout."""
@@ -39,6 +39,14 @@ class ExpertWeights(NamedTuple):
     gate_up_lora: LoraWeights | None = None
     down_lora: LoraWeights | None = None
     activation: ActivationSpec = SWIGLU
+
+
+class MlaWeights(NamedTuple):
+    """The weights that latent attention applies to the latent."""
+
+    kv_a_norm: Tensor
+    kv_b: Weight  # [num_heads * (qk_nope_head_dim + v_head_dim), kv_lora_rank]
+    kv_b_lora: LoraWeights | None = None
 
 
 class Ops(Protocol):
@@ -81,6 +89,15 @@ class Ops(Protocol):
         """Apply QK-norm, clipping and RoPE, write the KV cache, and attend causally.
 
         A norm covers one head or the whole projection, according to the length of its weight.
+        """
+
+    def latent_attention(
+        self, q_kv: Tensor, cos_sin: Tensor, batch: Batch, spec: MlaSpec, weights: MlaWeights
+    ) -> Tensor:
+        """Normalise the latent, apply RoPE, write both to the KV cache, and attend causally.
+
+        A row of `q_kv` holds each head's query, the latent, and the shared key. RoPE rotates that
+        key and the end of each query, in neighbouring pairs.
         """
 
     def route(

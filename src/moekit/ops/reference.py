@@ -13,9 +13,9 @@ from torch import Tensor
 
 from moekit.ops import PAGE_SIZE
 from moekit.ops.batch import Batch, RoutingOverride
-from moekit.ops.interface import ExpertWeights, LoraWeights, Routing, Weight
+from moekit.ops.interface import ExpertWeights, LoraWeights, MlaWeights, Routing, Weight
 from moekit.ops.kv_cache import PageLayout
-from moekit.ops.specs import AttentionSpec, CacheSpec, RouterSpec
+from moekit.ops.specs import AttentionSpec, CacheSpec, MlaSpec, RouterSpec
 
 
 def reference_page_layout(spec: CacheSpec, dtype: torch.dtype) -> PageLayout:
@@ -98,6 +98,39 @@ class ReferenceOps:
             outputs.append(output.reshape(len(rows), -1))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
+    def latent_attention(
+        self, q_kv: Tensor, cos_sin: Tensor, batch: Batch, spec: MlaSpec, weights: MlaWeights
+    ) -> Tensor:
+        q_nope, q_rope, latent, k_rope = split_mla_inputs(q_kv, cos_sin, spec, weights.kv_a_norm)
+        if batch.kv_cache is None:
+            # Whole sequences cost least as ordinary heads. Their values are padded to a key's size.
+            kv = self.linear(latent, weights.kv_b, lora=weights.kv_b_lora)
+            k_nope, v = kv.unflatten(1, (spec.num_heads, -1)).tensor_split(
+                [spec.qk_nope_head_dim], 2
+            )
+            q = torch.cat([q_nope, q_rope], 2)
+            k = torch.cat([k_nope, k_rope[:, None].expand_as(q_rope)], 2)
+            head_dim = max(spec.qk_head_dim, spec.v_head_dim)
+            heads = torch.cat([F.pad(x, (0, head_dim - x.shape[2])) for x in (q, k, v)], 1)
+            mha = AttentionSpec(spec.layer, spec.num_heads, spec.num_heads, head_dim, spec.scale)
+            out = self.attend(heads, batch, mha).unflatten(1, (spec.num_heads, head_dim))
+            return out[..., : spec.v_head_dim].flatten(1)
+
+        # With a cache, `kv_b` is absorbed into the queries and the outputs, so that the heads
+        # attend over the latents themselves, as in multi-query attention.
+        w_k, w_v = split_kv_b(weights.kv_b, weights.kv_b_lora, spec, q_kv.dtype)
+        queries = torch.cat([torch.einsum("thn,hnr->thr", q_nope, w_k), q_rope], 2)
+        keys = torch.cat([latent, k_rope], 1)[:, None]
+        seq_lens, outputs = batch.cu_seqlens.diff().tolist(), []
+        for index, (q, k) in enumerate(
+            zip(queries.split(seq_lens), keys.split(seq_lens), strict=True)
+        ):
+            k = _update_kv_cache(k[None], batch, index, spec.layer)
+            outputs.append(
+                _causal_attention(q[None], k, k, spec.scale)[0, ..., : spec.kv_lora_rank]
+            )
+        return torch.einsum("thr,hvr->thv", torch.cat(outputs), w_v).flatten(1)
+
     def route(
         self,
         x: Tensor,
@@ -159,6 +192,28 @@ class ReferenceOps:
 
 
 REFERENCE = ReferenceOps()
+
+
+def split_mla_inputs(
+    q_kv: Tensor, cos_sin: Tensor, spec: MlaSpec, norm_weight: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the queries' plain and rotated parts, the normalised latent, and the rotated key."""
+    q, latent, k_rope = q_kv.split([spec.q_size, spec.kv_lora_rank, spec.qk_rope_head_dim], 1)
+    q_nope, q_rope = q.unflatten(1, (spec.num_heads, -1)).tensor_split([spec.qk_nope_head_dim], 2)
+    x1, x2 = torch.cat([q_rope, k_rope[:, None]], 1).unflatten(2, (-1, 2)).unbind(3)
+    cos, sin = (cos_sin[:, None] * spec.rope_factor).chunk(2, -1)
+    rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], -1).to(q_kv.dtype)
+    return q_nope, rotated[:, :-1], _rms_norm(latent, norm_weight, spec.norm_eps), rotated[:, -1]
+
+
+def split_kv_b(
+    kv_b: Tensor, lora: LoraWeights | None, spec: MlaSpec, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Return each head's key and value projections, `[num_heads, out, kv_lora_rank]`."""
+    if lora:
+        kv_b = torch.addmm(kv_b.float(), lora.b.float(), lora.a.float())
+    heads = kv_b.to(dtype).unflatten(0, (spec.num_heads, -1))
+    return heads[:, : spec.qk_nope_head_dim], heads[:, spec.qk_nope_head_dim :]
 
 
 def _unbind(stack: Weight) -> Weight:

@@ -42,6 +42,32 @@ class AttentionSpec(NamedTuple):
         return CacheSpec("kv", self.num_kv_heads, self.head_dim, self.head_dim, self.sliding_window)
 
 
+class MlaSpec(NamedTuple):
+    """One layer of multi-head latent attention (MLA)."""
+
+    layer: int
+    num_heads: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    scale: float  # The attention scores are multiplied by this before the softmax.
+    rope_factor: float  # The rotated parts of the queries and keys are each multiplied by this.
+    norm_eps: float
+
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    @property
+    def q_size(self) -> int:
+        return self.num_heads * self.qk_head_dim
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec("latent", 1, self.kv_lora_rank + self.qk_rope_head_dim, self.kv_lora_rank)
+
+
 class RouterSpec(NamedTuple):
     """How a router turns its logits into the top-k experts and their gates."""
 

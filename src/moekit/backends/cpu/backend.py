@@ -68,7 +68,7 @@ class CpuBackend(HostBackend):
         return max(extent.expert_bytes for extent in layout.expert_records)
 
     def get_page_layout(self, spec: CacheSpec) -> PageLayout:
-        return get_page_layout(spec) or super().get_page_layout(spec)
+        return get_page_layout(spec)
 
     def allocate_kv_cache(self, num_pages: int) -> KVCache:
         pages = aligned_zeros((num_pages, self.page_bytes), np.uint8)

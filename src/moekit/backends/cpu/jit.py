@@ -23,7 +23,7 @@ from moekit.utils.hardware import child_environment
 
 logger = logging.getLogger(__name__)
 
-KERNEL_MODULES = "attention", "kv_cache", "lora", "matmul", "replay", "routing", "rowwise"
+KERNEL_MODULES = "attention", "kv_cache", "lora", "matmul", "mla", "replay", "routing", "rowwise"
 TRAINING_KERNEL_MODULES = "attention", "lora", "rowwise"
 
 

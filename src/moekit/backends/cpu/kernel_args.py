@@ -203,8 +203,8 @@ class PagedAttentionState(NamedTuple):
 
     For each KV head, a page holds these arrays in turn:
 
-    - int16 keys, as `[PAGE_SIZE / PANEL_SIZE, padded_dim / 2, PANEL_SIZE, 2]`;
-    - int16 values, as `[padded_dim / PANEL_SIZE, PAGE_SIZE / 2, PANEL_SIZE, 2]`;
+    - int16 keys, as `[PAGE_SIZE / PANEL_SIZE, padded_key_dim / 2, PANEL_SIZE, 2]`;
+    - int16 values, as `[padded_value_dim / PANEL_SIZE, PAGE_SIZE / 2, PANEL_SIZE, 2]`;
     - a float32 scale for each key, and then one for each value.
     """
 
@@ -218,11 +218,13 @@ class PagedAttentionState(NamedTuple):
     head_bytes: int
     num_kv_heads: int
     gqa_ratio: int  # This many query heads share one KV head.
-    head_dim: int
-    padded_dim: int  # This is `head_dim`, rounded up to whole panels.
+    key_dim: int
+    padded_key_dim: int  # This is `key_dim`, rounded up to whole panels.
+    value_dim: int
+    padded_value_dim: int
     sliding_window: int  # This is 0 for full attention.
     max_num_tokens: int
-    queries: Int16Ptr  # [num_kv_heads, max_num_tokens, gqa_ratio, padded_dim]
+    queries: Int16Ptr  # [num_kv_heads, max_num_tokens, gqa_ratio, padded_key_dim]
     query_scales: Float32Ptr
 
 
@@ -245,6 +247,46 @@ class WriteKvCacheArgs(NamedTuple):
     cos_sin: RowBuffer
     clip_qkv: float
     scale: float
+
+
+class HeadRows(NamedTuple):
+    """A row for each head of each token, sorted by head for a grouped matmul."""
+
+    num_heads: int
+    sorted_rows: Int64Ptr  # [num_tokens, num_heads]
+    rows: RowBuffer
+
+
+class QuantizeHeadsArgs(NamedTuple):
+    """Arguments of `kernels.mla.quantize_heads`."""
+
+    x: RowBuffer
+    num_heads: int
+    head_stride: int
+    head_size: int  # Only this many columns at the start of each head are taken.
+    sorted_rows: Int64Ptr
+    out: QuantizedRows
+
+
+class WriteLatentCacheArgs(NamedTuple):
+    """Arguments of `kernels.mla.write_latent_cache`."""
+
+    attn: PagedAttentionState
+    q_kv: RowBuffer
+    absorbed_queries: HeadRows
+    qk_head_dim: int
+    cos_sin: RowBuffer
+    rope_factor: float
+    norm_weight: Float32Ptr
+    norm_eps: float
+    scale: float
+
+
+class GatherHeadsArgs(NamedTuple):
+    """Arguments of `kernels.mla.gather_heads`."""
+
+    heads: HeadRows
+    out: RowBuffer
 
 
 class AttentionWorkspace(NamedTuple):

@@ -88,6 +88,6 @@ def block_scale_bytes(quant_type: str) -> int:
     return SCALE_BYTES * BLOCK_FORMATS[quant_type].num_params
 
 
-def kv_head_bytes(head_dim: int) -> int:
+def kv_head_bytes(key_dim: int, value_dim: int) -> int:
     """Return one KV head's bytes in a page: int16 keys and values, each with a float32 scale."""
-    return 2 * PAGE_SIZE * (2 * pad_to_panel(head_dim) + 4)
+    return 2 * PAGE_SIZE * (pad_to_panel(key_dim) + pad_to_panel(value_dim) + 4)

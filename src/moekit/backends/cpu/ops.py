@@ -39,13 +39,13 @@ from moekit.backends.cpu.layout import (
     pad_to_panel,
 )
 from moekit.backends.cpu.llvm import JitLibrary
-from moekit.backends.cpu.weights import OffloadHandle, PackedWeight
+from moekit.backends.cpu.weights import OffloadHandle, PackedWeight, pack_stack
 from moekit.ops.batch import Batch, RoutingOverride
 from moekit.ops.fallback import ReferenceFallback, map_operands, note_fallback
-from moekit.ops.interface import ExpertWeights, LoraWeights, Routing
+from moekit.ops.interface import ExpertWeights, LoraWeights, MlaWeights, Routing
 from moekit.ops.kv_cache import PageLayout
-from moekit.ops.reference import REFERENCE
-from moekit.ops.specs import SWIGLU, AttentionSpec, CacheSpec, RouterSpec
+from moekit.ops.reference import REFERENCE, split_kv_b
+from moekit.ops.specs import SWIGLU, AttentionSpec, CacheSpec, MlaSpec, RouterSpec
 from moekit.quant import BLOCK_SIZE
 
 NO_LORA = kernel.LoraDelta(lora_b=NULL_PTR, lora_rank=0, shrunk=NULL_PTR)
@@ -60,11 +60,10 @@ class GraphBreak(NamedTuple):
     callback: Callable[[], Iterable[object]]
 
 
-def get_page_layout(spec: CacheSpec) -> PageLayout | None:
-    """Return the layout that the attention kernels read, if they cover this kind of layer."""
-    if spec.kind != "kv":
-        return None
-    return PageLayout((spec.num_kv_heads, kv_head_bytes(spec.key_dim)), torch.uint8)
+def get_page_layout(spec: CacheSpec) -> PageLayout:
+    """Return the layout that the attention kernels read."""
+    head_bytes = kv_head_bytes(spec.key_dim, spec.value_dim)
+    return PageLayout((spec.num_kv_heads, head_bytes), torch.uint8)
 
 
 class CpuOps(ReferenceFallback):
@@ -174,24 +173,54 @@ class CpuOps(ReferenceFallback):
             self._qk_norm(rows, 0, q_size, q_norm, spec.norm_eps)
             self._qk_norm(rows, q_size, kv_size, k_norm, spec.norm_eps)
         attn = self._build_attention_state(spec)
-        workspace = self._reserve_attention_workspace(attn)
-        out = self._buffers.new_tensor(rows.num_rows, q_size)
-        self.nodes += [
+        self.nodes.append(
             kernel.WriteKvCacheArgs(
                 attn=attn,
                 qkv=rows,
                 cos_sin=_get_rows(cos_sin, spec.head_dim, rows.num_rows),
                 clip_qkv=math.inf if spec.clip_qkv is None else spec.clip_qkv,
                 scale=spec.scale,
-            ),
-            kernel.PagedAttentionArgs(
+            )
+        )
+        return self._paged_attention(attn)
+
+    def latent_attention(
+        self, q_kv: Tensor, cos_sin: Tensor, batch: Batch, spec: MlaSpec, weights: MlaWeights
+    ) -> Tensor:
+        _require(batch is self._inputs.batch, "the batch that is being captured")
+        _require(len(weights.kv_a_norm) == spec.kv_lora_rank, "a norm weight for the latent")
+        num_heads = spec.num_heads
+        rows = _get_rows(q_kv, spec.q_size + spec.cache.key_dim, self._inputs.num_tokens)
+        w_k, w_v = split_kv_b(weights.kv_b[0], None, spec, torch.float32)
+        k_lora = v_lora = None
+        if lora := weights.kv_b_lora:  # LoRA stays apart, since rounding would erase much of it.
+            b_k, b_v = split_kv_b(lora.b, None, spec, torch.float32)
+            a = lora.a.expand(num_heads, -1, -1)
+            k_lora, v_lora = LoraWeights(b_k.mT, a.mT), LoraWeights(a, b_v)
+
+        # The heads are grouped as if they were experts, and every token had chosen them all.
+        head_ids = np.tile(np.arange(num_heads), (self._inputs.max_num_tokens, 1))
+        ids = RowBuffer(head_ids, rows.num_rows, width=num_heads, stride=num_heads)
+        groups = self._group_by_expert(rows.num_rows, ids, num_matrices=num_heads)
+        attn = self._build_attention_state(spec)
+        queries = self._matmul_by_head(rows, spec.qk_head_dim, w_k.mT, k_lora, groups)
+        self.nodes.append(
+            kernel.WriteLatentCacheArgs(
                 attn=attn,
-                workspace=workspace,
-                matmul_int16=self._microkernels["matmul_int16"],
-                out=out.rows,
-            ),
-            kernel.MergeAttentionArgs(attn=attn, workspace=workspace, out=out.rows),
-        ]
+                q_kv=rows,
+                absorbed_queries=queries,
+                qk_head_dim=spec.qk_head_dim,
+                cos_sin=_get_rows(cos_sin, spec.qk_rope_head_dim, rows.num_rows),
+                rope_factor=spec.rope_factor,
+                norm_weight=_pad(weights.kv_a_norm),
+                norm_eps=spec.norm_eps,
+                scale=spec.scale,
+            )
+        )
+        latents = self._paged_attention(attn)
+        values = self._matmul_by_head(latents.rows, spec.kv_lora_rank, w_v, v_lora, groups)
+        out = self._buffers.new_tensor(rows.num_rows, num_heads * spec.v_head_dim)
+        self.nodes.append(kernel.GatherHeadsArgs(heads=values, out=out.rows))
         return out
 
     def route(
@@ -455,18 +484,27 @@ class CpuOps(ReferenceFallback):
                 out=hidden,
             )
         )
+        return self._sorted_matmul(hidden, down_proj, weights.down_lora, groups)
 
-        # The down projection's input is already in sorted order.
+    def _sorted_matmul(
+        self,
+        x: kernel.QuantizedRows,
+        stack: PackedWeight,
+        lora: LoraWeights | None,
+        groups: kernel.GroupTable,
+    ) -> RowBuffer:
+        """Append a grouped matmul whose input, like its output, is in sorted order."""
+        max_rows, width = len(groups.input_rows), stack.shape[1]
         sorted_groups = groups._replace(input_rows=self._inputs.arange(max_rows))
-        stride = row_stride(hidden_size)
-        values = self._buffers.workspace("expert_outputs", (max_rows, stride), np.float32)
-        out = RowBuffer(values=values, num_rows=NULL_PTR, width=hidden_size, stride=stride)
-        (down_lora,) = self._lora_shrink(weights.down_lora, [down_proj], hidden, sorted_groups)
+        stride = row_stride(width)
+        values = self._buffers.workspace("sorted_outputs", (max_rows, stride), np.float32)
+        out = RowBuffer(values=values, num_rows=NULL_PTR, width=width, stride=stride)
+        (delta,) = self._lora_shrink(lora, [stack], x, sorted_groups)
         self.nodes.append(
             kernel.MatmulArgs(
-                weight=self._view_weight(down_proj),
-                lora=down_lora,
-                x=hidden,
+                weight=self._view_weight(stack),
+                lora=delta,
+                x=x,
                 groups=sorted_groups,
                 bias=NULL_PTR,
                 scale=1.0,
@@ -474,6 +512,32 @@ class CpuOps(ReferenceFallback):
             )
         )
         return out
+
+    def _matmul_by_head(
+        self,
+        x: RowBuffer,
+        head_stride: int,
+        stack: Tensor,
+        lora: LoraWeights | None,
+        groups: kernel.GroupTable,
+    ) -> kernel.HeadRows:
+        """Append a matmul of the start of each head in `x` with that head's own matrix."""
+        packed = pack_stack(stack.numpy())
+        num_heads, _, head_size = packed.shape
+        heads = self._allocate_quantized("heads", len(groups.input_rows), head_size, packed.bits)
+        self._reserve_scratch(head_size)
+        self.nodes.append(
+            kernel.QuantizeHeadsArgs(
+                x=x,
+                num_heads=num_heads,
+                head_stride=head_stride,
+                head_size=head_size,
+                sorted_rows=groups.sorted_rows,
+                out=heads,
+            )
+        )
+        out = self._sorted_matmul(heads, packed, lora, groups)
+        return kernel.HeadRows(num_heads=num_heads, sorted_rows=groups.sorted_rows, rows=out)
 
     # Attention
 
@@ -491,16 +555,16 @@ class CpuOps(ReferenceFallback):
             )
         )
 
-    def _build_attention_state(self, spec: AttentionSpec) -> kernel.PagedAttentionState:
-        inputs = self._inputs
+    def _build_attention_state(self, spec: AttentionSpec | MlaSpec) -> kernel.PagedAttentionState:
+        inputs, cache = self._inputs, spec.cache
         assert inputs.batch.kv_cache is not None
         layer_cache = inputs.batch.kv_cache.layers[spec.layer]
         _require(
-            (layer_cache.shape[1:], layer_cache.dtype) == get_page_layout(spec.cache),
+            (layer_cache.shape[1:], layer_cache.dtype) == get_page_layout(cache),
             "a KV cache made for these heads",
         )
-        _require(spec.num_heads % spec.num_kv_heads == 0, "whole groups of heads")
-        padded_dim = pad_to_panel(spec.head_dim)
+        _require(spec.num_heads % cache.num_kv_heads == 0, "whole groups of heads")
+        padded_key_dim = pad_to_panel(cache.key_dim)
         max_queries = inputs.max_num_tokens * spec.num_heads
         return kernel.PagedAttentionState(
             num_sequences=inputs.num_sequences,
@@ -511,26 +575,45 @@ class CpuOps(ReferenceFallback):
             kv_cache=layer_cache.numpy(),
             page_bytes=layer_cache.stride(0),
             head_bytes=layer_cache.stride(1),
-            num_kv_heads=spec.num_kv_heads,
-            gqa_ratio=spec.num_heads // spec.num_kv_heads,
-            head_dim=spec.head_dim,
-            padded_dim=padded_dim,
-            sliding_window=spec.sliding_window or 0,
+            num_kv_heads=cache.num_kv_heads,
+            gqa_ratio=spec.num_heads // cache.num_kv_heads,
+            key_dim=cache.key_dim,
+            padded_key_dim=padded_key_dim,
+            value_dim=cache.value_dim,
+            padded_value_dim=pad_to_panel(cache.value_dim),
+            sliding_window=cache.sliding_window or 0,
             max_num_tokens=inputs.max_num_tokens,
-            queries=self._buffers.workspace("queries", (max_queries, padded_dim), np.int16),
+            queries=self._buffers.workspace("queries", (max_queries, padded_key_dim), np.int16),
             query_scales=self._buffers.workspace("query_scales", max_queries, np.float32),
         )
+
+    def _paged_attention(self, attn: kernel.PagedAttentionState) -> SymbolicTensor:
+        """Append attention over the KV cache, after the node that has written this step's part."""
+        workspace = self._reserve_attention_workspace(attn)
+        width = attn.num_kv_heads * attn.gqa_ratio * attn.value_dim
+        out = self._buffers.new_tensor(self._inputs.num_tokens, width)
+        self.nodes += [
+            kernel.PagedAttentionArgs(
+                attn=attn,
+                workspace=workspace,
+                matmul_int16=self._microkernels["matmul_int16"],
+                out=out.rows,
+            ),
+            kernel.MergeAttentionArgs(attn=attn, workspace=workspace, out=out.rows),
+        ]
+        return out
 
     def _reserve_attention_workspace(
         self, attn: kernel.PagedAttentionState
     ) -> kernel.AttentionWorkspace:
         """Reserve each thread's scratch, and return the memory that the threads share."""
-        partial_size = PARTIAL_HEADER + attn.padded_dim
+        partial_size = PARTIAL_HEADER + attn.padded_value_dim
         # Each query has its running result, its partial result, its scores and its probabilities.
         query_floats = 2 * partial_size + 2 * SCORE_STRIDE
         max_queries = max(QUERY_ROWS, attn.gqa_ratio)
         self._reserve_scratch(PARTIAL_HEADER + 2 * KV_SPLIT_SIZE + max_queries * query_floats)
 
+        self._reserve_scratch(2 * attn.padded_key_dim)  # Writing the cache holds one key twice.
         max_tiles = max(attn.max_num_tokens, MAX_PARTIAL_ROWS)
         partials_shape = attn.num_kv_heads, MAX_PARTIAL_ROWS, attn.gqa_ratio * partial_size
         return kernel.AttentionWorkspace(

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moekit.backends.cpu.buffers import NULL_PTR
+from moekit.backends.cpu.buffers import NULL_PTR, aligned_zeros
 from moekit.backends.cpu.kernel_args import FunctionPtr, PackedWeightView
 from moekit.backends.cpu.layout import (
     NUM_PLANES,
@@ -140,6 +140,21 @@ def pack_rows(rows: QuantizedMatrix, first_row: int, shape: Shape) -> list[tuple
         offset = codes_start + (index * num_blocks + first_block) * block_plane_bytes(quant_type)
         pieces.append((offset, plane.copy()))
     return pieces
+
+
+def pack_stack(stack: np.ndarray) -> PackedWeight:
+    """Round a small float32 stack to `q8` and pack it. Unlike `quant.rtn`, this needs no Numba."""
+    padded = np.pad(stack, [(0, 0), (0, 0), (0, -stack.shape[-1] % BLOCK_SIZE)])
+    blocks = padded.reshape(*stack.shape[:2], -1, BLOCK_SIZE)
+    scales = (np.abs(blocks).max(-1, keepdims=True) / 127).astype(np.float16)
+    levels = np.rint(blocks / np.maximum(scales.astype(np.float32), 1e-30)).clip(-127, 127)
+    codes = (levels + BLOCK_FORMATS["q8"].zero_point).astype(np.uint8, order="C")
+    data = aligned_zeros((len(stack), packed_matrix_bytes(stack.shape, "q8")), np.uint8)
+    for index, packed in enumerate(data):
+        matrix = QuantizedMatrix("q8", codes[index], scales[index])
+        for offset, piece in pack_rows(matrix, 0, stack.shape):
+            packed[offset : offset + piece.nbytes] = piece.view(np.uint8).ravel()
+    return PackedWeight(data, stack.shape, "q8")
 
 
 def unpack_matrix(data: Tensor, shape: Shape, quant_type: str) -> tuple[Tensor, Tensor]:

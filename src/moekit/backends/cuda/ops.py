@@ -21,6 +21,7 @@ from moekit.backends.cuda.kernels.gemm import grouped_gemm
 from moekit.backends.cuda.kernels.gemv import grouped_gemv
 from moekit.backends.cuda.kernels.gradients import dequantize_weight
 from moekit.backends.cuda.kernels.kv_cache import rope_and_write_kv_cache
+from moekit.backends.cuda.kernels.mla import rope_and_write_latent_cache
 from moekit.backends.cuda.kernels.moe_permute import (
     ExpertSelection,
     permute_tokens,
@@ -30,9 +31,9 @@ from moekit.backends.cuda.kernels.routing import select_experts
 from moekit.backends.cuda.weights import CudaWeight
 from moekit.ops.batch import Batch, RoutingOverride
 from moekit.ops.fallback import ReferenceFallback, map_operands, note_fallback
-from moekit.ops.interface import ExpertWeights, LoraWeights, Routing
-from moekit.ops.reference import REFERENCE
-from moekit.ops.specs import SWIGLU, AttentionSpec, RouterSpec
+from moekit.ops.interface import ExpertWeights, LoraWeights, MlaWeights, Routing
+from moekit.ops.reference import REFERENCE, split_kv_b
+from moekit.ops.specs import SWIGLU, AttentionSpec, MlaSpec, RouterSpec
 
 Matmul = Callable[[Tensor, CudaWeight], Tensor]
 
@@ -97,6 +98,20 @@ class CudaOps(ReferenceFallback):
     ) -> Tensor:
         queries = rope_and_write_kv_cache(qkv, cos_sin, batch, spec, qk_norms)
         return paged_attention(self.gpu, queries, batch, spec, self.max_query_len)
+
+    def latent_attention(
+        self, q_kv: Tensor, cos_sin: Tensor, batch: Batch, spec: MlaSpec, weights: MlaWeights
+    ) -> Tensor:
+        """Absorb `kv_b` into the queries and the outputs, and attend over the cached latents."""
+        lora = weights.kv_b_lora and LoraWeights(*map(dequantize, weights.kv_b_lora))
+        w_k, w_v = split_kv_b(dequantize(weights.kv_b), lora, spec, self.dtype)
+        queries = rope_and_write_latent_cache(q_kv, cos_sin, batch, spec, weights.kv_a_norm)
+        q = q_kv[:, : spec.q_size].unflatten(1, (spec.num_heads, -1))
+        q_nope = q[..., : spec.qk_nope_head_dim]
+        queries[..., : spec.kv_lora_rank] = torch.einsum("thn,hnr->thr", q_nope, w_k)
+        latents = paged_attention(self.gpu, queries, batch, spec, self.max_query_len)
+        latents = latents.unflatten(1, (spec.num_heads, -1))
+        return torch.einsum("thr,hvr->thv", latents, w_v).flatten(1).contiguous()
 
     def route(
         self,

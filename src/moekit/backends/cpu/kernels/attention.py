@@ -115,7 +115,7 @@ def shared_partials(
 ) -> Float32Ptr:
     """Return where a tile leaves its partial results for `merge_attention`."""
     first_row = (kv_head * MAX_PARTIAL_ROWS + tile[FIRST_PARTIAL]) * attn.gqa_ratio
-    return workspace.partials[first_row * (VALUES + attn.padded_dim) :]
+    return workspace.partials[first_row * (VALUES + attn.padded_value_dim) :]
 
 
 @kernel_helper
@@ -168,9 +168,10 @@ def set_prefetch_ptrs(
     """Make the microkernel prefetch a split's pages, or the quarters of its only page."""
     first_page = split * KV_SPLIT_SIZE // PAGE_SIZE
     last_page = last_position(attn, tile) // PAGE_SIZE
+    mean_dim = (attn.padded_key_dim + attn.padded_value_dim) // 2
     for stream in range(NUM_PLANES):
         page = get_head_page(attn, tile[SEQUENCE], kv_head, min(first_page + stream, last_page))
-        offset = stream * PAGE_SIZE * attn.padded_dim if first_page == last_page else 0
+        offset = stream * PAGE_SIZE * mean_dim if first_page == last_page else 0
         prefetch_ptrs[stream] = ptr_to_int(page) + offset
         for i in range(0, 2 * PAGE_SIZE, LANES):
             prefetch(page_scales(attn, page)[i:])
@@ -188,13 +189,13 @@ def attend_split(
 ) -> None:
     """Compute the partial result of each of a tile's queries over one split of the keys."""
     attn = args.attn
-    dim = attn.padded_dim
+    dim = attn.padded_key_dim
     sequence = tile[SEQUENCE]
     first_token = tile[FIRST_TOKEN]
     num_rows = tile[NUM_TOKENS] * attn.gqa_ratio
     first_query = (kv_head * attn.max_num_tokens + first_token) * attn.gqa_ratio
     queries = attn.queries[first_query * dim :]
-    partial_size = VALUES + dim
+    partial_size = VALUES + attn.padded_value_dim
     kv_scales = scratch
     scores = scratch[2 * KV_SPLIT_SIZE :]
     probs = cast_ptr(scores[num_rows * SCORE_STRIDE :], np.int16)
@@ -242,7 +243,7 @@ def attend_split(
     for key in range(start, stop, PAGE_SIZE):
         page = get_head_page(attn, sequence, kv_head, (base + key) // PAGE_SIZE)
         num_k_steps = (min(PAGE_SIZE, stop - key) + 3) // 4 * 2
-        for column in range(0, dim, PANEL_SIZE):
+        for column in range(0, attn.padded_value_dim, PANEL_SIZE):
             call_void(
                 args.matmul_int16,
                 page_values(attn, page)[column * PAGE_SIZE :],
@@ -259,7 +260,7 @@ def attend_split(
 
 @kernel_helper
 def reset_results(attn: PagedAttentionState, num_rows: int, results: Float32Ptr) -> None:
-    size = VALUES + attn.padded_dim
+    size = VALUES + attn.padded_value_dim
     for i in range(0, num_rows * size, LANES):
         store(results, i, 0.0)
     for row in range(num_rows):
@@ -271,7 +272,7 @@ def merge_partials(
     attn: PagedAttentionState, num_rows: int, partials: Float32Ptr, results: Float32Ptr
 ) -> None:
     """Add one split's partial results to the running results, rescaled to a common maximum."""
-    size = VALUES + attn.padded_dim
+    size = VALUES + attn.padded_value_dim
     for row in range(num_rows):
         partial = partials[row * size :]
         result = results[row * size :]
@@ -295,10 +296,10 @@ def write_output(
     for row in range(tile[NUM_TOKENS] * attn.gqa_ratio):
         token = tile[FIRST_TOKEN] + row // attn.gqa_ratio
         head = kv_head * attn.gqa_ratio + row % attn.gqa_ratio
-        result = results[row * (VALUES + attn.padded_dim) :]
-        target = row_ptr(out, token)[head * attn.head_dim :]
+        result = results[row * (VALUES + attn.padded_value_dim) :]
+        target = row_ptr(out, token)[head * attn.value_dim :]
         inv_sum = np.float32(1) / result[SUM_EXP]
-        for i in range(attn.head_dim):
+        for i in range(attn.value_dim):
             target[i] = result[VALUES + i] * inv_sum
         if kv_head == 0:
             clear_padding(out, token)
@@ -330,7 +331,7 @@ def paged_attention(args: PagedAttentionArgs, task: int, scratch: Float32Ptr) ->
 
     num_rows = tile[NUM_TOKENS] * attn.gqa_ratio
     last_split = tile[FIRST_SPLIT] + tile[NUM_SPLITS] - 1
-    size = num_rows * (VALUES + attn.padded_dim)
+    size = num_rows * (VALUES + attn.padded_value_dim)
     prefetch_ptrs = cast_ptr(scratch, np.int64)
     results = scratch[LANES:]
     partials = shared_partials(attn, workspace, kv_head, tile) if is_split else results[size:]

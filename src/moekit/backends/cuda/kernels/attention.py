@@ -12,13 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moekit import ops
 from moekit.backends.cuda.device import Gpu
 from moekit.backends.cuda.kernels.configs import get_attention_config
 from moekit.backends.cuda.kernels.kv_cache import PAGE_SIZE, find_sequence_index
 from moekit.ops.batch import Batch
-from moekit.ops.specs import AttentionSpec
+from moekit.ops.specs import AttentionSpec, MlaSpec
 
 MAX_KV_SPLITS = 32
+
+LATENT_BLOCK_N = {torch.bfloat16: 32, torch.float32: 16}
 
 PROGRAMS_PER_SM = 3
 """This many programs on each SM keep enough loads in flight to use the memory's bandwidth."""
@@ -28,7 +31,7 @@ MIN_SCORE = tl.constexpr(-1e30)
 
 
 def paged_attention(
-    gpu: Gpu, queries: Tensor, batch: Batch, spec: AttentionSpec, max_query_len: int
+    gpu: Gpu, queries: Tensor, batch: Batch, spec: AttentionSpec | MlaSpec, max_query_len: int
 ) -> Tensor:
     """Attend over the KV cache, which must already hold this step's keys and values.
 
@@ -38,29 +41,34 @@ def paged_attention(
     cache = batch.kv_cache.layers[spec.layer]
     num_tokens = len(queries)
     num_seqs = len(batch.cu_seqlens) - 1
-    group_size = spec.num_heads // spec.num_kv_heads
-    block_d = max(triton.next_power_of_2(spec.head_dim), 16)
+    kind, num_kv_heads, key_dim, value_dim, sliding_window = spec.cache
+    group_size = spec.num_heads // num_kv_heads
+    block_d = max(triton.next_power_of_2(value_dim), 16)
+    # A whole page of latents would not fit in shared memory.
+    block_n = ops.PAGE_SIZE if kind == "kv" else LATENT_BLOCK_N[queries.dtype]
     config = get_attention_config(gpu, max_query_len, group_size, block_d * queries.itemsize)
     num_full_tiles = num_tokens // (config.block_q // group_size)
-    num_busy_programs = max(num_full_tiles, num_seqs) * spec.num_kv_heads
+    num_busy_programs = max(num_full_tiles, num_seqs) * num_kv_heads
     num_splits = min(max(PROGRAMS_PER_SM * gpu.num_sms // num_busy_programs, 1), MAX_KV_SPLITS)
 
-    out = torch.empty_like(queries)
+    out = queries.new_empty(num_tokens, spec.num_heads * value_dim)
     partial_out, lse = out, None
     if num_splits > 1:
         lse = queries.new_empty(num_tokens, spec.num_heads, num_splits, dtype=torch.float32)
-        partial_out = lse.new_empty(*lse.shape, spec.head_dim)
-    _paged_attention_kernel[(num_full_tiles + num_seqs) * spec.num_kv_heads, num_splits](
+        partial_out = lse.new_empty(*lse.shape, value_dim)
+    _paged_attention_kernel[(num_full_tiles + num_seqs) * num_kv_heads, num_splits](
         queries, cache, partial_out, lse, batch.positions, batch.cu_seqlens, batch.page_table,
         batch.page_indptr, num_seqs, spec.scale * math.log2(math.e),
-        PAGE_STRIDE=cache.stride(0), NUM_KV_HEADS=spec.num_kv_heads, GROUP_SIZE=group_size,
-        HEAD_DIM=spec.head_dim, SLIDING_WINDOW=spec.sliding_window, BLOCK_Q=config.block_q,
-        BLOCK_D=block_d, num_warps=config.num_warps, num_stages=config.num_stages,
+        PAGE_STRIDE=cache.stride(0), NUM_KV_HEADS=num_kv_heads, GROUP_SIZE=group_size,
+        KEY_DIM=key_dim, HEAD_DIM=value_dim, SLIDING_WINDOW=sliding_window, BLOCK_Q=config.block_q,
+        BLOCK_N=block_n, BLOCK_D=block_d, IS_LATENT=kind == "latent",
+        BLOCK_ROPE=max(triton.next_power_of_2(key_dim - value_dim), 16),
+        num_warps=config.num_warps, num_stages=config.num_stages,
     )  # fmt: skip
     if num_splits > 1:
         _merge_splits_kernel[(num_tokens * spec.num_heads,)](
             partial_out, lse, out, num_splits,
-            HEAD_DIM=spec.head_dim, BLOCK_D=block_d, MAX_SPLITS=MAX_KV_SPLITS,
+            HEAD_DIM=value_dim, BLOCK_D=block_d, MAX_SPLITS=MAX_KV_SPLITS,
         )  # fmt: skip
     return out
 
@@ -71,10 +79,14 @@ def _paged_attention_kernel(
     positions_ptr: tl.tensor, cu_seqlens_ptr: tl.tensor, page_table_ptr: tl.tensor,
     page_indptr_ptr: tl.tensor, num_seqs: tl.tensor, qk_scale: tl.tensor,
     PAGE_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr,
-    HEAD_DIM: tl.constexpr, SLIDING_WINDOW: tl.constexpr, BLOCK_Q: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    KEY_DIM: tl.constexpr, HEAD_DIM: tl.constexpr, SLIDING_WINDOW: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, IS_LATENT: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The online softmax works in base 2, so `qk_scale` includes a factor of log2(e)."""
+    """The online softmax works in base 2, so `qk_scale` includes a factor of log2(e).
+
+    In latent attention, a key's first `HEAD_DIM` elements are also its value, and RoPE's follow.
+    """
     # Sequence s has the tiles from cu_seqlens[s] // TILE_TOKENS + s on. Its last may be empty.
     # Late tiles attend to the most keys, so they are scheduled first.
     TILE_TOKENS: tl.constexpr = BLOCK_Q // GROUP_SIZE
@@ -92,43 +104,52 @@ def _paged_attention_kernel(
         group_start = ((first_token + offs_token) * NUM_KV_HEADS + kv_head) * GROUP_SIZE
         rows = group_start + offs_q % GROUP_SIZE
         q_mask = (offs_token < q_len)[:, None] & (offs_d < HEAD_DIM)
-        q = tl.load(q_ptr + rows[:, None] * HEAD_DIM + offs_d, q_mask, 0.0)
+        q = tl.load(q_ptr + rows[:, None] * KEY_DIM + offs_d, q_mask, 0.0)
+        if IS_LATENT:
+            offs_rope = HEAD_DIM + tl.arange(0, BLOCK_ROPE)[None, :]
+            q_rope_mask = (offs_token < q_len)[:, None] & (offs_rope < KEY_DIM)
+            q_rope = tl.load(q_ptr + rows[:, None] * KEY_DIM + offs_rope, q_rope_mask, 0.0)
 
         first_pos = tl.load(positions_ptr + first_token).to(tl.int32)
         kv_len = first_pos + q_len
         if SLIDING_WINDOW is None:
-            first_page = 0
+            first_tile = 0
         else:
-            first_page = tl.maximum(first_pos - SLIDING_WINDOW + 1, 0) // PAGE_SIZE
+            first_tile = tl.maximum(first_pos - SLIDING_WINDOW + 1, 0) // BLOCK_N
         split, num_splits = tl.program_id(1), tl.num_programs(1)
-        end_page = tl.cdiv(kv_len, PAGE_SIZE)
-        pages_per_split = tl.cdiv(end_page - first_page, num_splits)
-        lo = first_page + split * pages_per_split
-        hi = tl.minimum(lo + pages_per_split, end_page)
-        # Every query sees all of the pages before `mid`, so they need no mask.
-        if SLIDING_WINDOW is None:
-            mid = tl.minimum(tl.maximum(first_pos // PAGE_SIZE, lo), hi)
-        else:
-            mid = lo
+        end_tile = tl.cdiv(kv_len, BLOCK_N)
+        tiles_per_split = tl.cdiv(end_tile - first_tile, num_splits)
+        lo = first_tile + split * tiles_per_split
+        hi = tl.minimum(lo + tiles_per_split, end_tile)
+        # Every query sees all of the keys before tile `mid`, so they need no mask.
+        mid = tl.minimum(tl.maximum(first_pos // BLOCK_N, lo), hi) if SLIDING_WINDOW is None else lo
 
-        k_ptr = cache_ptr + kv_head * PAGE_SIZE * HEAD_DIM
+        k_ptr = cache_ptr + kv_head * PAGE_SIZE * KEY_DIM
         page_table_ptr += tl.load(page_indptr_ptr + seq)
         m_i = tl.full((BLOCK_Q,), MIN_SCORE, tl.float32)
         l_i = tl.zeros((BLOCK_Q,), tl.float32)
         acc = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
         for MASKED in tl.static_range(2):
             for i in range(tl.maximum(mid, lo) if MASKED else lo, hi if MASKED else mid):
-                offs_n = tl.arange(0, PAGE_SIZE)
-                page_ptr = k_ptr + tl.load(page_table_ptr + i) * PAGE_STRIDE
-                k_ptrs = page_ptr + offs_n[:, None] * HEAD_DIM + offs_d
+                offs_n = tl.arange(0, BLOCK_N)
+                page_index = i // (PAGE_SIZE // BLOCK_N)
+                page = tl.load(page_table_ptr + page_index)
+                offs_in_page = i * BLOCK_N - page_index * PAGE_SIZE + offs_n
+                k_ptrs = k_ptr + page * PAGE_STRIDE + offs_in_page[:, None] * KEY_DIM
                 kv_mask = offs_d < HEAD_DIM
                 if MASKED:
-                    kv_mask &= (i * PAGE_SIZE + offs_n < kv_len)[:, None]
-                k = tl.load(k_ptrs, kv_mask, 0.0)
-                v = tl.load(k_ptrs + NUM_KV_HEADS * PAGE_SIZE * HEAD_DIM, kv_mask, 0.0)
-                qk = tl.dot(q, k.T, input_precision="tf32x3") * qk_scale
+                    kv_mask &= (i * BLOCK_N + offs_n < kv_len)[:, None]
+                k = tl.load(k_ptrs + offs_d, kv_mask, 0.0)
+                if IS_LATENT:
+                    # Keys past the sequence's end may hold anything, as their scores are masked.
+                    v, k_rope = k, tl.load(k_ptrs + offs_rope, offs_rope < KEY_DIM, 0.0)
+                    qk = tl.dot(q_rope, k_rope.T, input_precision="tf32x3")
+                else:
+                    v = tl.load(k_ptrs + offs_d + NUM_KV_HEADS * PAGE_SIZE * KEY_DIM, kv_mask, 0.0)
+                    qk = None
+                qk = tl.dot(q, k.T, qk, input_precision="tf32x3") * qk_scale
                 if MASKED:
-                    distance = (first_pos + offs_token)[:, None] - (i * PAGE_SIZE + offs_n)[None, :]
+                    distance = (first_pos + offs_token)[:, None] - (i * BLOCK_N + offs_n)[None, :]
                     visible = distance >= 0
                     if SLIDING_WINDOW is not None:
                         visible &= distance < SLIDING_WINDOW
