@@ -92,12 +92,12 @@ def mistral_tokenizer(name):
     return files("mistral_common") / "data" / name
 
 
-def tokens(count, seed=0, vocabulary=211):
+def random_token_ids(count, seed=0, vocab_size=211):
     """Return random token ids, none of which is a special token."""
-    return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
+    return np.random.default_rng(seed).integers(3, vocab_size, count).tolist()
 
 
-def error_of(logits, expected):
+def relative_error(logits, expected):
     """Return the largest difference, as a fraction of the expected values' range."""
     return ((logits - expected).abs().max() / (expected.max() - expected.min())).item()
 
@@ -114,7 +114,7 @@ def edit_tensors(folder, change):
     save_file(change(tensors) or tensors, folder / "model.safetensors")
 
 
-class Small:
+class SmallModel:
     """A random model saved in `folder`, with transformers' own module as `oracle`."""
 
     def __init__(self, folder, family, **config):

@@ -17,7 +17,7 @@ import moekit
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 
-from checkpoints import TEMPLATE, Small
+from checkpoints import TEMPLATE, SmallModel
 
 from moekit.training.tokenizer_training import train_tokenizer
 
@@ -60,7 +60,7 @@ def small(tmp_path_factory):
 
     @functools.cache
     def make(family="mixtral", **config):
-        return Small(tmp_path_factory.mktemp(family), family, **config)
+        return SmallModel(tmp_path_factory.mktemp(family), family, **config)
 
     return make
 
@@ -68,7 +68,7 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def talker(tmp_path_factory):
     """A small Mixtral with the real tokenizer and a chat template."""
-    model = Small(tmp_path_factory.mktemp("talker"), "mixtral", vocab_size=32000)
+    model = SmallModel(tmp_path_factory.mktemp("talker"), "mixtral", vocab_size=32000)
     model.add_tokenizer()
     return model
 
@@ -76,7 +76,7 @@ def talker(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reasoner(tmp_path_factory):
     """The same, with tokens for thoughts and for calls."""
-    model = Small(tmp_path_factory.mktemp("reasoner"), "mixtral", vocab_size=32008)
+    model = SmallModel(tmp_path_factory.mktemp("reasoner"), "mixtral", vocab_size=32008)
     model.add_reasoning_tokenizer()
     return model
 

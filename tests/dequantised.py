@@ -1,7 +1,7 @@
 """Checks a quantised or bf16 model against the float32 reference, on the same weight values."""
 
 import torch
-from checkpoints import error_of
+from checkpoints import relative_error
 from packing import unpack
 
 import moekit
@@ -47,4 +47,4 @@ def largest_error(llm, reference, ids):
 
     for router in router_layers:
         router.register_forward_hook(follow_trace)
-    return error_of(llm.logits(ids), reference(torch.tensor([ids]))[0])
+    return relative_error(llm.logits(ids), reference(torch.tensor([ids]))[0])

@@ -32,7 +32,7 @@ MIXTRAL_PROJECTIONS = {"w1": "gate", "w2": "down", "w3": "up"}
 
 
 def write(model, path, types=None, legacy=False, change=None, **options):
-    """Write a `Small` model as GGUF, and return the dequantised values of its tensors.
+    """Write a `SmallModel` as GGUF, and return the dequantised values of its tensors.
 
     `types` maps substrings of tensor names to GGUF types. `legacy` gives each expert its own
     tensors, and `change` may edit the writer before the file is written.

@@ -12,23 +12,30 @@ from moekit.training.load_balancing import AuxLossConfig
 from moekit.training.loss import LossComputer
 
 LICENSE = Path(__file__).parents[1] / "LICENSE"
-NEW = {"width": 32, "layers": 2, "experts": 4, "vocab_size": 300, "context": 32, "batch_size": 4}
+TINY_MODEL_OPTIONS = {
+    "width": 32,
+    "layers": 2,
+    "experts": 4,
+    "vocab_size": 300,
+    "context": 32,
+    "batch_size": 4,
+}
 """These options train a tiny model from scratch."""
 
-SUMS = [
+PREFERENCE_PAIRS = [
     {"prompt": f"What is {n} and {n}?", "chosen": f"It is {2 * n}.", "rejected": "Go away, now."}
     for n in range(40)
 ]
 """These preference pairs also serve as SFT data."""
 
 
-def write_lines(path, records):
+def write_jsonl(path, records):
     """Write records as JSON Lines, and return the path."""
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
-def metrics(folder):
+def read_metrics(folder):
     """Read the metrics of each step of a run."""
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
@@ -51,7 +58,7 @@ def get_gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_same(actual, expected, tolerance=1e-4):
+def assert_tensors_close(actual, expected, tolerance=1e-4):
     """Compare two dicts of tensors, relative to the largest magnitude in each expected tensor."""
     assert actual.keys() == expected.keys()
     for name, value in expected.items():

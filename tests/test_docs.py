@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from checkpoints import TEMPLATE, Small
+from checkpoints import TEMPLATE, SmallModel
 from transformers import AutoModelForCausalLM
 
 import moekit
@@ -33,7 +33,7 @@ def examples(page, language):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
-    model = Small(folder / STAND_INS[0], "mixtral", vocab_size=400, num_local_experts=32)
+    model = SmallModel(folder / STAND_INS[0], "mixtral", vocab_size=400, num_local_experts=32)
     train_tokenizer([[TEXT]], 400, model.folder)
     (model.folder / "chat_template.jinja").write_text(TEMPLATE)
     shutil.copytree(model.folder, folder / STAND_INS[1])

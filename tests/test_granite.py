@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from checkpoints import WEATHER, Small, error_of
+from checkpoints import WEATHER, SmallModel, relative_error
 from safetensors.torch import load_file, save_file
 
 import moekit
@@ -36,7 +36,7 @@ def expected(granite, ids):
 
 @pytest.mark.slow
 def test_f32_as_published(granite, ids, expected):
-    assert error_of(moekit.load(granite, "f32").logits(ids), expected) < 1e-4
+    assert relative_error(moekit.load(granite, "f32").logits(ids), expected) < 1e-4
 
 
 @pytest.mark.slow
@@ -75,8 +75,8 @@ def test_f32_folded_into_mixtral(granite, ids, expected, tmp_path):
     logits = moekit.load(tmp_path, "f32").logits(ids)
     folded = oracle_logits(tmp_path, ids)
     (tmp_path / "model.safetensors").unlink()
-    assert error_of(logits, folded) < 1e-4
-    assert error_of(logits, expected) < 1e-4
+    assert relative_error(logits, folded) < 1e-4
+    assert relative_error(logits, expected) < 1e-4
 
 
 @pytest.mark.parametrize("weights", ["q8", "q4"])
@@ -94,7 +94,7 @@ print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split
 
     if sys.platform != "linux":
         pytest.skip("reads /proc")
-    runtime = peak(Small(tmp_path, "mixtral").folder)
+    runtime = peak(SmallModel(tmp_path, "mixtral").folder)
     assert peak(granite) - runtime < 1.2 * describe_model(granite)["weight_bytes"][weights]
 
 

@@ -7,13 +7,13 @@ import weakref
 from functools import partial
 
 import pytest
-from checkpoints import CITY, tokens
+from checkpoints import CITY, random_token_ids
 
 import moekit
 from moekit import MoekitError
 from moekit.engine import threads
 
-IDS = tokens(40)
+IDS = random_token_ids(40)
 GREEDY = {"max_tokens": 4, "temperature": 0}
 
 
@@ -58,7 +58,7 @@ def test_hooks_fire_on_float_weights(small):
 def test_a_fork_after_a_completion_gives_the_same_completion(small, weights):
     llm = moekit.load(small().folder, weights, threads=2)
     for seed in range(3):
-        expected = llm.generate(ids := tokens(40, seed), **GREEDY).token_ids
+        expected = llm.generate(ids := random_token_ids(40, seed), **GREEDY).token_ids
         assert in_a_fork(lambda: llm.generate(ids, **GREEDY).token_ids) == expected
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from checkpoints import edit_json, tokens
+from checkpoints import edit_json, random_token_ids
 
 import moekit
 from moekit import MoekitError
@@ -27,7 +27,7 @@ def llm(talker):
 
 def test_greedy_f32_equals_transformers(small):
     model = small("granitemoe")
-    prompts = [tokens(70), tokens(5, seed=1), tokens(70)[:66]]
+    prompts = [random_token_ids(70), random_token_ids(5, seed=1), random_token_ids(70)[:66]]
     llm = moekit.load(model.folder, "f32", context=192, step_tokens=32)
     results = llm.generate(prompts, max_tokens=60, temperature=0, ignore_eos=True, logprobs=0)
     for prompt, completion in zip(prompts, results, strict=True):
@@ -93,11 +93,11 @@ def test_defaults_and_every_eos_token_come_from_the_checkpoint(small, tmp_path):
 
 def test_a_completion_runs_to_the_end_of_the_context(small):
     llm = moekit.load(small().folder, context=128)
-    completion = llm.generate(tokens(100), ignore_eos=True)
+    completion = llm.generate(random_token_ids(100), ignore_eos=True)
     assert (len(completion.token_ids), completion.finish_reason) == (29, "length")
-    assert len(llm.generate(tokens(128)).token_ids) == 1
+    assert len(llm.generate(random_token_ids(128)).token_ids) == 1
     with pytest.raises(MoekitError, match=r"129 tokens.*128.*--context"):
-        llm.generate([tokens(5), tokens(129)])
+        llm.generate([random_token_ids(5), random_token_ids(129)])
 
 
 def test_a_dropped_stream_stops_and_frees_its_pages(talker):
@@ -194,10 +194,10 @@ def test_a_model_that_is_dropped_is_freed(small):
 def test_the_kv_cache_takes_memory_only_as_it_fills(small, weights):
     folder = small(max_position_embeddings=2**22).folder
     process = psutil.Process()
-    moekit.load(folder, weights).generate(tokens(100), max_tokens=2)
+    moekit.load(folder, weights).generate(random_token_ids(100), max_tokens=2)
     before = process.memory_info().rss
     llm = moekit.load(folder, weights, context=2**21)
-    llm.generate(tokens(100), max_tokens=2)
+    llm.generate(random_token_ids(100), max_tokens=2)
     assert llm.engine.runner._cache.pages.nbytes > 800e6
     assert process.memory_info().rss - before < 100e6
 

@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from checkpoints import error_of, tokens
+from checkpoints import random_token_ids, relative_error
 from commands import refuse, succeed
 from hypothesis import given
 from hypothesis import strategies as st
@@ -167,7 +167,7 @@ def test_memory_does_not_grow_with_the_corpus(reader, text):
 @pytest.mark.parametrize("weights", ["f32", "q8"])
 def test_ablations_choose_as_the_paper_says(reader, weights):
     llm = moekit.load(reader("deepseek").folder, weights)
-    ids = tokens(20)
+    ids = random_token_ids(20)
     before = llm.logits(ids)
     model = moekit.load_model(reader("deepseek").folder)
 
@@ -187,7 +187,7 @@ def test_pruning_keeps_the_most_used(reader, exact, text, tmp_path):
     import transformers
 
     report = moekit.convert(reader().folder, tmp_path, prune=5, data=text)
-    ids = tokens(30)
+    ids = random_token_ids(30)
     assert 5 / 8 < report["gate_share"] < 1
     assert report["perplexity"] != report["perplexity_before"]
     dropped = {layer: [*set(range(8)) - set(kept)] for layer, kept in report["kept"].items()}
@@ -198,7 +198,7 @@ def test_pruning_keeps_the_most_used(reader, exact, text, tmp_path):
         [e.logprob for e in expected], abs=1e-4
     )
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert error_of(theirs(torch.tensor([ids])).logits[0], ours.logits(ids)) < 1e-4
+    assert relative_error(theirs(torch.tensor([ids])).logits[0], ours.logits(ids)) < 1e-4
 
 
 def test_the_command_and_its_page(browser, reader, text, tmp_path):

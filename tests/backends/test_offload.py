@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from checkpoints import tokens
+from checkpoints import random_token_ids
 from commands import refuse, succeed
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,7 +23,7 @@ from moekit.ops import PAGE_SIZE
 from moekit.utils import hardware
 
 CONTEXT = 256
-IDS = tokens(150)
+IDS = random_token_ids(150)
 
 
 def memory_budget(folder, weights, num_slots):

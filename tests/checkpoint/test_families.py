@@ -8,7 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from checkpoints import FAMILIES, Small, edit_json, edit_tensors, error_of, tokens
+from checkpoints import (
+    FAMILIES,
+    SmallModel,
+    edit_json,
+    edit_tensors,
+    random_token_ids,
+    relative_error,
+)
 from dequantised import largest_error, reference_of
 from safetensors.torch import load_file, save_file
 
@@ -26,9 +33,9 @@ TOLERANCE = 1e-4
 
 
 def assert_matches(model, folder=None, length=100):
-    ids = tokens(length)
+    ids = random_token_ids(length)
     logits = moekit.load(folder or model.folder, "f32").logits(ids)
-    assert error_of(logits, model.logits(ids)) < TOLERANCE
+    assert relative_error(logits, model.logits(ids)) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -49,7 +56,9 @@ def test_other_formats_match_the_reference_on_dequantized_weights(small, family,
     # Rounding only the reference's activations to 8 bits, as the kernels do, gives 0.012.
     # The DeepSeek-V2 is more sensitive: it gives 0.026 even if its attention is computed exactly.
     int8_limit = 0.035 if family == "deepseek_v2" else 0.025
-    assert largest_error(llm, reference, tokens(100)) < (0.01 if weights == "bf16" else int8_limit)
+    assert largest_error(llm, reference, random_token_ids(100)) < (
+        0.01 if weights == "bf16" else int8_limit
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -135,7 +144,9 @@ def test_stacked_names_in_shards(small, family, tmp_path):
     assert len(set(index.values())) > 2
     assert any(name.endswith("gate_up_proj") for name in index)
     assert_matches(model, tmp_path)
-    stacked, original = (moekit.load(f, "q4").logits(tokens(20)) for f in (tmp_path, model.folder))
+    stacked, original = (
+        moekit.load(f, "q4").logits(random_token_ids(20)) for f in (tmp_path, model.folder)
+    )
     assert torch.equal(stacked, original)
 
 
@@ -234,7 +245,7 @@ def test_rope_theta_of_mixtral(small, fields, tmp_path):
     ],
 )
 def test_rope_scaling(scaling, legacy, tmp_path):
-    model = Small(tmp_path, "llama", rope_parameters=scaling | {"rope_theta": 5e4})
+    model = SmallModel(tmp_path, "llama", rope_parameters=scaling | {"rope_theta": 5e4})
     if legacy:
         edit_json(tmp_path / "config.json", "rope_parameters", rope_scaling=scaling, rope_theta=5e4)
     assert_matches(model, length=1000)
@@ -243,9 +254,9 @@ def test_rope_scaling(scaling, legacy, tmp_path):
 @pytest.mark.slow
 def test_whole_32k_context(small):
     model = small("mixtral", max_position_embeddings=32768, num_hidden_layers=1)
-    ids = tokens(32768)
+    ids = random_token_ids(32768)
     expected = model.logits(ids)
-    assert error_of(moekit.load(model.folder, "f32").logits(ids), expected) < TOLERANCE
+    assert relative_error(moekit.load(model.folder, "f32").logits(ids), expected) < TOLERANCE
     late = (moekit.load(model.folder, "q8").logits(ids) - expected)[-512:].abs().mean(-1).median()
     assert late < 0.005 * (expected.max() - expected.min())
 
@@ -278,14 +289,14 @@ def test_float16_checkpoint_with_large_activations(small, weights, tmp_path):
     edit_tensors(
         folder, lambda t: {n: (w * (3000 if large.search(n) else 1)).half() for n, w in t.items()}
     )
-    logits = moekit.load(folder, weights).logits(tokens(70))
+    logits = moekit.load(folder, weights).logits(random_token_ids(70))
     assert logits.isfinite().all()
     assert logits.std() > 0.5
 
 
 def test_plain_module_has_the_oracles_gradients(small):
     model = small("qwen2_moe")
-    ids = torch.tensor([tokens(20), tokens(20, seed=1)])
+    ids = torch.tensor([random_token_ids(20), random_token_ids(20, seed=1)])
     ours = moekit.load_model(model.folder)
     routings = []
     ours.layers[0].ffn.router.register_forward_hook(lambda _, args, output: routings.append(output))
@@ -293,8 +304,8 @@ def test_plain_module_has_the_oracles_gradients(small):
     theirs = model.oracle.model.layers[0].mlp
     loss = model.oracle(ids).logits.square().mean()
     router, down = torch.autograd.grad(loss, [theirs.gate.weight, theirs.experts.down_proj])
-    assert error_of(ours.layers[0].ffn.router.weight.grad, router) < TOLERANCE
-    assert error_of(ours.layers[0].ffn.experts.down.grad, down) < TOLERANCE
+    assert relative_error(ours.layers[0].ffn.router.weight.grad, router) < TOLERANCE
+    assert relative_error(ours.layers[0].ffn.experts.down.grad, down) < TOLERANCE
     assert routings[0].ids.shape == (40, 3)
 
 
@@ -307,4 +318,4 @@ def test_a_standalone_moe_layer_follows_the_formula():
     for row, y in zip(x.flatten(0, 1), layer(x).flatten(0, 1), strict=True):
         logits, ids = (layer.router.weight @ row).topk(2)
         outputs = [down[i] @ (torch.nn.functional.silu(gate[i] @ row) * (up[i] @ row)) for i in ids]
-        assert error_of(y, logits.softmax(0) @ torch.stack(outputs)) < 1e-5
+        assert relative_error(y, logits.softmax(0) @ torch.stack(outputs)) < 1e-5

@@ -10,7 +10,7 @@ import gguf_files
 import numpy as np
 import pytest
 import torch
-from checkpoints import FAMILIES, Small, edit_json, error_of, tokens
+from checkpoints import FAMILIES, SmallModel, edit_json, random_token_ids, relative_error
 from commands import refuse, succeed
 from dequantised import largest_error, reference_of
 from packing import unpack
@@ -25,7 +25,7 @@ from moekit.cli.model_info import describe_model
 from moekit.text.tokenizer import Tokenizer, load_eos_ids
 from moekit.training.tokenizer_training import train_tokenizer
 
-INPUT_IDS = tokens(70)
+INPUT_IDS = random_token_ids(70)
 WIDE_CONFIG = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 4}
 TEXT = Path(__file__).read_text() + "  It's 12,345 naïve 日本語 🙂\t\r\n\n <s> x"
 LLAMA3_ROPE = {
@@ -47,14 +47,14 @@ def logits(model, weights="f32"):
 )
 def test_every_family_matches_transformers(small, tmp_path, family):
     gguf_files.write(small(family), tmp_path / "model.gguf")
-    assert error_of(logits(tmp_path / "model.gguf"), small(family).logits(INPUT_IDS)) < 1e-5
+    assert relative_error(logits(tmp_path / "model.gguf"), small(family).logits(INPUT_IDS)) < 1e-5
 
 
 def test_per_expert_tensors_in_a_split_file(small, tmp_path):
     gguf_files.write(small(), tmp_path / "old.gguf", legacy=True, split_max_tensors=30)
     first, second, last = sorted(tmp_path.iterdir())
     for name in (first, second, tmp_path):
-        assert error_of(logits(name), small().logits(INPUT_IDS)) < 1e-5
+        assert relative_error(logits(name), small().logits(INPUT_IDS)) < 1e-5
     last.unlink()
     with pytest.raises(MoekitError, match=f"lacks its part {last.name}"):
         logits(first)
@@ -146,7 +146,7 @@ def test_export_has_the_gguf_packages_names_and_row_order(small, tmp_path, famil
     written = {t.name: t.data for t in gguf.GGUFReader(tmp_path / "ours.gguf").tensors}
     assert written.keys() == expected.keys()
     assert all(np.array_equal(written[name], expected[name]) for name in expected)
-    assert error_of(logits(tmp_path / "ours.gguf"), small(family).logits(INPUT_IDS)) < 1e-5
+    assert relative_error(logits(tmp_path / "ours.gguf"), small(family).logits(INPUT_IDS)) < 1e-5
 
 
 def test_a_native_config_that_describes_a_mixtral_keeps_its_logits(small, tmp_path):
@@ -156,7 +156,7 @@ def test_a_native_config_that_describes_a_mixtral_keeps_its_logits(small, tmp_pa
     (folder / "config.json").write_text(json.dumps(native.export_config(config)))
     assert moekit.convert(folder, tmp_path / "model.gguf")["family"] == "moekit"
     assert torch.equal(logits(tmp_path / "model.gguf"), logits(folder))
-    assert error_of(logits(folder), small().logits(INPUT_IDS)) < 1e-5
+    assert relative_error(logits(folder), small().logits(INPUT_IDS)) < 1e-5
 
 
 @pytest.mark.parametrize("weights", ["q8", "q4"])
@@ -171,9 +171,9 @@ def test_exported_blocks_equal_those_of_the_cpu_backend(small, tmp_path, weights
 
 
 def test_llama3_rope_is_exported_and_clip_qkv_is_refused(small, tmp_path):
-    scaled = Small(tmp_path / "scaled", "llama", rope_parameters=LLAMA3_ROPE)
+    scaled = SmallModel(tmp_path / "scaled", "llama", rope_parameters=LLAMA3_ROPE)
     moekit.convert(scaled.folder, tmp_path / "scaled.gguf")
-    assert error_of(logits(tmp_path / "scaled.gguf"), scaled.logits(INPUT_IDS)) < 1e-5
+    assert relative_error(logits(tmp_path / "scaled.gguf"), scaled.logits(INPUT_IDS)) < 1e-5
     with pytest.raises(MoekitError, match="whose clip_qkv is"):
         moekit.convert(small("olmoe").folder, tmp_path / "clipped.gguf")
 
@@ -183,7 +183,9 @@ def test_export_warns_of_a_context_cut_to_the_sliding_window(small, tmp_path, ca
     assert "cut from 2,048 tokens to the window's 16" in capsys.readouterr().err
     llm = moekit.load(path, "f32")
     assert llm.max_model_len == 16
-    assert error_of(llm.logits(INPUT_IDS[:16]), small("mistral").logits(INPUT_IDS[:16])) < 1e-5
+    assert (
+        relative_error(llm.logits(INPUT_IDS[:16]), small("mistral").logits(INPUT_IDS[:16])) < 1e-5
+    )
 
 
 def test_a_lossless_export_gives_no_warning(talker, tmp_path, capsys):
@@ -305,7 +307,7 @@ def test_queries_keys_and_values_may_be_fused(small, tmp_path):
             writer.add_tensor(f"blk.{layer}.attn_qkv.weight", np.concatenate(parts))
 
     gguf_files.write(small(), tmp_path / "model.gguf", change=fuse)
-    assert error_of(logits(tmp_path / "model.gguf"), small().logits(INPUT_IDS)) < 1e-5
+    assert relative_error(logits(tmp_path / "model.gguf"), small().logits(INPUT_IDS)) < 1e-5
 
 
 def test_eos_ids_are_those_of_llama_cpp():
@@ -317,6 +319,6 @@ def test_export_keeps_to_what_llama_cpp_runs(small, tmp_path):
     tied = small("qwen2_moe", tie_word_embeddings=True)
     moekit.convert(tied.folder, tmp_path / "tied.gguf")
     assert "output.weight" in resolve_source(tmp_path / "tied.gguf").read_tensor_infos()
-    assert error_of(logits(tmp_path / "tied.gguf"), tied.logits(INPUT_IDS)) < 1e-5
+    assert relative_error(logits(tmp_path / "tied.gguf"), tied.logits(INPUT_IDS)) < 1e-5
     with pytest.raises(MoekitError, match="no olmoe model with grouped heads"):
         moekit.convert(small("olmoe", clip_qkv=None).folder, tmp_path / "grouped.gguf")

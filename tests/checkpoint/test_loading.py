@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import edit_json, edit_tensors, error_of, tokens
+from checkpoints import edit_json, edit_tensors, random_token_ids, relative_error
 from gguf import GGMLQuantizationType, quants
 from packing import pack, unpack
 from safetensors.torch import load_file, save_file
@@ -44,9 +44,9 @@ def empty_cache(tmp_path, monkeypatch, small):
 
 
 def assert_equals_transformers(folder):
-    ids = torch.tensor([tokens(40)])
+    ids = torch.tensor([random_token_ids(40)])
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits
-    assert error_of(moekit.load_model(folder)(ids), expected) < 1e-5
+    assert relative_error(moekit.load_model(folder)(ids), expected) < 1e-5
 
 
 def load_error(model, *arguments, **options):
@@ -283,7 +283,7 @@ def test_which_parameters_are_quantized(small, empty_cache, num_experts, weights
 
 def test_changed_weights_are_packed_again(folder, empty_cache):
     path = folder / "model.safetensors"
-    ids = tokens(9)
+    ids = random_token_ids(9)
     before = moekit.load(folder).logits(ids)
     stat = path.stat()
     edit_tensors(folder, lambda t: t | {"lm_head.weight": t["lm_head.weight"] * 2})

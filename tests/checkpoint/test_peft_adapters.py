@@ -10,8 +10,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from checkpoints import edit_json, error_of
-from runs import SUMS, metrics
+from checkpoints import edit_json, relative_error
+from runs import PREFERENCE_PAIRS, read_metrics
 from safetensors.torch import load_file, save_file
 
 import moekit
@@ -31,7 +31,9 @@ WEIGHTS_FILE, CONFIG_FILE = "adapter_model.safetensors", "adapter_config.json"
 def base(small, tmp_path_factory):
     """`base(family)` is a model with a byte-level tokenizer and, like Granite, a square gate_up."""
     tokenizer_folder = tmp_path_factory.mktemp("tokenizer_folder")
-    moekit.train(SUMS, tokenizer_folder, steps=1, width=8, layers=1, vocab_size=258, context=8)
+    moekit.train(
+        PREFERENCE_PAIRS, tokenizer_folder, steps=1, width=8, layers=1, vocab_size=258, context=8
+    )
 
     def make(family="mixtral"):
         model = small(family, vocab_size=VOCAB_SIZE, intermediate_size=48)
@@ -98,7 +100,7 @@ def test_changes_to_the_embedding_and_the_lm_head(
     monkeypatch.setattr("moekit.checkpoint.reader.MAX_SLICE_ELEMENTS", 96 * 64)
     ids = [token % (vocab_size or VOCAB_SIZE) for token in [*INPUT_IDS, -1]]
     expected = their_logits(tuned_by_peft(base(family), tmp_path, vocab_size, **config), ids)
-    assert error_of(our_logits(tmp_path, ids), expected) < 1e-5
+    assert relative_error(our_logits(tmp_path, ids), expected) < 1e-5
 
 
 ADAPTER_CONFIGS = [
@@ -116,11 +118,11 @@ ADAPTER_CONFIGS = [
 @pytest.mark.parametrize(("family", "config"), ADAPTER_CONFIGS, ids=str)
 def test_an_adapter_loads_is_tuned_further_and_loads_in_peft(base, tmp_path, family, config):
     expected = their_logits(tuned_by_peft(base(family), tmp_path / "theirs", **config))
-    assert error_of(our_logits(tmp_path / "theirs"), expected) < 1e-5
-    moekit.sft(SUMS[:4], out := tmp_path / "ours", model=tmp_path / "theirs", lr=1e-9)
-    assert error_of(our_logits(out), expected) < 1e-4
+    assert relative_error(our_logits(tmp_path / "theirs"), expected) < 1e-5
+    moekit.sft(PREFERENCE_PAIRS[:4], out := tmp_path / "ours", model=tmp_path / "theirs", lr=1e-9)
+    assert relative_error(our_logits(out), expected) < 1e-4
     back_in_peft = peft.PeftModel.from_pretrained(pretrained(base(family)), out)
-    assert error_of(their_logits(back_in_peft), expected) < 1e-4
+    assert relative_error(their_logits(back_in_peft), expected) < 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +150,7 @@ def test_added_tokens_in_every_format(chatml, tmp_path, weights):
     folder, ids, expected = chatml
     llm = moekit.load(folder, weights)
     tolerance = {"f32": 1e-5, "bf16": 0.02, "q8": 0.02, "q4": 0.06}[weights]
-    assert error_of(llm.logits(ids), expected) < tolerance
+    assert relative_error(llm.logits(ids), expected) < tolerance
     done = llm.chat([{"role": "user", "content": "Hi"}], logit_bias={RESIZED_VOCAB_SIZE - 1: 100})
     assert (done.text, done.finish_reason) == ("", "stop")
 
@@ -172,7 +174,7 @@ def test_saved_weights_are_packed_and_offloaded_as_if_merged(base, tmp_path, sav
 def test_added_tokens_on_a_gguf_base(chatml, base, tmp_path):
     folder, ids, expected = chatml
     gguf_files.write(base("granitemoe"), path := tmp_path / "base.gguf")
-    assert error_of(moekit.load(path, "f32", adapter=folder).logits(ids), expected) < 1e-5
+    assert relative_error(moekit.load(path, "f32", adapter=folder).logits(ids), expected) < 1e-5
     assert describe_model(path, adapter=folder)["vocab_size"] == RESIZED_VOCAB_SIZE
 
 
@@ -188,15 +190,15 @@ def test_added_tokens_are_merged_and_tuned_further(chatml, base, tmp_path):
     folder, ids, expected = chatml
     assert moekit.convert(folder, tmp_path / "merged")["conversion_kl"] < 1e-9
     moekit.convert(folder, tmp_path / "merged.gguf")
-    moekit.sft(SUMS[:4], tmp_path / "full", model=folder, full=True, lr=1e-9)
-    moekit.dpo(SUMS[:4], tmp_path / "dpo", model=folder, lr=1e-9)
-    assert metrics(tmp_path / "dpo")[0]["loss"] == pytest.approx(math.log(2), 1e-6)
+    moekit.sft(PREFERENCE_PAIRS[:4], tmp_path / "full", model=folder, full=True, lr=1e-9)
+    moekit.dpo(PREFERENCE_PAIRS[:4], tmp_path / "dpo", model=folder, lr=1e-9)
+    assert read_metrics(tmp_path / "dpo")[0]["loss"] == pytest.approx(math.log(2), 1e-6)
     for name in ("merged", "merged.gguf", "full", "dpo"):
         llm = moekit.load(tmp_path / name, "f32")
-        assert error_of(llm.logits(ids), expected) < 1e-4
+        assert relative_error(llm.logits(ids), expected) < 1e-4
         assert RESIZED_VOCAB_SIZE - 1 in llm.eos_ids
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
-    assert error_of(their_logits(merged, ids), expected) < 1e-4
+    assert relative_error(their_logits(merged, ids), expected) < 1e-4
     assert RESIZED_VOCAB_SIZE - 1 in merged.generation_config.eos_token_id
 
 
@@ -212,7 +214,7 @@ def test_a_changed_adapter_is_packed_again_and_its_base_is_not(base, tmp_path):
     before = {*disk_cache.list_entries()}
     first = moekit.load(tmp_path).logits(INPUT_IDS)
     edit_json(tmp_path / CONFIG_FILE, lora_alpha=80)
-    assert error_of(moekit.load(tmp_path).logits(INPUT_IDS), first) > 0.1
+    assert relative_error(moekit.load(tmp_path).logits(INPUT_IDS), first) > 0.1
     (added,) = {*disk_cache.list_entries()} - before
     assert before < {*disk_cache.list_entries()}
     assert added.stat().st_size < 1.5 * VOCAB_SIZE * 96  # This is the LM head alone, in 8 bits.
@@ -220,11 +222,11 @@ def test_a_changed_adapter_is_packed_again_and_its_base_is_not(base, tmp_path):
 
 def test_whole_experts_load_and_are_refused_by_lora(base, tmp_path):
     tuned = tuned_by_peft(base(), tmp_path, modules_to_save=["experts", "k_proj"])
-    assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
+    assert relative_error(our_logits(tmp_path), their_logits(tuned)) < 1e-5
     report = moekit.convert(tmp_path, tmp_path / "merged")
     assert report["adapter_kl"] > 0.01
     with pytest.raises(moekit.MoekitError, match=r"modules_to_save replaces .* Add --full"):
-        moekit.sft(SUMS[:4], tmp_path / "out", model=tmp_path)
+        moekit.sft(PREFERENCE_PAIRS[:4], tmp_path / "out", model=tmp_path)
 
 
 def test_new_tokens_saved_as_their_rows_alone(base, tmp_path):
@@ -234,7 +236,7 @@ def test_new_tokens_saved_as_their_rows_alone(base, tmp_path):
         "save_options": {"save_embedding_layers": False},
     }
     tuned = tuned_by_peft(base("granitemoe"), tmp_path, 262, **options)
-    assert error_of(our_logits(tmp_path, [260, 261]), their_logits(tuned, [260, 261])) < 1e-5
+    assert relative_error(our_logits(tmp_path, [260, 261]), their_logits(tuned, [260, 261])) < 1e-5
     tuned_by_peft(base(), tmp_path, 262, **options)
     assert "has not saved their rows of lm_head" in load_error(tmp_path)
 
@@ -242,7 +244,7 @@ def test_new_tokens_saved_as_their_rows_alone(base, tmp_path):
 def test_a_pickled_adapter(base, tmp_path):
     save_options = {"safe_serialization": False}
     tuned = tuned_by_peft(base("granitemoe"), tmp_path, RESIZED_VOCAB_SIZE, save_options)
-    assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
+    assert relative_error(our_logits(tmp_path), their_logits(tuned)) < 1e-5
     torch.save({"weights": shutil.Error()}, tmp_path / "adapter_model.bin")
     assert "holds more than tensors" in load_error(tmp_path)
 
@@ -273,12 +275,12 @@ def test_transposed_expert_stacks_from_older_peft_releases(base, tmp_path, versi
         stack.data += 3 * torch.einsum("ore,eri->eio", b, a)
         lora_weights[f"block_sparse_moe.{module}"] = a.flatten(0, 1), b.flatten(1)
     write_old_adapter(base("granitemoe"), tmp_path, lora_weights, peft_version=version)
-    assert error_of(our_logits(tmp_path), their_logits(model)) < 1e-5
+    assert relative_error(our_logits(tmp_path), their_logits(model)) < 1e-5
 
 
 def test_a_square_stack_of_an_unknown_release_is_refused(base, tmp_path):
     tuned = tuned_by_peft(base(), tmp_path, target_parameters=["experts.gate_up_proj"])
-    assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
+    assert relative_error(our_logits(tmp_path), their_logits(tuned)) < 1e-5
     for version in (None, "0.18.1", "0.19.0", "0.19.1.dev0", "main"):
         edit_json(tmp_path / CONFIG_FILE, peft_version=version)
         assert "Set its peft_version" in load_error(tmp_path)
@@ -298,8 +300,8 @@ def test_an_old_adapter_that_a_later_peft_has_saved_again(base, tmp_path):
     tuned = peft.PeftModel.from_pretrained(pretrained(base()), tmp_path)
     tuned.save_pretrained(again := tmp_path / "again")
     assert peft.LoraConfig.from_pretrained(again).peft_version == "0.18.0"
-    assert error_of(their_logits(tuned), base().logits(INPUT_IDS)) > 0.01
-    assert error_of(our_logits(again), their_logits(tuned)) < 1e-5
+    assert relative_error(their_logits(tuned), base().logits(INPUT_IDS)) > 0.01
+    assert relative_error(our_logits(again), their_logits(tuned)) < 1e-5
 
 
 UNSLOTH = {"auto_mapping": {"unsloth_fixed": True}}
@@ -321,7 +323,7 @@ def test_unsloths_stacks_load_only_in_the_order_of_peft(base, tmp_path, paramete
     tuned = tuned_by_peft(base(), tmp_path, target_parameters=parameters)
     edit_json(tmp_path / CONFIG_FILE, **fields)
     if loads:
-        assert error_of(our_logits(tmp_path), their_logits(tuned)) < 1e-5
+        assert relative_error(our_logits(tmp_path), their_logits(tuned)) < 1e-5
     else:
         assert "lora_B_layout" in load_error(tmp_path)
 
@@ -340,8 +342,8 @@ def test_lora_on_only_some_experts(base, tmp_path):
         lora_weights[f"block_sparse_moe.experts.{name}"] = a, b
     patterns = {"rank_pattern": {"5.w1": 4}, "alpha_pattern": {"w2": 1}}
     write_old_adapter(base(), tmp_path, lora_weights, target_modules=r".*\.[35]\.w\d", **patterns)
-    assert error_of(their_logits(model), base().logits(INPUT_IDS)) > 0.01
-    assert error_of(our_logits(tmp_path), their_logits(model)) < 1e-5
+    assert relative_error(their_logits(model), base().logits(INPUT_IDS)) > 0.01
+    assert relative_error(our_logits(tmp_path), their_logits(model)) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import LICENSE, write_lines
+from runs import LICENSE, write_jsonl
 
 import moekit
 from moekit.cli import app
@@ -251,7 +251,7 @@ def test_the_suggested_mapping_works_as_flags_and_in_a_recipe(
 def test_every_command_takes_the_column_options(talker, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    write_lines(tmp_path / "a.jsonl", [{"body": LICENSE.read_text()[:900], "reply": SENTENCE}])
+    write_jsonl(tmp_path / "a.jsonl", [{"body": LICENSE.read_text()[:900], "reply": SENTENCE}])
     words = [*command.format("a.jsonl").split(), "-m", str(talker.folder), "--columns", "text=body"]
     with pytest.raises(moekit.MoekitError, match="reply would go unused"):
         app(words, standalone_mode=False)

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import NEW, write_lines
+from runs import TINY_MODEL_OPTIONS, write_jsonl
 
 import moekit
 from moekit.data.columns import normalize_column_name
@@ -311,8 +311,8 @@ def test_binary_files_are_counted_and_links_are_followed(tmp_path, capsys):
 
 
 def test_the_output_of_a_training_run_is_not_read_as_data(tmp_path):
-    write_lines(tmp_path / "train.jsonl", ROWS)
-    moekit.train(tmp_path, tmp_path / "out", steps=1, **NEW)
+    write_jsonl(tmp_path / "train.jsonl", ROWS)
+    moekit.train(tmp_path, tmp_path / "out", steps=1, **TINY_MODEL_OPTIONS)
     assert read_rows(tmp_path) == ROWS
     with pytest.raises(moekit.MoekitError, match="There is no file"):
         read_rows("Some text. " * 99)

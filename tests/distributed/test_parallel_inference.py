@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from checkpoints import FAMILIES, error_of, tokens
+from checkpoints import FAMILIES, random_token_ids, relative_error
 from commands import refuse, succeed
 
 import moekit
@@ -23,7 +23,7 @@ from moekit.engine.args import EngineArgs
 from moekit.llm import LLMLoader
 
 WORLD_SIZE = int(os.environ.get("MOEKIT_TEST_RANKS", 2))
-INPUT_IDS = tokens(70)
+INPUT_IDS = random_token_ids(70)
 
 # A layout is a pair of expert_parallel and tensor_parallel.
 EXPERT_PARALLEL_ONLY = (WORLD_SIZE, 1)
@@ -124,7 +124,7 @@ def load_in_one_process(options):
 def test_float32_equals_one_process(results, case):
     options, logits, token_ids = results[case]
     llm = load_in_one_process(options)
-    assert error_of(logits, llm.logits(INPUT_IDS)) < 1e-5
+    assert relative_error(logits, llm.logits(INPUT_IDS)) < 1e-5
     disabled = [1] if llm.config.num_experts else None
     expected = llm.generate(INPUT_IDS, max_tokens=5, temperature=0, disabled_experts=disabled)
     assert token_ids == expected.token_ids
@@ -134,7 +134,7 @@ def test_float32_equals_one_process(results, case):
 def test_quantized_weights_differ_only_by_the_order_of_sums(results, layout):
     options, logits, _ = results["q4", *layout]
     expected = load_in_one_process(options).logits(INPUT_IDS)
-    assert error_of(logits[0], expected[0]) < 1e-5
+    assert relative_error(logits[0], expected[0]) < 1e-5
     assert (logits - expected).abs().median() < 0.01 * expected.std()
 
 

@@ -16,14 +16,21 @@ import test_stored_formats as v1
 import torch
 from checkpoints import edit_tensors
 from commands import refuse
-from runs import LICENSE, NEW, SUMS, assert_same, metrics, write_lines
+from runs import (
+    LICENSE,
+    PREFERENCE_PAIRS,
+    TINY_MODEL_OPTIONS,
+    assert_tensors_close,
+    read_metrics,
+    write_jsonl,
+)
 from safetensors.torch import load_file
 
 import moekit
 
 WORLD_SIZE = int(os.environ.get("MOEKIT_TEST_RANKS", 2))
 COMMON = {"steps": 3, "weights": "f32", "threads": 1, "device_balance": 0.1, "z_loss": 0.01}
-PRETRAINING = {"task": "train", "data": str(LICENSE), **NEW}
+PRETRAINING = {"task": "train", "data": str(LICENSE), **TINY_MODEL_OPTIONS}
 TUNING = {"task": "sft", "balance": 0.1, "lr": 1e-2}
 JOBS = {
     # This has 15 experts, and micro-batches that do not divide evenly among the ranks.
@@ -73,13 +80,15 @@ def runs(small, tmp_path_factory):
     """
     root = tmp_path_factory.mktemp("runs")
     models = {}
-    moekit.train(SUMS, root / "letters", steps=1, width=8, layers=1, vocab_size=258, context=8)
+    moekit.train(
+        PREFERENCE_PAIRS, root / "letters", steps=1, width=8, layers=1, vocab_size=258, context=8
+    )
     for name, family in (("usual", "qwen2_moe"), ("collapsed", "mixtral")):
         models[name] = small(family, vocab_size=260).copy(root / name)
         for file in (root / "letters").glob("tokenizer*"):
             shutil.copy(file, models[name])
     edit_tensors(models["collapsed"], collapse_routing)
-    data = write_lines(root / "sums.jsonl", SUMS)
+    data = write_jsonl(root / "sums.jsonl", PREFERENCE_PAIRS)
     many = []
     for name, job in JOBS.items():
         job = COMMON | {"expert_parallel": WORLD_SIZE} | job
@@ -106,24 +115,24 @@ def runs(small, tmp_path_factory):
 
 
 def assert_same_run(ours, expected):
-    for step, single in zip(metrics(ours), metrics(expected), strict=True):
+    for step, single in zip(read_metrics(ours), read_metrics(expected), strict=True):
         assert step.get("load") == single.get("load")
         for name in single.keys() - {"load", "tokens_per_second", "device_load"}:
             assert step[name] == pytest.approx(single[name], rel=1e-5, abs=1e-5), name
     ids = list(range(30))
     logits = [{"logits": moekit.load(run, "f32").logits(ids)} for run in (ours, expected)]
-    assert_same(*logits, 1e-4)  # Adam magnifies the rounding of the smallest gradients
+    assert_tensors_close(*logits, 1e-4)  # Adam magnifies the rounding of the smallest gradients
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_ranks_equal_one_process(runs, name):
     gradients = (torch.load(runs / name / f"{run}.gradients") for run in ("many", "one"))
-    assert_same(*gradients, 1e-5)
+    assert_tensors_close(*gradients, 1e-5)
     assert_same_run(runs / name / "many", runs / name / "one")
 
 
 def test_each_devices_load_is_logged(runs):
-    for step in metrics(runs / "idle experts" / "many"):
+    for step in read_metrics(runs / "idle experts" / "many"):
         assert step["device_load"] == [2 * 2 * step["tokens"], *[0] * (WORLD_SIZE - 1)]
 
 
@@ -145,7 +154,7 @@ def test_a_killed_rank_is_restarted_to_the_same_result(runs, tmp_path):
     )
     assert "Resuming after step 1." in logs
     expected = load_file(runs / "deepseek" / "many" / "model.safetensors")
-    assert_same(load_file(job["out"] / "model.safetensors"), expected, 0)
+    assert_tensors_close(load_file(job["out"] / "model.safetensors"), expected, 0)
 
 
 @pytest.mark.slow
@@ -161,7 +170,7 @@ def test_a_version_1_training_state_resumes_on_two_ranks(tmp_path):
     # A run that ignored its checkpoint and started again would reach the same result.
     assert logs.count(f"Resuming after step {v1.SAVED_STEP}.") == len(jobs)
     for job in jobs:
-        losses = [step["loss"] for step in metrics(job["out"])]
+        losses = [step["loss"] for step in read_metrics(job["out"])]
         assert losses == pytest.approx(v1.EXPECTED["losses"]["train-run"], abs=1e-4)
         v1.assert_stored_logits(v1.compute_logits(job["out"]), "train-run", atol=1e-3)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from checkpoints import tokens
+from checkpoints import random_token_ids
 
 import moekit
 from moekit.engine.request import GenerationRequest
@@ -65,7 +65,7 @@ def median_error(completion, logprobs):
 @pytest.mark.parametrize("rule", RULES)
 def test_overrides_match_transformers(small, family, rule):
     model = small(family)
-    ids = tokens(60)
+    ids = random_token_ids(60)
     logprobs, experts = run_oracle(model, ids, **rule)
     exact, quantized = (
         moekit.load(model.folder, weights, step_tokens=25).generate(ids, **SCORE_PROMPT, **rule)
@@ -83,7 +83,7 @@ def test_overrides_match_transformers(small, family, rule):
 
 def test_a_completion_reports_the_experts_of_its_own_tokens(small):
     llm = moekit.load(small().folder)
-    prompt = tokens(70)
+    prompt = random_token_ids(70)
     for rule in RULES:
         completion = llm.generate(prompt, max_tokens=9, seed=0, return_experts=True, **rule)
         assert completion.token_ids == llm.generate(prompt, max_tokens=9, seed=0, **rule).token_ids
@@ -93,7 +93,7 @@ def test_a_completion_reports_the_experts_of_its_own_tokens(small):
 
 def test_different_rules_share_a_batch_but_never_a_cached_prefix(small):
     folder = small().folder
-    prompt = tokens(150)
+    prompt = random_token_ids(150)
     options = {"max_tokens": 8, "seed": 0, "logprobs": 3}
     alone = [moekit.load(folder).generate(prompt, **options, **rule).logprobs for rule in RULES]
     assert len(set(map(str, alone))) == len(RULES)
@@ -113,7 +113,9 @@ def test_different_rules_share_a_batch_but_never_a_cached_prefix(small):
 def test_expert_load_counts_every_assignment(small):
     llm = moekit.load(small("deepseek").folder, step_tokens=1)
     load = llm.engine.track_expert_load()
-    expert_ids = [layers[1] for layers in llm.generate(tokens(100), **SCORE_PROMPT).experts]
+    expert_ids = [
+        layers[1] for layers in llm.generate(random_token_ids(100), **SCORE_PROMPT).experts
+    ]
     assert load.moe_layer_ids == [1]
     assert load.counts().tolist() == [np.bincount(np.ravel(expert_ids), minlength=12).tolist()]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checkpoints import tokens
+from checkpoints import random_token_ids
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -78,7 +78,7 @@ def test_the_per_token_cost_is_fitted_to_measured_latency(small, token_cost):
 def test_speculative_decoding_does_not_change_the_output(small, options):
     """A bias towards a few tokens makes the output repeat, so that some drafts are accepted."""
     llm = moekit.load(small().folder)
-    prompts = [tokens(50), tokens(7, seed=1)]
+    prompts = [random_token_ids(50), random_token_ids(7, seed=1)]
     options |= {
         "max_tokens": 300,
         "logprobs": 2,

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import datasets
 import pytest
-from checkpoints import Small, mistral_tokenizer
+from checkpoints import SmallModel, mistral_tokenizer
 from lm_eval import evaluate
 from lm_eval.api.task import ConfigurableTask
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -32,7 +32,7 @@ TRIMMING_TEMPLATE = (
 
 @pytest.fixture(scope="module")
 def mistral(tmp_path_factory):
-    folder = Small(tmp_path_factory.mktemp("mistral"), "mixtral", vocab_size=32000).folder
+    folder = SmallModel(tmp_path_factory.mktemp("mistral"), "mixtral", vocab_size=32000).folder
     shutil.copy(mistral_tokenizer("tokenizer.model.v1"), folder / "tokenizer.model")
     (folder / "chat_template.jinja").write_text(MISTRAL_CHAT_TEMPLATE)
     return moekit.load(folder, "f32")

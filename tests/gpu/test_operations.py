@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from checkpoints import error_of
+from checkpoints import relative_error
 from packing import pack, unpack
 
 from moekit.backends.cuda.device import HOPPER
@@ -63,7 +63,7 @@ def to_activation(ops, x):
 
 
 def is_close(actual, expected, tolerance):
-    return error_of(actual.float().cpu(), expected) < tolerance
+    return relative_error(actual.float().cpu(), expected) < tolerance
 
 
 @pytest.mark.parametrize("quant_type", QUANT_TYPES)

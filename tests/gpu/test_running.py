@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from checkpoints import FAMILIES, Small, edit_tensors, error_of, tokens
+from checkpoints import FAMILIES, SmallModel, edit_tensors, random_token_ids, relative_error
 
 import moekit
 from moekit.backends.cuda import graphs
@@ -39,13 +39,13 @@ def tiny(small):
 
 
 def prompt(length, seed=0):
-    return tokens(length, seed, VOCAB_SIZE)
+    return random_token_ids(length, seed, VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("family", ["deepseek", "granitemoe", "olmoe", "qwen2_moe", "qwen3_moe"])
 def test_families_match_transformers(gpu, tiny, family):
     model, ids = tiny(family), prompt(3)
-    assert error_of(moekit.load(model.folder, "f32").logits(ids), model.logits(ids)) < 1e-5
+    assert relative_error(moekit.load(model.folder, "f32").logits(ids), model.logits(ids)) < 1e-5
 
 
 @pytest.mark.parametrize(("weights", "tolerance"), [("auto", 0.02), ("q4", 0.02), ("fp8", 0.1)])
@@ -59,7 +59,7 @@ def test_formats(gpu, tiny, weights, tolerance, capsys):
     assert f"{weight_format} on {gpu.device} ({gpu.name})" in capsys.readouterr().err
     expected = moekit.load(model.folder, "q4" if weights == "q4" else "f32", "cpu").logits(ids)
     first = llm.logits(ids)
-    assert error_of(first, expected) < tolerance
+    assert relative_error(first, expected) < tolerance
     assert torch.equal(llm.logits(ids), first)
 
 
@@ -146,7 +146,7 @@ def test_sampling_matches_the_cpu(gpu, vocab_size):
 
 @pytest.mark.parametrize("copy_seconds", [0, 0.5, 1e9])
 def test_offloaded_experts_are_copied_or_computed_on_the_cpu(gpu, tmp_path, copy_seconds):
-    model = Small(tmp_path / "base", "deepseek", vocab_size=300)
+    model = SmallModel(tmp_path / "base", "deepseek", vocab_size=300)
     config = read_config(resolve_source(model.folder))
     adapter = LoraAdapter({}, 1.0).with_all_targets(config, 16, torch.Generator().manual_seed(0))
     for _, b in adapter.lora_weights.values():
@@ -161,7 +161,7 @@ def test_offloaded_experts_are_copied_or_computed_on_the_cpu(gpu, tmp_path, copy
     experts = llm.model.layers[1].ffn.experts
     experts.costs = OffloadCosts(copy_seconds, 0.01, 0.1)
 
-    ids = tokens(33)
+    ids = random_token_ids(33)
     logits = llm.logits(ids)
     expected = moekit.load(model.folder, device="cpu", **options).logits(ids)
     assert (logits - expected).abs().amax(1).median() < 0.02 * (expected.max() - expected.min())
@@ -198,4 +198,4 @@ def test_latent_attention_with_lora(gpu, tiny, tmp_path, weights, tolerance):
     write_adapter(tmp_path, adapter, config, source, "")
     expected = moekit.load(folder, "f32", "cpu", adapter=tmp_path).logits(prompt(3))
     actual = moekit.load(folder, weights, adapter=tmp_path).logits(prompt(3))
-    assert error_of(actual, expected) < tolerance
+    assert relative_error(actual, expected) < tolerance

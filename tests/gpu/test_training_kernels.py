@@ -3,7 +3,7 @@
 import gradients
 import pytest
 import torch
-from checkpoints import Small, error_of, tokens
+from checkpoints import SmallModel, random_token_ids, relative_error
 
 import moekit
 from moekit.backends.cuda.train import CudaTrainingOps
@@ -49,7 +49,9 @@ PAIRS = [{"prompt": f"Q{n}", "chosen": "Yes", "rejected": "Not at all"} for n in
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 16}
-    model = Small(tmp_path_factory.mktemp("tiny"), "qwen2_moe", vocab_size=258, **TINY, **sizes)
+    model = SmallModel(
+        tmp_path_factory.mktemp("tiny"), "qwen2_moe", vocab_size=258, **TINY, **sizes
+    )
     train_tokenizer([["a"]], 258, model.folder)
     return model.folder
 
@@ -72,10 +74,10 @@ def test_training_run_matches_the_cpu(gpu, tiny, tmp_path, task, weights, full, 
 @pytest.mark.parametrize("length", [2, 9])
 def test_an_adapter_is_served(gpu, tiny, tmp_path, weights, tolerance, length):
     moekit.sft(PAIRS, tmp_path, model=tiny, device="cpu", lr=0.05, steps=1, batch_size=2)
-    ids = tokens(length)
+    ids = random_token_ids(length)
     expected, base = (moekit.load(each, "f32", "cpu").logits(ids) for each in (tmp_path, tiny))
     actual = moekit.load(tmp_path, weights, "cuda").logits(ids)
-    assert error_of(actual, expected) < tolerance < error_of(base, expected) / 3
+    assert relative_error(actual, expected) < tolerance < relative_error(base, expected) / 3
 
 
 @pytest.mark.parametrize("settings", [{"architecture": "hash"}, {"bias_rate": 0.05}])
@@ -83,6 +85,7 @@ def test_hashed_and_biased_routers_are_served(gpu, tmp_path, settings):
     shape = {"width": 32, "layers": 1, "experts": 4, "vocab_size": 258, "context": 16}
     moekit.train(PAIRS, tmp_path, device="cpu", steps=3, init_std=0.1, **shape, **settings)
     actual, expected = (
-        moekit.load(tmp_path, "f32", device).logits(tokens(9)) for device in ("cuda", "cpu")
+        moekit.load(tmp_path, "f32", device).logits(random_token_ids(9))
+        for device in ("cuda", "cpu")
     )
-    assert error_of(actual, expected) < 1e-4
+    assert relative_error(actual, expected) < 1e-4

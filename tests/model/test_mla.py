@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from checkpoints import FAMILIES, Small, error_of, tokens
+from checkpoints import FAMILIES, SmallModel, random_token_ids, relative_error
 
 import moekit
 from moekit.backends.cpu.backend import CpuBackend
@@ -23,7 +23,7 @@ DENSE = {"first_k_dense_replace": 2}
 """Without routers, rounding cannot change a token's experts, so the errors stay small."""
 
 YARN = FAMILIES["deepseek_v2"]["rope_scaling"]
-IDS = tokens(300)
+IDS = random_token_ids(300)
 
 V2_LITE = {
     "model_type": "deepseek_v2", "vocab_size": 102400, "hidden_size": 2048,
@@ -46,10 +46,10 @@ V2_LITE = {
     ids=["none", "as published", "no mscale", "explicit factor"],
 )
 def test_yarn_matches_transformers(tmp_path, rope_scaling):
-    model = Small(tmp_path, "deepseek_v2", **DENSE, rope_scaling=rope_scaling)
+    model = SmallModel(tmp_path, "deepseek_v2", **DENSE, rope_scaling=rope_scaling)
     expected = model.logits(IDS)
-    assert error_of(moekit.load_model(tmp_path)(torch.tensor(IDS)), expected) < 1e-5
-    assert error_of(moekit.load(tmp_path, "f32", step_tokens=70).logits(IDS), expected) < 1e-5
+    assert relative_error(moekit.load_model(tmp_path)(torch.tensor(IDS)), expected) < 1e-5
+    assert relative_error(moekit.load(tmp_path, "f32", step_tokens=70).logits(IDS), expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,9 @@ def test_the_native_config_keeps_latent_attention(small, tmp_path):
     folder = model.copy(tmp_path)
     config = parse_hf_config(json.loads((folder / "config.json").read_text()))
     (folder / "config.json").write_text(json.dumps(native.export_config(config)))
-    assert error_of(moekit.load(folder, "f32").logits(IDS[:20]), model.logits(IDS[:20])) < 1e-5
+    assert (
+        relative_error(moekit.load(folder, "f32").logits(IDS[:20]), model.logits(IDS[:20])) < 1e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from checkpoints import error_of, tokens
+from checkpoints import random_token_ids, relative_error
 
 import moekit
 from moekit.backends.cpu.ops import CpuOps
@@ -28,22 +28,25 @@ def geglu(small):
 
 
 def test_the_reference_has_geglu(geglu):
-    ids = tokens(20)
-    assert error_of(moekit.load(geglu.folder, "f32").logits(ids), geglu.logits(ids)) < 1e-5
+    ids = random_token_ids(20)
+    assert relative_error(moekit.load(geglu.folder, "f32").logits(ids), geglu.logits(ids)) < 1e-5
 
 
 def test_quantized_experts_fall_back_with_one_warning(geglu, capsys):
     note_fallback.cache_clear()
-    llm, ids = moekit.load(geglu.folder, "q8", step_tokens=8), tokens(20)
+    llm, ids = moekit.load(geglu.folder, "q8", step_tokens=8), random_token_ids(20)
     assert capsys.readouterr().err.count("experts has no kernel") == 1
     difference = (llm.logits(ids) - geglu.logits(ids)).abs().amax(1)
     assert difference.median() < 0.02 * geglu.logits(ids).abs().max()
     # The first chunks of this prompt need no logits, so their last layer has no rows.
-    assert len(llm.generate(tokens(30, seed=1), max_tokens=3, ignore_eos=True).token_ids) == 3
+    assert (
+        len(llm.generate(random_token_ids(30, seed=1), max_tokens=3, ignore_eos=True).token_ids)
+        == 3
+    )
 
 
 def test_training_falls_back_for_the_activation(geglu):
-    model, ids = moekit.load_model(geglu.folder), torch.tensor([tokens(20)])
+    model, ids = moekit.load_model(geglu.folder), torch.tensor([random_token_ids(20)])
     parameters = list(model.parameters())
     expected = torch.autograd.grad(model(ids).square().mean(), parameters)
     ops = CpuTrainingOps(torch.float32)
@@ -52,7 +55,7 @@ def test_training_falls_back_for_the_activation(geglu):
 
 
 def test_a_missing_operation_falls_back(small, monkeypatch):
-    model, ids = small("mistral"), tokens(20)
+    model, ids = small("mistral"), random_token_ids(20)
     with_kernel = moekit.load(model.folder, "q8").logits(ids)
     monkeypatch.delattr(CpuOps, "linear")
-    assert error_of(moekit.load(model.folder, "q8").logits(ids), with_kernel) < 0.02
+    assert relative_error(moekit.load(model.folder, "q8").logits(ids), with_kernel) < 0.02

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from checkpoints import edit_json, tokens
+from checkpoints import edit_json, random_token_ids
 from commands import succeed
 from dequantised import reference_of
 from packing import unpack
@@ -17,7 +17,7 @@ from moekit import MoekitError
 from moekit.quant.gptq import gptq_quantize
 from moekit.quant.rtn import quantize
 
-INPUT_IDS = tokens(70)
+INPUT_IDS = random_token_ids(70)
 TEXT = Path(__file__).parents[2] / "LICENSE"
 
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import httpx2
 import psutil
 import pytest
-from checkpoints import CITY, WEATHER, Small
+from checkpoints import CITY, WEATHER, SmallModel
 from serving import Server
 
 pytestmark = pytest.mark.slow
@@ -182,7 +182,7 @@ TOO_COSTLY = [
 
 def test_soak_among_clients_that_misbehave(tmp_path):
     shape = {"vocab_size": 32000, "max_position_embeddings": 2**17, "num_hidden_layers": 1}
-    model = Small(tmp_path / "model", "mixtral", **shape)
+    model = SmallModel(tmp_path / "model", "mixtral", **shape)
     model.add_tokenizer()
     command = [sys.executable, "-c", COUNTING, str(tmp_path / "waits")]
     with (

@@ -9,7 +9,7 @@ import shutil
 import jsonschema
 import pydantic
 import pytest
-from checkpoints import CITY, MARKERS, WEATHER, Small, mistral_tokenizer
+from checkpoints import CITY, MARKERS, WEATHER, SmallModel, mistral_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,7 +31,7 @@ def llm(reasoner):
 def tool_caller(request, llm, tmp_path_factory):
     if request.param == "hermes":
         return llm, TOOL_CALL_START_ID
-    folder = Small(tmp_path_factory.mktemp("v3"), "mixtral", vocab_size=32768).folder
+    folder = SmallModel(tmp_path_factory.mktemp("v3"), "mixtral", vocab_size=32768).folder
     shutil.copy(
         mistral_tokenizer("mistral_instruct_tokenizer_240323.model.v3"), folder / "tokenizer.model"
     )

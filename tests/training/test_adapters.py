@@ -9,8 +9,15 @@ import peft
 import pytest
 import torch
 import transformers
-from checkpoints import FAMILIES, Small, edit_json, edit_tensors, error_of, tokens
-from runs import SUMS, assert_same, get_gradients, metrics
+from checkpoints import (
+    FAMILIES,
+    SmallModel,
+    edit_json,
+    edit_tensors,
+    random_token_ids,
+    relative_error,
+)
+from runs import PREFERENCE_PAIRS, assert_tensors_close, get_gradients, read_metrics
 from safetensors.torch import load_file, save_file
 
 import moekit
@@ -21,7 +28,7 @@ from moekit.checkpoint.resolve import resolve_source
 from moekit.cli.model_info import describe_model
 from moekit.utils.files import write_safetensors
 
-IDS = tokens(40)
+IDS = random_token_ids(40)
 TRANSFORMERS_FAMILIES = [family for family in FAMILIES if family != "deepseek"]
 EXPERT_PARAMETERS = ["experts.gate_up_proj", "experts.down_proj"]
 
@@ -52,7 +59,9 @@ def tuned(small, tmp_path_factory):
     """`tuned(family)` is a base model, and an adapter that moekit has trained on it."""
     tokenizer_folder = tmp_path_factory.mktemp("byte_tokenizer")
     cache = {}
-    moekit.train(SUMS, tokenizer_folder, steps=1, width=8, layers=1, vocab_size=258, context=8)
+    moekit.train(
+        PREFERENCE_PAIRS, tokenizer_folder, steps=1, width=8, layers=1, vocab_size=258, context=8
+    )
 
     def make(family, **options):
         key = family, *options.items()
@@ -61,7 +70,9 @@ def tuned(small, tmp_path_factory):
             out = tmp_path_factory.mktemp("adapter")
             for file in tokenizer_folder.glob("tokenizer*"):
                 shutil.copy(file, base.folder)
-            moekit.sft(SUMS[:8], out, model=base.folder, steps=2, lr=0.01, rank=3, **options)
+            moekit.sft(
+                PREFERENCE_PAIRS[:8], out, model=base.folder, steps=2, lr=0.01, rank=3, **options
+            )
             cache[key] = base, out
         return cache[key]
 
@@ -73,13 +84,13 @@ def test_an_adapter_gives_the_same_logits_attached_merged_and_in_peft(tuned, tmp
     base, adapter = tuned(family)
     ours = logits(adapter)
     report = moekit.convert(adapter, tmp_path)
-    assert error_of(ours, base.logits(IDS)) > 0.02
-    assert error_of(logits(tmp_path), ours) < 1e-4
-    assert error_of(moekit.load_model(adapter)(torch.tensor(IDS)), ours) < 1e-4
+    assert relative_error(ours, base.logits(IDS)) > 0.02
+    assert relative_error(logits(tmp_path), ours) < 1e-4
+    assert relative_error(moekit.load_model(adapter)(torch.tensor(IDS)), ours) < 1e-4
     assert report["adapter_kl"] > 1e-3 > 1e-9 > report["conversion_kl"]
     if family in TRANSFORMERS_FAMILIES:
-        assert error_of(transformers_logits(base.folder, adapter), ours) < 1e-4
-        assert error_of(transformers_logits(tmp_path), ours) < 1e-4
+        assert relative_error(transformers_logits(base.folder, adapter), ours) < 1e-4
+        assert relative_error(transformers_logits(tmp_path), ours) < 1e-4
 
 
 @pytest.mark.parametrize(("family", "weights"), [("qwen2_moe", "q8"), ("deepseek", "q4")])
@@ -97,7 +108,9 @@ def test_the_kernels_apply_lora_to_quantized_weights(tuned, family, weights):
 
 @pytest.mark.parametrize(("weights", "tolerance"), [("q8", 0.01), ("q4", 0.05)])
 def test_lora_on_quantized_weights_tracks_lora_on_float32(tuned, weights, tolerance):
-    exact, quantized = (metrics(tuned("deepseek", weights=each)[1]) for each in ("f32", weights))
+    exact, quantized = (
+        read_metrics(tuned("deepseek", weights=each)[1]) for each in ("f32", weights)
+    )
     assert quantized[0]["loss"] == pytest.approx(exact[0]["loss"], tolerance)
     assert quantized[0]["grad_norm"] == pytest.approx(exact[0]["grad_norm"], 5 * tolerance)
     assert quantized[1]["loss"] < quantized[0]["loss"] != exact[0]["loss"]
@@ -123,9 +136,9 @@ def test_lora_on_quantized_weights_tracks_lora_on_float32(tuned, weights, tolera
 def test_peft_adapters_load_and_train_further(tuned, tmp_path, family, config):
     base = tuned(family)[0].folder
     adapter = save_peft_adapter(base, tmp_path / "theirs", **config)
-    assert error_of(logits(adapter), transformers_logits(base, adapter)) < 1e-4
-    moekit.sft(SUMS[:8], tmp_path / "ours", model=adapter, lr=1e-9)
-    assert error_of(transformers_logits(base, tmp_path / "ours"), logits(adapter)) < 1e-4
+    assert relative_error(logits(adapter), transformers_logits(base, adapter)) < 1e-4
+    moekit.sft(PREFERENCE_PAIRS[:8], tmp_path / "ours", model=adapter, lr=1e-9)
+    assert relative_error(transformers_logits(base, tmp_path / "ours"), logits(adapter)) < 1e-4
 
 
 def test_an_adapter_with_separate_lora_weights_for_each_expert(small, tmp_path):
@@ -140,15 +153,17 @@ def test_an_adapter_with_separate_lora_weights_for_each_expert(small, tmp_path):
         tensors[f"{module}.lora_B.weight"] = torch.randn(out_features, 2) / 9
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     peft.LoraConfig(r=2, lora_alpha=5, target_modules=[*shapes]).save_pretrained(tmp_path)
-    assert error_of(logits(base, adapter=tmp_path), transformers_logits(base, tmp_path)) < 1e-4
+    assert (
+        relative_error(logits(base, adapter=tmp_path), transformers_logits(base, tmp_path)) < 1e-4
+    )
 
 
 def test_dpo_from_an_adapter_holds_both_stages(tuned, tmp_path):
     base, first = tuned("mixtral")
-    moekit.dpo(SUMS[:8], tmp_path, model=first, lr=1e-5)
-    assert metrics(tmp_path)[0]["loss"] == pytest.approx(math.log(2), 1e-6)
-    sft_change = error_of(logits(first), base.logits(IDS))
-    dpo_change = error_of(logits(tmp_path), logits(first))
+    moekit.dpo(PREFERENCE_PAIRS[:8], tmp_path, model=first, lr=1e-5)
+    assert read_metrics(tmp_path)[0]["loss"] == pytest.approx(math.log(2), 1e-6)
+    sft_change = relative_error(logits(first), base.logits(IDS))
+    dpo_change = relative_error(logits(tmp_path), logits(first))
     assert 0 < dpo_change < sft_change / 5
 
 
@@ -213,21 +228,21 @@ def test_the_checksum_is_the_same_in_every_layout(small, tmp_path):
 def test_one_changed_value_is_another_model(tuned, tmp_path):
     base = tuned("mixtral")[0].copy(tmp_path)
     out = tmp_path / "out"
-    moekit.sft(SUMS[:8], out, model=base, steps=1)
+    moekit.sft(PREFERENCE_PAIRS[:8], out, model=base, steps=1)
     last = "model.layers.1.block_sparse_moe.experts.7.w2.weight"
     edit_tensors(base, lambda t: t[last][-1, -1:].fill_(1) is None)
     with pytest.raises(moekit.MoekitError, match="has changed since"):
         logits(out)
     with pytest.raises(moekit.MoekitError, match="another model"):
-        moekit.sft(SUMS[:8], out, model=base, steps=1)
+        moekit.sft(PREFERENCE_PAIRS[:8], out, model=base, steps=1)
 
 
 def test_an_adapter_with_a_fingerprint_and_no_checksum(tuned, tmp_path):
     """It has no peft_version either, and yet its square stacks are not in PEFT's old layout."""
     base = tuned("mixtral")[0].copy(tmp_path)
-    Small(base, "mixtral", vocab_size=260, intermediate_size=48)
+    SmallModel(base, "mixtral", vocab_size=260, intermediate_size=48)
     out = tmp_path / "out"
-    moekit.sft(SUMS[:8], out, model=base, steps=2, lr=0.01)
+    moekit.sft(PREFERENCE_PAIRS[:8], out, model=base, steps=2, lr=0.01)
     expected = transformers_logits(base, out)
     path = out / "adapter_model.safetensors"
     fingerprint = Checkpoint(resolve_source(base), read_config(resolve_source(base))).fingerprint
@@ -235,18 +250,18 @@ def test_an_adapter_with_a_fingerprint_and_no_checksum(tuned, tmp_path):
         path, load_file(path, backend="pread"), format=1, base_fingerprint=fingerprint
     )
     edit_json(out / "adapter_config.json", "peft_version", "bias", "modules_to_save")
-    assert error_of(logits(out), expected) < 1e-4
+    assert relative_error(logits(out), expected) < 1e-4
     edit_tensors(base, lambda t: t | {"model.norm.weight": t["model.norm.weight"] * 2})
     assert "has changed since" in describe_model(out)["faults"][0]
 
 
 def test_small_updates_survive_bf16(tmp_path):
     """Each update is a hundredth of the gap between neighbouring bf16 values."""
-    base = Small(tmp_path / "base", "mixtral", vocab_size=32000)
+    base = SmallModel(tmp_path / "base", "mixtral", vocab_size=32000)
     base.add_tokenizer()
     edit_tensors(base.folder, lambda t: {name: w.bfloat16() for name, w in t.items()})
     options = {"weights": "bf16", "full": True, "lr": 4e-6, "steps": 1}
-    moekit.sft(SUMS, tmp_path / "full", model=base.folder, **options)
+    moekit.sft(PREFERENCE_PAIRS, tmp_path / "full", model=base.folder, **options)
     moekit.convert(tmp_path / "full", tmp_path / "half", weights="bf16")
 
     def experts(name):
@@ -269,7 +284,7 @@ def test_an_export_in_shards_is_exact(small, tmp_path, monkeypatch, family):
     assert len(shards) > 1
     assert torch.equal(logits(tmp_path), logits(small(family).folder))
     if family != "granitemoe":  # transformers saves its tensors under other names.
-        assert_same(written, load_file(small(family).folder / "model.safetensors"), 0)
+        assert_tensors_close(written, load_file(small(family).folder / "model.safetensors"), 0)
     with pytest.raises(moekit.MoekitError, match="exists"):
         moekit.convert(small(family).folder, tmp_path)
 
@@ -283,7 +298,7 @@ def test_upcycling_keeps_the_logits(small, tmp_path, dense, family):
     assert describe_model(tmp_path)["experts"] == 4
     assert report["conversion_kl"] < 1e-9
     assert (
-        error_of((transformers_logits if family == "mixtral" else logits)(tmp_path), expected)
+        relative_error((transformers_logits if family == "mixtral" else logits)(tmp_path), expected)
         < 1e-4
     )
 
@@ -306,4 +321,4 @@ def test_registered_experts_give_the_gradients_of_transformers(small, family, ad
             model = peft.get_peft_model(model, config)
         model(ids, labels=ids).loss.backward()
         gradients.append(get_gradients(model))
-    assert_same(*gradients)
+    assert_tensors_close(*gradients)

@@ -7,7 +7,7 @@ import pytest
 from checkpoints import WEATHER
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import SUMS, interrupt
+from runs import PREFERENCE_PAIRS, interrupt
 
 import moekit
 from moekit.data.dataset_formats import Conversation
@@ -170,7 +170,7 @@ def test_work_is_linear_where_each_first_answer_is_not_learned(tokenizers, monke
 
 
 def test_a_run_without_exact_prompts_resumes(talker, tmp_path, monkeypatch):
-    data = [{"prompt": "walk", "completion": "ing"}, *SUMS[:3]]
+    data = [{"prompt": "walk", "completion": "ing"}, *PREFERENCE_PAIRS[:3]]
     options = {"model": talker.folder, "raw": True, "batch_size": 2}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(

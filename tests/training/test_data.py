@@ -6,10 +6,10 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
-from checkpoints import WEATHER, Small, mistral_tokenizer
+from checkpoints import WEATHER, SmallModel, mistral_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import LICENSE, NEW, SUMS, write_lines
+from runs import LICENSE, PREFERENCE_PAIRS, TINY_MODEL_OPTIONS, write_jsonl
 
 import moekit
 from moekit.data.reader import DatasetReader
@@ -178,7 +178,7 @@ def test_a_date_is_kept_for_the_run(granite):
 def test_skipped_and_truncated_examples_are_counted(talker, tmp_path, capsys):
     long = "word " * 99
     sides = [("a", "b"), ("a", long), (long, "b"), ("a", ""), (" ", "b")]
-    data = write_lines(
+    data = write_jsonl(
         tmp_path / "a.jsonl", [{"system": "Hi", "prompt": p, "completion": c} for p, c in sides]
     )
     plan = moekit.sft(data, model=talker.folder, context=40, dry_run=True)
@@ -264,13 +264,13 @@ def test_a_full_cache_disk_is_named(talker, monkeypatch):
         lambda buffering, dir: Path("/dev/full").open("wb", buffering),  # noqa: SIM115
     )
     with pytest.raises(moekit.MoekitError, match=r"No space left.* MOEKIT_CACHE"):
-        moekit.sft(SUMS, model=talker.folder, dry_run=True)
+        moekit.sft(PREFERENCE_PAIRS, model=talker.folder, dry_run=True)
 
 
 def test_a_recipes_paths(talker, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     (tmp_path / "home").mkdir()
-    write_lines(tmp_path / "home/a.jsonl", SUMS[:4])
+    write_jsonl(tmp_path / "home/a.jsonl", PREFERENCE_PAIRS[:4])
     recipe = tmp_path / "recipe.toml"
     recipe.write_text('data = "~/a.jsonl"\nout = "~/tuned"')
     assert moekit.sft(recipe=recipe, model=talker.folder)["out"] == str(tmp_path / "home/tuned")
@@ -282,15 +282,17 @@ def test_a_recipes_paths(talker, tmp_path, monkeypatch):
 
 def test_a_mixture_takes_each_corpus_as_often_as_asked(tmp_path):
     copy = shutil.copy(LICENSE, tmp_path / "again.txt")
-    plan = moekit.train([LICENSE, f"{copy}=3"], dry_run=True, held_out=0, **NEW)
+    plan = moekit.train([LICENSE, f"{copy}=3"], dry_run=True, held_out=0, **TINY_MODEL_OPTIONS)
     assert [each["share"] for each in plan["mixture"]] == pytest.approx([0.25, 0.75])
 
 
 def test_a_base_model_gets_a_template_that_it_keeps(tmp_path):
-    base = Small(tmp_path / "base", "llama", vocab_size=32000)
+    base = SmallModel(tmp_path / "base", "llama", vocab_size=32000)
     shutil.copy(mistral_tokenizer("tokenizer.model.v1"), base.folder / "tokenizer.model")
-    moekit.sft(SUMS, tmp_path / "out", model=base.folder, steps=1)
+    moekit.sft(PREFERENCE_PAIRS, tmp_path / "out", model=base.folder, steps=1)
     inputs = moekit.load(tmp_path / "out").input_processor
     assert inputs.tokenizer.decode(inputs.encode_chat([USER])) == "<s> User: Q\n\nAssistant:"
-    (pieces,) = moekit.sft(SUMS[:1], model=base.folder, raw=True, dry_run=True)["example"]
+    (pieces,) = moekit.sft(PREFERENCE_PAIRS[:1], model=base.folder, raw=True, dry_run=True)[
+        "example"
+    ]
     assert [piece["text"] for piece in pieces] == ["<s> What is 0 and 0?", "It is 0.</s>"]

@@ -10,12 +10,12 @@ import transformers
 from checkpoints import FAMILIES, TEMPLATE
 from runs import (
     LICENSE,
-    SUMS,
-    assert_same,
+    PREFERENCE_PAIRS,
+    assert_tensors_close,
     get_gradients,
     make_example,
     make_loss_computer,
-    metrics,
+    read_metrics,
 )
 
 import moekit
@@ -55,7 +55,7 @@ def test_sequence_packing_matches_running_each_sequence_alone(small, family):
     loss = -sum(sequence_logprob(plain, sequence) for (sequence,) in BATCH) / num_labels
     loss.backward()
     assert ours.forward_backward(BATCH)["loss"].item() == pytest.approx(loss.item(), 1e-5)
-    assert_same(get_gradients(ours.model), get_gradients(plain))
+    assert_tensors_close(get_gradients(ours.model), get_gradients(plain))
 
 
 def test_dpo_matches_its_formula(small):
@@ -69,7 +69,7 @@ def test_dpo_matches_its_formula(small):
     actual = ours.forward_backward(pairs, DpoInputs(0.3, reference))
     found = [actual[name].item() for name in ("loss", "margin", "accuracy")]
     assert found == pytest.approx([loss.item(), 0.3 * (7 - 4) / 2, 0.5], 1e-4)
-    assert_same(get_gradients(ours.model), get_gradients(plain))
+    assert_tensors_close(get_gradients(ours.model), get_gradients(plain))
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,9 @@ def test_gradient_accumulation_and_activation_checkpointing_change_nothing(small
     other = make_loss_computer(small().folder, **options)
     expected = whole.forward_backward(BATCH)
     actual = other.forward_backward(BATCH * copies)
-    assert_same(actual, expected | {"load": expected["load"] * copies})
+    assert_tensors_close(actual, expected | {"load": expected["load"] * copies})
     assert expected["load"].sum(1).tolist() == [2 * 93] * 2
-    assert_same(get_gradients(other.model), get_gradients(whole.model))
+    assert_tensors_close(get_gradients(other.model), get_gradients(whole.model))
 
 
 def test_load_balancing_losses_on_worked_examples():
@@ -138,7 +138,7 @@ def test_each_auxiliary_loss_changes_the_routers_gradient(small, family, loss):
 @pytest.mark.parametrize("task", [moekit.sft, moekit.dpo])
 def test_the_load_balancing_loss_reaches_an_adapter(talker, tmp_path, task):
     results = [
-        task(SUMS, tmp_path / str(coef), model=talker.folder, steps=1, balance=coef)
+        task(PREFERENCE_PAIRS, tmp_path / str(coef), model=talker.folder, steps=1, balance=coef)
         for coef in (0, 9)
     ]
     assert results[0]["loss"] == results[1]["loss"]
@@ -214,21 +214,22 @@ def test_sft_loss_matches_trl(base, trl_setup, tmp_path):
     import trl
 
     records = [
-        {"prompt": r["prompt"], "completion": r["chosen"]} for r in map(to_messages, SUMS[:8])
+        {"prompt": r["prompt"], "completion": r["chosen"]}
+        for r in map(to_messages, PREFERENCE_PAIRS[:8])
     ]
     data = datasets.Dataset.from_list(records)
     tokenizer, options = trl_setup
     config = trl.SFTConfig(**options)
     peer = trl.SFTTrainer(str(base), config, None, data, data, tokenizer)
     moekit.sft(data, tmp_path, model=base, weights="f32", held_out=0)
-    assert metrics(tmp_path)[0]["loss"] == pytest.approx(peer.evaluate()["eval_loss"], 1e-5)
+    assert read_metrics(tmp_path)[0]["loss"] == pytest.approx(peer.evaluate()["eval_loss"], 1e-5)
 
 
 def test_dpo_loss_matches_trl(base, trl_setup, tmp_path):
     import datasets
     import trl
 
-    data = datasets.Dataset.from_list([*map(to_messages, SUMS[:8])])
+    data = datasets.Dataset.from_list([*map(to_messages, PREFERENCE_PAIRS[:8])])
     tokenizer, options = trl_setup
     ours = moekit.dpo(data, tmp_path, eval_data=data, model=base, weights="f32", full=True, lr=1e-4)
     tuned, base = map(transformers.AutoModelForCausalLM.from_pretrained, (tmp_path, base))

@@ -9,9 +9,9 @@ from itertools import product
 import pytest
 import torch
 import transformers
-from checkpoints import error_of, tokens
+from checkpoints import random_token_ids, relative_error
 from commands import COMMAND, heed_ctrl_c, refuse, succeed
-from runs import LICENSE, NEW, SUMS, interrupt, metrics, write_lines
+from runs import LICENSE, PREFERENCE_PAIRS, TINY_MODEL_OPTIONS, interrupt, read_metrics, write_jsonl
 from safetensors.torch import load_file
 
 import moekit
@@ -45,13 +45,13 @@ def read_weight_bytes(folder):
 @pytest.mark.parametrize(("architecture", "family"), ARCHITECTURES.items())
 def test_each_architecture_trains_and_runs_in_the_engine(tmp_path, architecture, family):
     result = moekit.train(
-        LICENSE, tmp_path, architecture=architecture, steps=30, weights="f32", **NEW
+        LICENSE, tmp_path, architecture=architecture, steps=30, weights="f32", **TINY_MODEL_OPTIONS
     )
     assert result["eval_loss"] < result["before"]["eval_loss"] - 0.5
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == family
     llm = moekit.load(tmp_path, "f32")
-    ids = tokens(30)
-    assert error_of(moekit.load(tmp_path).logits(ids), llm.logits(ids)) < 0.05
+    ids = random_token_ids(30)
+    assert relative_error(moekit.load(tmp_path).logits(ids), llm.logits(ids)) < 0.05
     completion = moekit.load(tmp_path).generate(
         "the", max_tokens=9, return_experts=family != "llama", seed=0
     )
@@ -62,7 +62,7 @@ def test_each_architecture_trains_and_runs_in_the_engine(tmp_path, architecture,
         assert again.experts == completion.experts[::-1]
     if family in ("llama", "mixtral"):
         hf_model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-        assert error_of(hf_model(torch.tensor([ids])).logits[0], llm.logits(ids)) < 1e-4
+        assert relative_error(hf_model(torch.tensor([ids])).logits[0], llm.logits(ids)) < 1e-4
         tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
         assert tokenizer.encode("the Work") == llm.tokenizer.encode("the Work")
 
@@ -91,8 +91,15 @@ def test_presets_have_the_papers_sizes(preset, total, active, error):
 
 def test_a_router_bias_balances_the_load_without_an_auxiliary_loss(tmp_path):
     def busiest_expert_load(name, **options):
-        moekit.train(LICENSE, tmp_path / name, architecture="mixtral", steps=40, **NEW, **options)
-        return torch.tensor([m["load"] for m in metrics(tmp_path / name)[-9:]]).sum(0).max()
+        moekit.train(
+            LICENSE,
+            tmp_path / name,
+            architecture="mixtral",
+            steps=40,
+            **TINY_MODEL_OPTIONS,
+            **options,
+        )
+        return torch.tensor([m["load"] for m in read_metrics(tmp_path / name)[-9:]]).sum(0).max()
 
     assert busiest_expert_load("biased", bias_rate=0.01) < 0.8 * busiest_expert_load(
         "unbalanced", balance=0
@@ -102,7 +109,7 @@ def test_a_router_bias_balances_the_load_without_an_auxiliary_loss(tmp_path):
     routing = router(torch.randn(50, 32))
     assert torch.equal(routing.ids, (routing.scores + router.bias).topk(2).indices)
     assert not torch.equal(routing.ids, routing.scores.topk(2).indices)
-    ids = tokens(30)
+    ids = random_token_ids(30)
     engine_logits = moekit.load(tmp_path / "biased").logits(ids)
     assert (engine_logits - model(torch.tensor(ids))).abs().median() < 0.01
 
@@ -141,19 +148,19 @@ def test_a_resumed_run_ends_bit_for_bit_the_same(talker, tmp_path, task, stop):
 
     options = {"steps": 7, "save_every": 3}
     if task == "train":
-        options |= NEW | {"architecture": "gshard", "bias_rate": 0.01}
+        options |= TINY_MODEL_OPTIONS | {"architecture": "gshard", "bias_rate": 0.01}
     else:
         options |= {"model": talker.folder}
     run = getattr(moekit, task)
-    run(SUMS, tmp_path / "uninterrupted", **options)
+    run(PREFERENCE_PAIRS, tmp_path / "uninterrupted", **options)
     with pytest.raises(stop):
-        run(SUMS, tmp_path / "resumed", callbacks=[stop_at_step_five], **options)
+        run(PREFERENCE_PAIRS, tmp_path / "resumed", callbacks=[stop_at_step_five], **options)
     steps = []
-    run(SUMS, tmp_path / "resumed", callbacks=[steps.append], **options)
+    run(PREFERENCE_PAIRS, tmp_path / "resumed", callbacks=[steps.append], **options)
     assert [each["step"] for each in steps] == ([4, 5, 6, 7] if stop is Crash else [6, 7])
     assert read_weight_bytes(tmp_path / "resumed") == read_weight_bytes(tmp_path / "uninterrupted")
     logs = [
-        [m | {"tokens_per_second": 0} for m in metrics(tmp_path / n)]
+        [m | {"tokens_per_second": 0} for m in read_metrics(tmp_path / n)]
         for n in ("resumed", "uninterrupted")
     ]
     assert logs[0] == logs[1]
@@ -161,7 +168,7 @@ def test_a_resumed_run_ends_bit_for_bit_the_same(talker, tmp_path, task, stop):
 
 def test_the_command_resumes_after_sigint_and_sigkill(tmp_path):
     recipe = tmp_path / "recipe.toml"
-    lines = [f"{name.replace('_', '-')} = {value}" for name, value in NEW.items()]
+    lines = [f"{name.replace('_', '-')} = {value}" for name, value in TINY_MODEL_OPTIONS.items()]
     recipe.write_text("\n".join([f"data = '{LICENSE}'", "steps = 5", "[model]", *lines]))
     arguments = ["train", "--recipe", recipe, "--out", tmp_path / "resumed"]
     arguments += ["--steps", 150, "--save-every", 7]
@@ -175,8 +182,8 @@ def test_the_command_resumes_after_sigint_and_sigkill(tmp_path):
         assert process.returncode != 0
     finished = succeed(*arguments, "--json")
     assert "Resuming after step" in finished.stderr
-    assert json.loads(finished.stdout)["step"] == len(metrics(tmp_path / "resumed")) == 150
-    moekit.train(LICENSE, tmp_path / "uninterrupted", steps=150, **NEW)
+    assert json.loads(finished.stdout)["step"] == len(read_metrics(tmp_path / "resumed")) == 150
+    moekit.train(LICENSE, tmp_path / "uninterrupted", steps=150, **TINY_MODEL_OPTIONS)
     assert read_weight_bytes(tmp_path / "resumed") == read_weight_bytes(tmp_path / "uninterrupted")
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -188,35 +195,44 @@ def test_the_command_resumes_after_sigint_and_sigkill(tmp_path):
 def test_an_output_folder_refuses_a_different_run(talker, tmp_path):
     options = {"model": talker.folder, "steps": 1}
     out = tmp_path / "out"
-    result = moekit.sft(SUMS, out, **options)
+    result = moekit.sft(PREFERENCE_PAIRS, out, **options)
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
     for task, data, changed, message in [
-        (moekit.sft, SUMS[1:], {}, "other data"),
-        (moekit.sft, SUMS, {"steps": 2}, "steps = 1"),
-        (moekit.sft, SUMS, {"model": out}, "another model"),
-        (moekit.dpo, SUMS, {}, 'task = "sft"'),
+        (moekit.sft, PREFERENCE_PAIRS[1:], {}, "other data"),
+        (moekit.sft, PREFERENCE_PAIRS, {"steps": 2}, "steps = 1"),
+        (moekit.sft, PREFERENCE_PAIRS, {"model": out}, "another model"),
+        (moekit.dpo, PREFERENCE_PAIRS, {}, 'task = "sft"'),
     ]:
         with pytest.raises(moekit.MoekitError, match=message):
             task(data, out, **options | changed)
-    assert moekit.sft(SUMS, out, **options, threads=1) == result
+    assert moekit.sft(PREFERENCE_PAIRS, out, **options, threads=1) == result
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
     with pytest.raises(moekit.MoekitError, match="holds no run"):
-        moekit.sft(SUMS, talker.folder, **options)
+        moekit.sft(PREFERENCE_PAIRS, talker.folder, **options)
 
 
 def test_a_resumed_run_keeps_its_split_and_its_precision(talker, tmp_path, monkeypatch):
     options = {"out": tmp_path, "model": talker.folder, "steps": 2}
     with pytest.raises(KeyboardInterrupt):
-        moekit.sft(SUMS[:30], eval_data=SUMS[30:], callbacks=[interrupt], **options)
+        moekit.sft(
+            PREFERENCE_PAIRS[:30], eval_data=PREFERENCE_PAIRS[30:], callbacks=[interrupt], **options
+        )
     with pytest.raises(moekit.MoekitError, match="other data"):
-        moekit.sft(SUMS[:10], eval_data=SUMS[10:], **options)
+        moekit.sft(PREFERENCE_PAIRS[:10], eval_data=PREFERENCE_PAIRS[10:], **options)
     monkeypatch.setattr(memory.TrainMemoryPlan, "fits", property(lambda self: self.weights == "q8"))
     with pytest.raises(moekit.MoekitError, match="This run needs"):
-        moekit.sft(SUMS[:30], eval_data=SUMS[30:], **options)
+        moekit.sft(PREFERENCE_PAIRS[:30], eval_data=PREFERENCE_PAIRS[30:], **options)
 
 
 def test_continued_training_keeps_the_load_balancing_settings(tmp_path):
-    moekit.train(LICENSE, tmp_path / "a", architecture="gshard", bias_rate=0.01, steps=1, **NEW)
+    moekit.train(
+        LICENSE,
+        tmp_path / "a",
+        architecture="gshard",
+        bias_rate=0.01,
+        steps=1,
+        **TINY_MODEL_OPTIONS,
+    )
     moekit.train(LICENSE, tmp_path / "b", model=tmp_path / "a", steps=1)
     fields = json.loads((tmp_path / "b" / "config.json").read_text())
     expected = {"bias_rate": 0.01, "capacity_factor": 1, "random_second": True}
@@ -227,7 +243,7 @@ def test_the_stored_format_of_an_interrupted_lora_run(talker, tmp_path):
     """Users keep these files. A change to any of this needs a new version, and a migration."""
 
     with pytest.raises(KeyboardInterrupt):
-        moekit.dpo(SUMS, tmp_path, model=talker.folder, callbacks=[interrupt])
+        moekit.dpo(PREFERENCE_PAIRS, tmp_path, model=talker.folder, callbacks=[interrupt])
     run = json.loads((tmp_path / "run.json").read_text())
     assert run["moekit_format"] == 1
     assert run["identity"]["data"] == ["6f224f3f97fdbd89ab61", [[38, 1.0]], 2]
@@ -246,19 +262,19 @@ def test_the_stored_format_of_an_interrupted_lora_run(talker, tmp_path):
     }
     (tmp_path / "run.json").write_text(json.dumps(run | {"moekit_format": 2}))
     with pytest.raises(moekit.MoekitError, match="in format 2"):
-        moekit.dpo(SUMS, tmp_path, model=talker.folder)
+        moekit.dpo(PREFERENCE_PAIRS, tmp_path, model=talker.folder)
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_good_state(tmp_path):
     with pytest.raises(moekit.MoekitError, match="not finite at step"):
-        moekit.train(LICENSE, tmp_path, lr=1e30, steps=9, save_every=1, **NEW)
+        moekit.train(LICENSE, tmp_path, lr=1e30, steps=9, save_every=1, **TINY_MODEL_OPTIONS)
     assert all(t.isfinite().all() for t in load_file(tmp_path / "state.safetensors").values())
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
     assert not (tmp_path / "config.json").exists()
 
 
 def test_training_continues_from_a_model_or_starts_from_a_config(tmp_path):
-    first = moekit.train(LICENSE, tmp_path / "a", steps=9, **NEW)
+    first = moekit.train(LICENSE, tmp_path / "a", steps=9, **TINY_MODEL_OPTIONS)
     second = moekit.train(LICENSE, tmp_path / "b", model=tmp_path / "a", steps=9, batch_size=4)
     assert second["before"]["eval_loss"] == pytest.approx(first["eval_loss"])
     (tmp_path / "a" / "model.safetensors").unlink()
@@ -287,7 +303,7 @@ def test_invalid_options_are_refused(tmp_path, options, message):
 
 
 def test_the_tuning_commands(talker, tmp_path):
-    data = "--data", write_lines(tmp_path / "sums.jsonl", SUMS), "-m", talker.folder
+    data = "--data", write_jsonl(tmp_path / "sums.jsonl", PREFERENCE_PAIRS), "-m", talker.folder
     shown = succeed("sft", *data, "--dry-run").stdout
     assert all(part in shown for part in ("<assistant>⟦It is ", "LoRA", "which fits"))
     tuned = succeed("dpo", *data, "--out", tmp_path / "a", "--steps", 2)

@@ -8,7 +8,7 @@ import gguf_files
 import numpy as np
 import pytest
 import torch
-from checkpoints import Small, edit_tensors
+from checkpoints import SmallModel, edit_tensors
 
 from moekit import errors
 from moekit.backends.cpu import jit, packed_file
@@ -118,7 +118,7 @@ def test_the_packed_bytes_change_only_with_their_version(tmp_path):
         ("qwen2_moe", {}),
         ("mixtral", {"hidden_size": 256, "intermediate_size": 64, "num_local_experts": 4}),
     ):
-        model = Small(tmp_path / family, family, **config)
+        model = SmallModel(tmp_path / family, family, **config)
         edit_tensors(
             model.folder, lambda old: {name: deterministic_weights(name, old[name]) for name in old}
         )

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from checkpoints import tokens
+from checkpoints import random_token_ids
 
 import moekit
 from moekit import MoekitError
@@ -27,7 +27,10 @@ def list_names(folder):
 
 def assert_is_model(path, model):
     assert torch.allclose(
-        moekit.load(path, "f32").logits(tokens(9)), model.logits(tokens(9)), 0, 1e-3
+        moekit.load(path, "f32").logits(random_token_ids(9)),
+        model.logits(random_token_ids(9)),
+        0,
+        1e-3,
     )
 
 

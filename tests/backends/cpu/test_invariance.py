@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from checkpoints import FAMILIES, tokens
+from checkpoints import FAMILIES, random_token_ids
 from isas import RUNNABLE, get_microkernels
 
 import moekit
@@ -25,7 +25,7 @@ def generate_alone(folder, weights, prompts, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_chunked_prefill_and_threads(small, family, weights):
     folder = small(family).folder
-    ids = tokens(600)
+    ids = random_token_ids(600)
     expected = moekit.load(folder, weights, threads=1).logits(ids)
     for step_tokens, threads in ((1, 2), (7, 3), (100, 16), (1024, 2)):
         llm = moekit.load(folder, weights, threads=threads, step_tokens=step_tokens)
@@ -34,7 +34,7 @@ def test_chunked_prefill_and_threads(small, family, weights):
 
 def test_sliding_window_across_kv_splits(small, weights):
     folder = small("mixtral", sliding_window=300).folder
-    ids = tokens(900)
+    ids = random_token_ids(900)
     results = [moekit.load(folder, weights, step_tokens=n).logits(ids) for n in (1, 30, 512)]
     assert all(torch.equal(result, results[0]) for result in results)
 
@@ -42,7 +42,7 @@ def test_sliding_window_across_kv_splits(small, weights):
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_instruction_sets(small, weights, name, monkeypatch):
     folder = small("qwen2_moe").folder
-    ids = tokens(300)
+    ids = random_token_ids(300)
     microkernels = get_microkernels(name)
     expected = moekit.load(folder, weights).logits(ids)
     monkeypatch.setattr("moekit.backends.cpu.jit.load_microkernels", lambda _: microkernels)
@@ -53,7 +53,7 @@ def test_instruction_sets(small, weights, name, monkeypatch):
 
 def test_batching(small, weights):
     folder = small("deepseek").folder
-    prompts = [tokens(length, seed=length) for length in (1, 5, 64, 65, 300, 700)]
+    prompts = [random_token_ids(length, seed=length) for length in (1, 5, 64, 65, 300, 700)]
     expected = generate_alone(folder, weights, prompts)
     llm = moekit.load(folder, weights)
     assert [output.logprobs for output in llm.generate(prompts, **OPTIONS)] == expected
@@ -64,7 +64,7 @@ def test_batching(small, weights):
 
 def test_prefix_cache(small, weights):
     folder = small().folder
-    prefix = tokens(200)
+    prefix = random_token_ids(200)
     shared_lengths = (200, 199, 128, 70, 1)
     prompts = [prefix[:length] + [0] * (5 + length) for length in shared_lengths]
     llm = moekit.load(folder, weights)
@@ -76,7 +76,13 @@ def test_prefix_cache(small, weights):
 
 def test_preemption_and_duplicate_prompts_in_a_full_kv_cache(small, weights):
     folder = small().folder
-    prompts = [tokens(60), tokens(60), tokens(50, seed=1), tokens(100, seed=2), tokens(60)]
+    prompts = [
+        random_token_ids(60),
+        random_token_ids(60),
+        random_token_ids(50, seed=1),
+        random_token_ids(100, seed=2),
+        random_token_ids(60),
+    ]
     llm = moekit.load(folder, weights, context=6 * 64)
     results = llm.generate(prompts, **OPTIONS | {"max_tokens": 200})
     assert llm.engine.scheduler.num_preemptions > 0
@@ -90,7 +96,7 @@ def test_preemption_and_duplicate_prompts_in_a_full_kv_cache(small, weights):
 def test_cold_and_warm_disk_cache(small, weights, tmp_path, monkeypatch):
     """Two new processes race to fill one empty cache, and a third finds it warm."""
     folder = small("olmoe").folder
-    ids = tokens(300)
+    ids = random_token_ids(300)
     expected = moekit.load(folder, weights).logits(ids)
     monkeypatch.setenv("MOEKIT_CACHE", str(tmp_path / "cache"))
     program = f"""

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from checkpoints import error_of
+from checkpoints import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from packing import pack, unpack
@@ -101,7 +101,7 @@ def test_linear(num_tokens, in_features, out_features, quant_type):
     def step(ops, batch, x, convert):
         return ops.linear(x, convert(weight), bias, 0.5)
 
-    assert error_of(*run_both(step, normal(num_tokens, in_features))) < INT8_TOLERANCE
+    assert relative_error(*run_both(step, normal(num_tokens, in_features))) < INT8_TOLERANCE
 
 
 @pytest.mark.parametrize("hidden_size", [2, 31, 32, 100])
@@ -118,7 +118,7 @@ def test_embed_add_rms_norm_and_select_rows(hidden_size):
     harness = Harness(step, normal(70, hidden_size))
     actual, expected = harness(Chunk(range(60), 0, [0], num_logits=7), Chunk([69], 0, [1]))
     assert actual.shape == (8, hidden_size)
-    assert error_of(actual, expected) < 1e-6
+    assert relative_error(actual, expected) < 1e-6
 
 
 @pytest.mark.parametrize(("num_experts", "top_k"), [(1, 1), (4, 4), (8, 2), (60, 4), (128, 8)])
@@ -179,7 +179,7 @@ def build_moe_step(
 )
 def test_experts(num_slots, top_k, num_tokens, reroute, expert_map, quant_type):
     step = build_moe_step(num_slots, top_k, 100, 72, quant_type, reroute, expert_map)
-    assert error_of(*run_both(step, normal(num_tokens, 100))) < INT8_TOLERANCE
+    assert relative_error(*run_both(step, normal(num_tokens, 100))) < INT8_TOLERANCE
 
 
 def test_nan_rows_and_out_of_range_ids_leave_other_rows_alone():
@@ -246,7 +246,7 @@ def test_attention(num_kv_heads, gqa_ratio, head_dim, sliding_window, clip_qkv, 
             Chunk(random.integers(700, size=size).tolist(), start, pages)
             for size, start, pages in zip(chunk_sizes, starts, page_tables, strict=True)
         ]
-        assert error_of(*harness(*chunks)) < 5e-4
+        assert relative_error(*harness(*chunks)) < 5e-4
         starts += chunk_sizes
 
 
@@ -269,8 +269,8 @@ def test_a_host_callback_sees_each_replay():
     matrix = dequantize(weight).T
     for ids in (range(100), range(3), range(40, 57)):
         actual = harness.replay(Chunk(ids, 0, [0, 1]))
-        assert error_of(seen[-1], x[ids] @ matrix) < INT8_TOLERANCE
-        assert error_of(actual, 2 * x[ids] @ matrix @ matrix) < INT8_TOLERANCE
+        assert relative_error(seen[-1], x[ids] @ matrix) < INT8_TOLERANCE
+        assert relative_error(actual, 2 * x[ids] @ matrix @ matrix) < INT8_TOLERANCE
 
 
 @pytest.mark.parametrize(
