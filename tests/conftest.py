@@ -75,7 +75,7 @@ def talker(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reasoner(tmp_path_factory):
-    """The same, with tokens for thoughts and for calls."""
+    """A model like `talker`, with special tokens for reasoning and tool calls."""
     model = SmallModel(tmp_path_factory.mktemp("reasoner"), "mixtral", vocab_size=32008)
     model.add_reasoning_tokenizer()
     return model

@@ -39,16 +39,18 @@ def assert_gradients_match(ops, run, tensors, rounded=()):
     return results[1]
 
 
-def check_experts(ops, routing, lora_rank, tokens=45, width=72, hidden=40, experts=5):
+def check_experts(
+    ops, routing, lora_rank, num_tokens=45, hidden_size=72, intermediate_size=40, num_experts=5
+):
     """Check the experts, with LoRA weights unless the rank is 0. Idle ones get no gradient."""
     torch.manual_seed(0)
-    ids = ROUTINGS[routing](tokens, experts)
-    shapes = [(2 * hidden, width), (width, hidden)]
+    ids = ROUTINGS[routing](num_tokens, num_experts)
+    shapes = [(2 * intermediate_size, hidden_size), (hidden_size, intermediate_size)]
     if lora_rank:
-        shapes += [(lora_rank, width), (2 * hidden, lora_rank)]
-        shapes += [(lora_rank, hidden), (width, lora_rank)]
-    tensors = [torch.randn(tokens, width), torch.rand(ids.shape)]
-    tensors += [torch.randn(experts, *shape) / shape[1] ** 0.5 for shape in shapes]
+        shapes += [(lora_rank, hidden_size), (2 * intermediate_size, lora_rank)]
+        shapes += [(lora_rank, intermediate_size), (hidden_size, lora_rank)]
+    tensors = [torch.randn(num_tokens, hidden_size), torch.rand(ids.shape)]
+    tensors += [torch.randn(num_experts, *shape) / shape[1] ** 0.5 for shape in shapes]
 
     def run(backend, x, gates, gate_up, down, *lora):
         loras = (LoraWeights(*lora[:2]), LoraWeights(*lora[2:])) if lora else ()
@@ -56,7 +58,7 @@ def check_experts(ops, routing, lora_rank, tokens=45, width=72, hidden=40, exper
         return [backend.experts(x, weights, Routing(ids.to(x.device), gates, None))]
 
     _, _, _, *weight_gradients = assert_gradients_match(ops, run, tensors, rounded=[0])
-    idle = [expert for expert in range(experts) if expert not in ids]
+    idle = [expert for expert in range(num_experts) if expert not in ids]
     assert all((gradient[idle] == 0).all() for gradient in weight_gradients)
 
 

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import moekit
 from moekit.cli import app
+from moekit.engine.outputs import TokenDelta
 from moekit.training.tokenizer_training import train_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -98,6 +99,13 @@ def test_python_with_the_default_model(page, capsys):
 def test_no_page_has_python_that_goes_unrun():
     pages = {page for page in PAGES if examples(page, "python")}
     assert pages == {"README.md", "usage.md", "training.md", "analysis.md"}
+
+
+def test_a_streamed_token_has_the_attributes_that_the_manual_lists():
+    (sentence,) = re.findall(r"token with its ([^.]*)\.", PAGES["usage.md"].read_text())
+    names = re.findall(r"`(\w+)`", sentence)
+    assert "calls" in names
+    assert [name for name in names if not hasattr(TokenDelta(1), name)] == []
 
 
 def test_architecture_page_matches_the_source():

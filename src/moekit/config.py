@@ -172,7 +172,7 @@ class ModelConfig:
         return self.num_layers - len(self.dense_layers)
 
     @property
-    def num_local_experts(self) -> int:
+    def num_experts_on_rank(self) -> int:
         """The number of each layer's experts whose weights this process holds."""
         return self.num_experts if self.local_experts is None else self.local_experts
 

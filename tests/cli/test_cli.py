@@ -90,6 +90,12 @@ def test_info(small):
     assert facts["total_parameters"] - facts["active_parameters"] == (12 - 3) * 3 * 96 * 40
 
 
+def test_info_describes_latent_attention(small):
+    folder = small("deepseek_v2").folder
+    rank = json.loads((folder / "config.json").read_text())["kv_lora_rank"]
+    assert f"latent attention (MLA) of rank {rank};" in succeed("info", "-m", folder).stdout
+
+
 def test_bench_needs_only_a_config(small, tmp_path):
     (tmp_path / "config.json").write_text((small().folder / "config.json").read_text())
     arguments = "-m", tmp_path, "--random", "--context", 600, "--repeats", 1, "--json"

@@ -28,7 +28,9 @@ def test_experts(each_gpu, routing, lora_rank, dtype):
 
 def test_experts_with_many_tiles(each_gpu):
     ops = CudaTrainingOps(each_gpu, torch.bfloat16)
-    gradients.check_experts(ops, "spread", 0, tokens=150, width=264, hidden=136, experts=3)
+    gradients.check_experts(
+        ops, "spread", 0, num_tokens=150, hidden_size=264, intermediate_size=136, num_experts=3
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

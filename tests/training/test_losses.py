@@ -21,6 +21,7 @@ from runs import (
 import moekit
 from moekit.checkpoint.model_config import read_config
 from moekit.checkpoint.resolve import resolve_source
+from moekit.distributed.single_device import SingleDevice
 from moekit.ops.interface import Routing
 from moekit.training.conversations import unmask_ids
 from moekit.training.load_balancing import (
@@ -29,7 +30,7 @@ from moekit.training.load_balancing import (
     compute_load_balancing_losses,
 )
 from moekit.training.loss import DpoInputs
-from moekit.training.optimizer import LrSchedule
+from moekit.training.optimizer import LrSchedule, Optimizer
 from moekit.training.tokenizer_training import train_tokenizer
 
 BATCH = [
@@ -181,6 +182,20 @@ def test_nothing_is_dropped_in_evaluation(small):
     plain = make_loss_computer(small().folder)
     assert dropping.forward_backward(BATCH)["loss"] != plain.forward_backward(BATCH)["loss"]
     assert dropping.evaluate(BATCH, None) == plain.evaluate(BATCH, None)
+
+
+def test_weight_decay_spares_norms_and_biases(small):
+    model = moekit.load_model(small("qwen2_moe").folder).requires_grad_()
+    strategy = SingleDevice()
+    strategy.parallelize(model, torch.device("cpu"))
+    expected = {}
+    for name, parameter in model.named_parameters():
+        parameter.grad = torch.zeros_like(parameter)
+        is_spared = name.endswith(("norm.weight", "bias"))
+        expected[name] = parameter.detach() * (1.0 if is_spared else 0.75)
+    optimizer = Optimizer(strategy, weight_decay=0.5, beta2=0.95, max_grad_norm=1.0)
+    optimizer.step(0.5, optimizer.collect_gradients())
+    torch.testing.assert_close(dict(model.named_parameters()), expected)
 
 
 def test_the_step_decay_schedule():

@@ -64,7 +64,10 @@ def ablate(
     if not (
         all(0 <= n <= max_disabled for n in disabled) and all(1 <= k <= num_experts for k in top_ks)
     ):
-        raise MoekitError(f"Disable 0 to {max_disabled} experts, and choose 1 to {num_experts}.")
+        raise MoekitError(
+            f"The number of disabled experts must be 0 to {max_disabled}, "
+            f"and the experts per token 1 to {num_experts}."
+        )
 
     disabled_runs = [Ablation(n, top_k) for n in sorted({0, *disabled})]
     top_k_runs = [Ablation(0, k) for k in sorted({top_k, *top_ks})]

@@ -133,7 +133,7 @@ class Backend(ABC):
     @property
     def max_expert_slots(self) -> int:
         """The number of slots with which every expert would be resident."""
-        return self.config.num_moe_layers * self.config.num_local_experts
+        return self.config.num_moe_layers * self.config.num_experts_on_rank
 
     @property
     def expert_slot_bytes(self) -> int:
@@ -143,7 +143,9 @@ class Backend(ABC):
         """Return a policy for each pool of slots. By default, all layers share one pool."""
         config = self.config
         return [
-            EvictionPolicy(config.num_moe_layers, config.num_local_experts, config.top_k, num_slots)
+            EvictionPolicy(
+                config.num_moe_layers, config.num_experts_on_rank, config.top_k, num_slots
+            )
         ]
 
     # KV cache

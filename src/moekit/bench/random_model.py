@@ -65,7 +65,7 @@ def build_random_llm(config: ModelConfig, args: EngineArgs) -> LLM:
 
 def randomize_weight(weight: Tensor | CudaWeight, spec: ParamSpec) -> None:
     """Fill a weight in place with values of a realistic size."""
-    if isinstance(weight, Tensor) and weight.ndim == 1:
+    if isinstance(weight, Tensor) and spec.init in ("ones", "zeros"):
         weight.fill_(spec.init == "ones")
     elif isinstance(weight, Tensor):
         weight.normal_(0, _std(spec))

@@ -49,8 +49,11 @@ def _format_architecture(facts: dict[str, Any]) -> list[tuple[str, str]]:
         if facts["shared_width"]:
             experts += f"; shared {facts['shared_width']:,} wide"
 
+    keys_and_values = f"{facts['kv_heads']} for keys and values"
+    if mla := facts.get("mla"):
+        keys_and_values = f"latent attention (MLA) of rank {mla['kv_lora_rank']}"
     attention = (
-        f"{facts['heads']} heads of {facts['head_size']}, {facts['kv_heads']} for keys and values; "
+        f"{facts['heads']} heads of {facts['head_size']}, {keys_and_values}; "
         f"RoPE base {facts['rope_theta']:,.0f}"
     )
     for window in set(facts["windows"]) - {None}:

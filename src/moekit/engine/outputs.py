@@ -21,7 +21,7 @@ class TokenDelta(NamedTuple):
     token_id: int
     reasoning: str = ""
     text: str = ""
-    tool_calls: Sequence[ToolCallDelta] = ()
+    calls: Sequence[ToolCallDelta] = ()
     logprob: Logprob | None = None
     experts: TokenExperts | None = None
 

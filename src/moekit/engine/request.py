@@ -238,7 +238,7 @@ class GenerationRequest(WaitableRequest):
             cached_tokens=self.num_cached_tokens or 0,
             logprobs=logprobs if self.needs_logits else None,
             reasoning="".join(delta.reasoning for delta in deltas),
-            tool_calls=ToolCall.from_deltas(call for delta in deltas for call in delta.tool_calls),
+            tool_calls=ToolCall.from_deltas(call for delta in deltas for call in delta.calls),
             experts=experts if self.needs_routing else None,
         )
 

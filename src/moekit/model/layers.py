@@ -17,7 +17,10 @@ def lora_weights(adapter: LoraProvider | None) -> LoraWeights | None:
 
 
 def create_norm_weight(size: int, role: Role = Role.NORM) -> nn.Parameter:
-    return create_parameter(ParamSpec(role=role, shape=(size,), parts=one_part(size), init="ones"))
+    spec = ParamSpec(
+        role=role, shape=(size,), parts=one_part(size), init="ones", weight_decay=False
+    )
+    return create_parameter(spec)
 
 
 def create_vocab_table(role: Role, vocab_size: int, num_columns: int) -> nn.Parameter:
@@ -53,7 +56,9 @@ class Linear(nn.Module):
                 lora_attribute="adapter",
             )
         )
-        bias_spec = ParamSpec(role=role, shape=(out_features,), parts=parts, init="zeros")
+        bias_spec = ParamSpec(
+            role=role, shape=(out_features,), parts=parts, init="zeros", weight_decay=False
+        )
         self.bias = create_parameter(bias_spec) if has_bias else None
         self.adapter: LoraProvider | None = None
 

@@ -63,6 +63,7 @@ class ParamSpec:
     lora_attribute: str | None = None  # The attribute of its module that holds its LoRA layer.
     init: Literal["normal", "zeros", "ones", "identity", "one_hot"] = "normal"
     trainable: bool = True
+    weight_decay: bool = True  # Norms and biases are exempt from it.
 
     # `parameter_specs` fills these in, since a module does not know its place in the model.
     name: str = ""

@@ -140,7 +140,9 @@ def _declarations(config: ModelConfig) -> tuple[dict[str, ParamSpec], tuple[Cach
     specs = {}
     for name, parameter in model.named_parameters():
         spec: ParamSpec = vars(parameter)["spec"]
-        shape = (config.num_local_experts, *spec.shape[1:]) if spec.is_routed_expert else spec.shape
+        shape = (
+            (config.num_experts_on_rank, *spec.shape[1:]) if spec.is_routed_expert else spec.shape
+        )
         specs[name] = replace(spec, name=name, layer=owners.get(parameter), shape=shape)
     return specs, tuple(layer.attention.spec.cache for layer in layers)
 

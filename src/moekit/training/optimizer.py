@@ -84,14 +84,14 @@ class Optimizer:
         """Clip the collected gradients, update the weights, and free the gradients."""
         # The fused kernel divides the gradients by this as it reads them, which saves a pass.
         grad_scale = (grad_norm / self._max_grad_norm).clamp(min=1)
-        matrices: dict[str, Tensor] = {}
-        vectors: dict[str, Tensor] = {}
+        decayed: dict[str, Tensor] = {}
+        undecayed: dict[str, Tensor] = {}
         for name, shard in self._trainable_parameters.items():
             if shard.grad is not None:
-                group = matrices if shard.ndim > 1 else vectors
+                group = decayed if self._strategy.specs[name].weight_decay else undecayed
                 group[name] = shard.grad
-        self._update(matrices, lr, self._weight_decay, grad_scale)
-        self._update(vectors, lr, 0.0, grad_scale)
+        self._update(decayed, lr, self._weight_decay, grad_scale)
+        self._update(undecayed, lr, 0.0, grad_scale)
         for shard in self._trainable_parameters.values():
             shard.grad = None
 

@@ -263,7 +263,7 @@ class QuantizeHeadsArgs(NamedTuple):
     x: RowBuffer
     num_heads: int
     head_stride: int
-    head_size: int  # Only this many columns at the start of each head are taken.
+    head_dim: int  # Only this many columns at the start of each head are taken.
     sorted_rows: Int64Ptr
     out: QuantizedRows
 

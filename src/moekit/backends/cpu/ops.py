@@ -523,15 +523,15 @@ class CpuOps(ReferenceFallback):
     ) -> kernel.HeadRows:
         """Append a matmul of the start of each head in `x` with that head's own matrix."""
         packed = pack_stack(stack.numpy())
-        num_heads, _, head_size = packed.shape
-        heads = self._allocate_quantized("heads", len(groups.input_rows), head_size, packed.bits)
-        self._reserve_scratch(head_size)
+        num_heads, _, head_dim = packed.shape
+        heads = self._allocate_quantized("heads", len(groups.input_rows), head_dim, packed.bits)
+        self._reserve_scratch(head_dim)
         self.nodes.append(
             kernel.QuantizeHeadsArgs(
                 x=x,
                 num_heads=num_heads,
                 head_stride=head_stride,
-                head_size=head_size,
+                head_dim=head_dim,
                 sorted_rows=groups.sorted_rows,
                 out=heads,
             )

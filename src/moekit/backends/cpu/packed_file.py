@@ -110,7 +110,9 @@ class PackedLayout:
                 )
                 self.size += size + -size % CACHE_LINE
             if is_routed:
-                self.size = self.expert_records[-1].offset + config.num_local_experts * expert_bytes
+                self.size = (
+                    self.expert_records[-1].offset + config.num_experts_on_rank * expert_bytes
+                )
 
 
 class PackedFile(NamedTuple):

@@ -124,12 +124,12 @@ class CudaBackend(Backend):
     @property
     def max_expert_slots(self) -> int:
         """Each layer has a pool of its own, so one slot is room for an expert in every layer."""
-        return self.config.num_local_experts
+        return self.config.num_experts_on_rank
 
     def build_eviction_policies(self, num_slots: int) -> list[EvictionPolicy]:
         config = self.config
         return [
-            EvictionPolicy(1, config.num_local_experts, config.top_k, num_slots)
+            EvictionPolicy(1, config.num_experts_on_rank, config.top_k, num_slots)
             for _ in range(config.num_moe_layers)
         ]
 

@@ -62,7 +62,10 @@ class Family:
     gguf: GgufMapping | None = None
 
     router_aux_loss_coef: float | None = None
-    """transformers' default, in families that use its load-balancing loss and not DeepSeek's."""
+    """transformers' default, in families that use its load-balancing loss and not DeepSeek's.
+
+    `training/load_balancing.py` computes both losses.
+    """
 
     get_warnings: Callable[[ModelConfig], list[str]] = lambda config: []
     """Gives the known mistakes in a config, which `moekit info` shows."""

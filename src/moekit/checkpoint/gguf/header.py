@@ -12,6 +12,7 @@ import numpy as np
 from moekit.checkpoint.config_reader import JsonDict
 from moekit.checkpoint.gguf import hparams, vocab
 from moekit.checkpoint.tensor_info import STORED_FLOAT_DTYPES
+from moekit.checkpoint.tensor_layouts import GGUF
 from moekit.errors import MoekitError
 from moekit.quant import Shape
 
@@ -96,9 +97,9 @@ def _read_value(field: Any) -> Any:
 
 
 def _build_entry(file_index: int, tensor: Any) -> TensorEntry:
-    """GGUF lists a shape's innermost axis first, and drops a router's axis of length one."""
+    """GGUF lists the innermost axis first, and stores the shared expert's gate as a vector."""
     shape = tuple(reversed(tensor.shape.tolist()))
-    if len(shape) == 1 and "ffn_gate_inp" in tensor.name:
+    if len(shape) == 1 and tensor.name.endswith(GGUF.names["ffn.shared_router.weight"]):
         shape = (1, *shape)
     dtype = tensor.tensor_type.name
     return TensorEntry(file_index, tensor.data_offset, int(tensor.n_bytes), dtype, shape)

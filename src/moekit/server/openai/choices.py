@@ -34,7 +34,7 @@ class ChoiceEncoder(ABC):
 
     def encode_chunk(self, delta: TokenDelta) -> JsonObject | None:
         """Encode one token, or return `None` if it has nothing to show yet."""
-        has_content = delta.text or delta.reasoning or delta.tool_calls
+        has_content = delta.text or delta.reasoning or delta.calls
         if not (has_content or self._has_logprobs or self._has_experts):
             return None
         return self._encode_choice(self._encode_delta(delta), [delta])
@@ -98,7 +98,7 @@ class ChatChoiceEncoder(ChoiceEncoder):
 
     def _encode_delta(self, delta: TokenDelta) -> JsonObject:
         tool_calls = []
-        for call in delta.tool_calls:
+        for call in delta.calls:
             entry: JsonObject = {"index": call.call_index}
             if call.name:  # Only the first piece of a tool call has its name.
                 function = {"name": call.name, "arguments": call.arguments}

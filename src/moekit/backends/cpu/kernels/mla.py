@@ -53,9 +53,9 @@ def plan_quantize_heads(args: QuantizeHeadsArgs) -> int:
 def quantize_heads(args: QuantizeHeadsArgs, token: int, scratch: Float32Ptr) -> None:
     """Quantise each of a token's heads as a row of its own."""
     num_blocks = args.out.num_blocks
-    clear(scratch, args.head_size, num_blocks * BLOCK_SIZE)
+    clear(scratch, args.head_dim, num_blocks * BLOCK_SIZE)
     for head in range(args.num_heads):
-        copy(row_ptr(args.x, token)[head * args.head_stride :], args.head_size, scratch)
+        copy(row_ptr(args.x, token)[head * args.head_stride :], args.head_dim, scratch)
         row = args.sorted_rows[token * args.num_heads + head]
         out = args.out.values[row * num_blocks * ACT_BLOCK_BYTES :]
         call_void(args.out.quantize, scratch, out, num_blocks)
