@@ -56,6 +56,7 @@ class YarnScaling:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attention_factor: float = 1.0  # The rotated queries and keys are each multiplied by this.
+    truncate: bool = True  # The ramp between the two scalings starts and ends on whole pairs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +130,8 @@ class ModelConfig:
             yield f"{self.num_heads} heads cannot share {self.num_kv_heads} key-value heads"
         if self.mla and not (min(astuple(self.mla)) > 0 and self.rotary_dim < self.head_dim):
             yield "a size of its latent attention is not positive"
+        if self.yarn and not self.rope_theta > 1:
+            yield "YaRN needs a rope_theta above 1"
         if self.rotary_dim % 2:
             yield f"RoPE cannot pair up a head of size {self.rotary_dim}"
         if self.top_k > self.num_experts:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from checkpoints import FAMILIES, SmallModel, random_token_ids, relative_error
 
 import moekit
@@ -42,8 +43,10 @@ V2_LITE = {
         YARN | {"factor": 40.0, "beta_fast": 32.0, "mscale": 0.707},
         {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64},
         YARN | {"attention_factor": 0.8, "beta_slow": 2.0},
+        YARN | {"truncate": None},
+        YARN | {"truncate": True, "mscale_all_dim": 0.0},
     ],
-    ids=["none", "as published", "no mscale", "explicit factor"],
+    ids=["none", "as published", "no mscale", "explicit factor", "untruncated", "zero mscale"],
 )
 def test_yarn_matches_transformers(tmp_path, rope_scaling):
     model = SmallModel(tmp_path, "deepseek_v2", **DENSE, rope_scaling=rope_scaling)
@@ -113,13 +116,30 @@ def test_the_native_config_keeps_latent_attention(small, tmp_path):
         {"routed_scaling_factor": 16.0},
         {"norm_topk_prob": True},
         {"num_key_value_heads": 2},
-        {"rope_scaling": YARN | {"truncate": False}},
+        {"rope_scaling": YARN | {"short_factor": [1.0]}},
+        {"original_max_position_embeddings": 0, "rope_scaling": YARN},
     ],
     ids=lambda change: next(iter(change)),
 )
 def test_what_is_not_implemented_is_refused_by_name(change):
     with pytest.raises(moekit.MoekitError, match=f"{next(iter(change))}.*not implemented"):
         parse_hf_config(V2_LITE | change)
+
+
+def test_absent_fields_have_the_defaults_of_transformers():
+    def without(field):
+        return {name: value for name, value in V2_LITE.items() if name != field}
+
+    defaults = transformers.DeepseekV2Config()
+    config = parse_hf_config(without("n_shared_experts"))
+    assert config.shared_intermediate_size == defaults.n_shared_experts * 1408
+    with pytest.raises(moekit.MoekitError, match=f"q_lora_rank of {defaults.q_lora_rank}"):
+        parse_hf_config(without("q_lora_rank"))
+
+
+def test_yarn_refuses_a_base_of_one():
+    with pytest.raises(moekit.MoekitError, match="rope_theta above 1"):
+        parse_hf_config(V2_LITE | {"rope_scaling": YARN, "rope_theta": 1})
 
 
 def test_gguf_is_refused_by_name(small, tmp_path):

@@ -31,8 +31,10 @@ def _apply_yarn(inv_freq: Tensor, yarn: YarnScaling, theta: float) -> Tensor:
         wavelength = yarn.original_max_position_embeddings / turns
         return num_pairs * math.log(wavelength / (2 * math.pi), theta)
 
-    first = max(math.floor(find_pair(yarn.beta_fast)), 0)
-    last = min(math.ceil(find_pair(yarn.beta_slow)), 2 * num_pairs - 1)
+    first, last = find_pair(yarn.beta_fast), find_pair(yarn.beta_slow)
+    if yarn.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * num_pairs - 1)
     pairs = torch.arange(num_pairs, dtype=torch.float32, device="cpu")
     scaled_fraction = ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
     return torch.lerp(inv_freq, inv_freq / yarn.factor, scaled_fraction)

@@ -12,11 +12,12 @@ NUM_EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
 
 
 class RopeType(NamedTuple):
-    """One `rope_type` of a config's RoPE parameters. All of its fields are positive numbers."""
+    """One `rope_type` of a config's RoPE parameters. Its required fields are positive numbers."""
 
     required: tuple[str, ...]
     parse: Callable[[JsonDict], JsonDict]  # Gives `ModelConfig`'s fields from these values.
-    optional: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()  # These numbers may be absent, or zero.
+    flags: tuple[str, ...] = ()  # These are optional booleans.
 
 
 def _parse_llama3_rope(values: JsonDict) -> JsonDict:
@@ -88,15 +89,22 @@ def _parse_rope(reader: ConfigReader, theta: float, rope_types: Mapping[str, Rop
     rope = ConfigReader({"rope_type": values.get("type")} | values, f"{reader.file} ({field})")
     rope.check_supported(SUPPORTED_VALUES | {"rope_type": tuple(rope_types)})
     rope_type = rope_types[rope.get("rope_type", str, "default")]
-    fields = *rope_type.required, *(name for name in rope_type.optional if name in values)
-    for name in values.keys() - {"type", "rope_theta", *SUPPORTED_VALUES, *fields}:
+    known = {*rope_type.required, *rope_type.optional, *rope_type.flags}
+    for name in values.keys() - {"type", "rope_theta", *SUPPORTED_VALUES, *known}:
         rope.raise_unsupported(name)
-    for name in fields:
+    for name in rope_type.required:
         if not rope.get_required(name, float) > 0:
             rope.raise_unsupported(name)
+    for name in rope_type.optional:
+        if not rope.get(name, float, 0.0) >= 0:
+            rope.raise_unsupported(name)
+    # transformers takes a flag that is null for false.
+    values |= {name: rope.get(name, bool, False) for name in rope_type.flags if name in nested}
     # transformers prefers this field at the top level to the one among the RoPE parameters.
     if (key := "original_max_position_embeddings") in values:
         values[key] = reader.get(key, float, values[key])
+        if not values[key] > 0:
+            reader.raise_unsupported(key)
     theta = rope.get("rope_theta", float, reader.get("rope_theta", float, theta))
     if reader.get("rope_parameters", dict, {}).get("rope_theta") not in (None, theta):
         raise MoekitError(

@@ -6,13 +6,13 @@ from moekit.checkpoint.families.base import Family, GgufMapping
 from moekit.config import ModelConfig
 
 
-def parse_moe(reader: ConfigReader) -> JsonDict:
+def parse_moe(reader: ConfigReader, default_num_shared: int = 0) -> JsonDict:
     """Read the experts and the dense layers, which later DeepSeek models describe alike."""
     first_moe_layer = reader.get("first_k_dense_replace", int, 0)
     moe_layer_freq = max(reader.get("moe_layer_freq", int, 1), 1)
     fields = decoder.parse_experts(reader, "moe_intermediate_size")
     fields["norm_topk_prob"] &= fields["top_k"] > 1
-    num_shared = reader.get("n_shared_experts", int, 0)
+    num_shared = reader.get_nullable("n_shared_experts", int, default_num_shared) or 0
     fields["shared_intermediate_size"] = num_shared * fields["moe_intermediate_size"]
     return fields | decoder.parse_dense_layers(
         reader, lambda layer: layer >= first_moe_layer and layer % moe_layer_freq == 0

@@ -6,6 +6,10 @@ from moekit.checkpoint.config_reader import ConfigReader, JsonDict
 from moekit.checkpoint.families import decoder, deepseek
 from moekit.checkpoint.families.base import Family
 from moekit.config import MlaConfig, YarnScaling
+from moekit.errors import MoekitError
+
+DEFAULT_Q_LORA_RANK = 1536
+"""transformers assumes this if the field is absent. DeepSeek-V2-Lite sets it to null."""
 
 
 def parse_yarn(values: JsonDict) -> JsonDict:
@@ -15,14 +19,15 @@ def parse_yarn(values: JsonDict) -> JsonDict:
         return 1 + 0.1 * coefficient * math.log(max(values["factor"], 1))
 
     all_dims = get_mscale(values.get("mscale_all_dim", 0))
-    has_both = "mscale" in values and "mscale_all_dim" in values
+    has_both = values.get("mscale") and values.get("mscale_all_dim")
     rotated_dims = get_mscale(values["mscale"]) / all_dims if has_both else get_mscale(1)
     yarn = YarnScaling(
         factor=values["factor"],
         original_max_position_embeddings=values["original_max_position_embeddings"],
-        beta_fast=values.get("beta_fast", 32.0),
-        beta_slow=values.get("beta_slow", 1.0),
+        beta_fast=values.get("beta_fast") or 32.0,
+        beta_slow=values.get("beta_slow") or 1.0,
         attention_factor=values.get("attention_factor", rotated_dims),
+        truncate=values.get("truncate", True),
     )
     return {"yarn": yarn, "attention_scale": all_dims**2}
 
@@ -30,6 +35,7 @@ def parse_yarn(values: JsonDict) -> JsonDict:
 YARN = decoder.RopeType(
     required=("factor", "original_max_position_embeddings"),
     optional=("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor"),
+    flags=("truncate",),
     parse=parse_yarn,
 )
 
@@ -37,6 +43,12 @@ YARN = decoder.RopeType(
 def parse_config(reader: ConfigReader) -> JsonDict:
     fields = decoder.parse_decoder(reader, rope_types=decoder.ROPE_TYPES | {"yarn": YARN})
     reader.check_supported({"num_key_value_heads": (fields["num_heads"],)})
+    q_lora_rank = reader.get_nullable("q_lora_rank", int, DEFAULT_Q_LORA_RANK)
+    if q_lora_rank is not None:
+        raise MoekitError(
+            f"{reader.file} implies a q_lora_rank of {q_lora_rank}, which is not implemented. "
+            "Set it to null if the model does not compress its queries."
+        )
     mla = MlaConfig(
         kv_lora_rank=reader.get_required("kv_lora_rank"),
         qk_rope_head_dim=reader.get_required("qk_rope_head_dim"),
@@ -45,7 +57,7 @@ def parse_config(reader: ConfigReader) -> JsonDict:
     head_dim = reader.get_required("qk_nope_head_dim") + mla.qk_rope_head_dim
     scale = fields.get("attention_scale", 1.0) / math.sqrt(max(head_dim, 1))
     attention = {"mla": mla, "head_dim": head_dim, "attention_scale": scale}
-    return fields | attention | deepseek.parse_moe(reader)
+    return fields | attention | deepseek.parse_moe(reader, default_num_shared=2)
 
 
 FAMILY = Family(
@@ -53,7 +65,6 @@ FAMILY = Family(
     transformers_class="DeepseekV2ForCausalLM",
     parse_config=parse_config,
     supported_values={
-        "q_lora_rank": (),
         "attention_bias": (False,),
         # DeepSeek's own code reads these two and transformers does not, so they would disagree.
         "norm_topk_prob": (False,),

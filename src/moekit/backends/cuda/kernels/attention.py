@@ -46,7 +46,8 @@ def paged_attention(
     block_d = max(triton.next_power_of_2(value_dim), 16)
     # A whole page of latents would not fit in shared memory.
     block_n = ops.PAGE_SIZE if kind == "kv" else LATENT_BLOCK_N[queries.dtype]
-    config = get_attention_config(gpu, max_query_len, group_size, block_d * queries.itemsize)
+    head_bytes = max(block_d, key_dim) * queries.itemsize
+    config = get_attention_config(gpu, max_query_len, group_size, head_bytes)
     num_full_tiles = num_tokens // (config.block_q // group_size)
     num_busy_programs = max(num_full_tiles, num_seqs) * num_kv_heads
     num_splits = min(max(PROGRAMS_PER_SM * gpu.num_sms // num_busy_programs, 1), MAX_KV_SPLITS)
@@ -87,6 +88,8 @@ def _paged_attention_kernel(
 
     In latent attention, a key's first `HEAD_DIM` elements are also its value, and RoPE's follow.
     """
+    # In float32, tf32x3's split operands would not fit in shared memory at a latent's width.
+    PRECISION: tl.constexpr = "ieee" if IS_LATENT else "tf32x3"
     # Sequence s has the tiles from cu_seqlens[s] // TILE_TOKENS + s on. Its last may be empty.
     # Late tiles attend to the most keys, so they are scheduled first.
     TILE_TOKENS: tl.constexpr = BLOCK_Q // GROUP_SIZE
@@ -143,11 +146,11 @@ def _paged_attention_kernel(
                 if IS_LATENT:
                     # Keys past the sequence's end may hold anything, as their scores are masked.
                     v, k_rope = k, tl.load(k_ptrs + offs_rope, offs_rope < KEY_DIM, 0.0)
-                    qk = tl.dot(q_rope, k_rope.T, input_precision="tf32x3")
+                    qk = tl.dot(q_rope, k_rope.T, input_precision=PRECISION)
                 else:
                     v = tl.load(k_ptrs + offs_d + NUM_KV_HEADS * PAGE_SIZE * KEY_DIM, kv_mask, 0.0)
                     qk = None
-                qk = tl.dot(q, k.T, qk, input_precision="tf32x3") * qk_scale
+                qk = tl.dot(q, k.T, qk, input_precision=PRECISION) * qk_scale
                 if MASKED:
                     distance = (first_pos + offs_token)[:, None] - (i * BLOCK_N + offs_n)[None, :]
                     visible = distance >= 0
@@ -159,7 +162,7 @@ def _paged_attention_kernel(
                 alpha = tl.exp2(m_i - m_ij)
                 m_i = m_ij
                 l_i = l_i * alpha + tl.sum(p, 1)
-                acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="tf32x3")
+                acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision=PRECISION)
 
         l_i = tl.maximum(l_i, 1.0)  # It is below one only if the query saw no key.
         if lse_ptr is not None:
