@@ -37,7 +37,7 @@ def memory_budget(folder, weights, num_slots):
 def load_offloaded(folder, weights, num_slots, **options):
     memory = memory_budget(folder, weights, num_slots)
     llm = moekit.load(folder, weights, context=CONTEXT, memory=memory, **options)
-    assert llm.engine.runner.memory_plan.num_slots == num_slots
+    assert llm.engine.runner.memory_plan.num_expert_slots == num_slots
     return llm
 
 

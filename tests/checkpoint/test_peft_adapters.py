@@ -208,8 +208,10 @@ def test_a_completion_is_learned_up_to_an_eos_token_that_no_config_declares(chat
     assert [run["text"] for run in sequence if run["learned"]] == ["a<|im_end|>"] * 2
 
 
-def test_a_changed_adapter_is_packed_again_and_its_base_is_not(base, tmp_path):
+def test_a_changed_adapter_is_packed_again_and_its_base_is_not(base, tmp_path, monkeypatch):
     tuned_by_peft(base(), tmp_path, target_modules=[HEAD])
+    moekit.load(base().folder)  # This takes the compiled kernels from the shared cache.
+    monkeypatch.setenv("MOEKIT_CACHE", str(tmp_path / "cache"))  # Other workers write to that one.
     moekit.load(base().folder)
     before = {*disk_cache.list_entries()}
     first = moekit.load(tmp_path).logits(INPUT_IDS)
