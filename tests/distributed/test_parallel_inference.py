@@ -146,6 +146,7 @@ def test_a_lost_rank_is_one_clear_error(results):
     assert results["lost rank"].startswith("Lost contact with another rank")
 
 
+@pytest.mark.slow
 def test_the_command_starts_and_ends_its_workers(talker):
     model = "-m", talker.folder, "--weights", "f32"
     command = "generate", "Hi", *model, "--max-tokens", 8, "--seed", 0

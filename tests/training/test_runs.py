@@ -166,6 +166,7 @@ def test_a_resumed_run_ends_bit_for_bit_the_same(talker, tmp_path, task, stop):
     assert logs[0] == logs[1]
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_sigint_and_sigkill(tmp_path):
     recipe = tmp_path / "recipe.toml"
     lines = [f"{name.replace('_', '-')} = {value}" for name, value in TINY_MODEL_OPTIONS.items()]
