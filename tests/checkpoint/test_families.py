@@ -54,11 +54,13 @@ def test_other_formats_match_the_reference_on_dequantized_weights(small, family,
         assert (rounded - exact[name]).abs().max() <= 2.5 * 2**-bits * exact[name].abs().max()
     assert llm.logits([1]).dtype == torch.float32
     # Rounding only the reference's activations to 8 bits, as the kernels do, gives 0.012.
-    # The DeepSeek-V2 is more sensitive: it gives 0.026 even if its attention is computed exactly.
-    int8_limit = 0.035 if family == "deepseek_v2" else 0.025
-    assert largest_error(llm, reference, random_token_ids(100)) < (
-        0.01 if weights == "bf16" else int8_limit
-    )
+    limits = {"bf16": 0.01, "int8": 0.025}
+    if family == "deepseek_v2":
+        # This model amplifies rounding. transformers' own bf16 is off by 0.010 to 0.015 on its
+        # dense variant, and int8 activations give 0.026 even if attention is computed exactly.
+        limits = {"bf16": 0.015, "int8": 0.035}
+    error = largest_error(llm, reference, random_token_ids(100))
+    assert error < limits["bf16" if weights == "bf16" else "int8"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -126,6 +126,14 @@ def test_what_is_not_implemented_is_refused_by_name(change):
         parse_hf_config(V2_LITE | change)
 
 
+def test_bf16_is_as_accurate_as_in_transformers(small):
+    model = small("deepseek_v2", **DENSE)
+    expected = model.logits(IDS)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(model.folder, dtype=torch.bfloat16)
+    peer_error = (peer(torch.tensor([IDS])).logits[0].detach() - expected).std()
+    assert (moekit.load(model.folder, "bf16").logits(IDS) - expected).std() < peer_error
+
+
 def test_absent_fields_have_the_defaults_of_transformers():
     def without(field):
         return {name: value for name, value in V2_LITE.items() if name != field}
